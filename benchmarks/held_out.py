@@ -1,0 +1,76 @@
+"""Models unlike the test bed's, trained on first use and kept in `.cache/`."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from scripts import fashion
+
+CACHE = Path(__file__).parents[1] / ".cache"
+
+
+def cnn(activation, width=28, classes=10):
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 4, 2, 1),
+        activation(),
+        nn.Conv2d(16, 32, 4, 2, 1),
+        activation(),
+        nn.Flatten(),
+        nn.Linear(32 * 7 * (width // 4), 128),
+        activation(),
+        nn.Linear(128, classes),
+    )
+
+
+class Transformer(nn.Module):
+    def __init__(self, width=48):
+        super().__init__()
+        self.embed = nn.Conv2d(1, width, 7, 7)
+        self.position = nn.Parameter(0.1 * torch.randn(16, width))
+        options = {"activation": "gelu", "batch_first": True, "norm_first": True, "dropout": 0.0}
+        self.layers = nn.Sequential(
+            *(nn.TransformerEncoderLayer(width, 3, 2 * width, **options) for _ in range(2))
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 10))
+
+    def forward(self, x):
+        tokens = self.embed(x).flatten(2).transpose(1, 2) + self.position
+        return self.head(self.layers(tokens).mean(1))
+
+
+def grey(images, labels):
+    return images / 255, labels
+
+
+def silhouettes(images, labels):
+    """Black and white, like MNIST, so that a model can survive a large radius by thresholding."""
+    return (images > 64).float(), labels
+
+
+def pairs(images, labels):
+    """Two garments side by side make 100 classes."""
+    return torch.cat([images, images.roll(1, 0)], 3) / 255, 10 * labels + labels.roll(1, 0)
+
+
+# name: architecture, data, radius, epochs, attack steps in training
+RECIPES = {
+    "rugged": (lambda: cnn(nn.ReLU), silhouettes, 0.3, 6, 10),
+    "smooth": (lambda: cnn(nn.SiLU), grey, 0.1, 3, 4),
+    "100-class": (lambda: cnn(nn.ReLU, 56, 100), pairs, 0.06, 3, 3),
+    "transformer": (Transformer, grey, 0.06, 3, 3),
+}
+
+
+def load(name, n=200):
+    build, prepare, eps, epochs, steps = RECIPES[name]
+    torch.manual_seed(0)
+    model, weights = build(), CACHE / f"{name}.safetensors"
+    if not weights.exists():
+        fashion.train(model, *prepare(*fashion.read("train")), eps, epochs, steps)
+        CACHE.mkdir(exist_ok=True)
+        save_file(model.state_dict(), weights)
+    model.load_state_dict(load_file(weights))
+    images, labels = prepare(*fashion.read("t10k"))
+    return model.eval(), images[:n], labels[:n], eps

@@ -1,0 +1,161 @@
+// Arrays are bound with noconvert: a converted array would be a copy, and updates would be lost.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "scheduler.h"
+#include "step.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace robfast;
+
+namespace {
+
+template <typename T, typename Shape>
+using Array = nb::ndarray<T, Shape, nb::c_contig, nb::device::cpu>;
+
+constexpr size_t COMMAND_WORDS = sizeof(Command) / sizeof(int32_t);
+using Commands = Array<const int32_t, nb::shape<-1, COMMAND_WORDS>>;
+using Stats = Array<float, nb::shape<-1, size_t(Stat::COUNT)>>;
+
+const Command* as_commands(const Commands& table) {
+  return reinterpret_cast<const Command*>(table.data());
+}
+
+template <typename Word, typename T>
+nb::ndarray<nb::numpy, Word> to_numpy(std::vector<T> values, size_t rows, size_t columns) {
+  auto* owned = new std::vector<T>(std::move(values));
+  owned->reserve(1);  // an empty array still needs an address
+  nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
+  return {reinterpret_cast<Word*>(owned->data()), {rows, columns}, owner};
+}
+
+void bind_layout(nb::module_& m) {
+#define VALUE(name) e.value(#name, Enum::name);
+#define BIND_ENUM(Type, LIST)                                   \
+  {                                                             \
+    using Enum = Type;                                          \
+    nb::enum_<Enum> e(m, #Type, nb::is_arithmetic());           \
+    LIST(VALUE)                                                 \
+  }
+#define JUDGES(X) X(NONE) X(MARGIN) X(TARGET)
+#define TICKS(X) X(GRADIENT) X(FORWARD) X(VERIFY)
+  BIND_ENUM(Plane, ROBFAST_PLANES)
+  BIND_ENUM(Move, ROBFAST_MOVES)
+  BIND_ENUM(Rule, ROBFAST_RULES)
+  BIND_ENUM(Stat, ROBFAST_STATS)
+  BIND_ENUM(Judge, JUDGES)
+  BIND_ENUM(Tick, TICKS)
+
+  enum class FlagMask : int32_t {};
+  nb::enum_<FlagMask> flags(m, "Flag", nb::is_arithmetic(), nb::is_flag());
+#define MASK(name) flags.value(#name, FlagMask(bit(Flag::name)));
+  ROBFAST_FLAGS(MASK)
+
+  nb::list fields;
+#define FIELD(type, name) \
+  fields.append(nb::make_tuple(#name, std::is_same_v<type, float> ? "float32" : "int32"));
+  ROBFAST_COMMAND_FIELDS(FIELD)
+  m.attr("COMMAND_FIELDS") = fields;
+}
+
+void bind_step(nb::module_& m) {
+  m.def(
+      "check_commands",
+      [](Commands table, size_t planes, size_t slots, size_t gradient_rows) {
+        check_commands(as_commands(table), table.shape(0), {planes, slots, 0, gradient_rows});
+      },
+      "commands"_a.noconvert(), "planes"_a, "slots"_a, "gradient_rows"_a);
+  m.def(
+      "step",
+      [](Array<float, nb::ndim<3>> state, Array<const float, nb::ndim<2>> gradient, Commands table,
+         uint64_t seed, int threads, Stats stats) {
+        const Extent extent{state.shape(0), state.shape(1), state.shape(2), gradient.shape(0)};
+        if (gradient.shape(1) != extent.length || stats.shape(0) != table.shape(0) || threads < 1)
+          throw std::invalid_argument("the gradient, the stats or the thread count do not fit");
+        check_commands(as_commands(table), table.shape(0), extent);
+        nb::gil_scoped_release unlocked;
+        step(state.data(), gradient.data(), as_commands(table), table.shape(0), extent, seed,
+             threads, stats.data());
+      },
+      "state"_a.noconvert(), "gradient"_a.noconvert(), "commands"_a.noconvert(), "seed"_a,
+      "threads"_a, "stats"_a.noconvert());
+}
+
+void bind_plan(nb::module_& m) {
+  nb::class_<Step>(m, "Step").def(nb::init<float, float, float, float, Judge, bool, bool>());
+  nb::class_<Plan>(m, "Plan").def(
+      "__init__", [](Plan* self, std::vector<Step> steps, Move start, Rule rule, float beta_scale,
+                     float beta_floor, float inertia) {
+        if (steps.empty() || start == Move::STAY || start == Move::ASCEND)
+          throw std::invalid_argument("a plan needs a start and at least one step");
+        const bool has_checkpoints =
+            std::any_of(steps.begin(), steps.end(), [](const Step& s) { return s.checkpoint; });
+        new (self)
+            Plan{std::move(steps), start, rule, beta_scale, beta_floor, inertia, has_checkpoints};
+      });
+  nb::class_<Outcome>(m, "Outcome")
+      .def_ro("loss", &Outcome::loss)
+      .def_ro("margin", &Outcome::margin)
+      .def_ro("logits", &Outcome::logits)
+      .def_ro("last_logits", &Outcome::last_logits);
+}
+
+void bind_scheduler(nb::module_& m) {
+  nb::class_<Scheduler>(m, "Scheduler")
+      .def(nb::init<int, int, int, float, float, float>(), "slots"_a, "classes"_a, "shelves"_a,
+           "eps"_a, "low"_a, "high"_a)
+      .def("admit", &Scheduler::admit)
+      .def("begin",
+           [](Scheduler& self, int slot, std::shared_ptr<const Plan> plan, int loss, int target,
+              int shelf, int origin, float beat) {
+             self.begin(slot, {std::move(plan), loss, target, shelf, origin, beat});
+           })
+      .def("waiting", &Scheduler::waiting)
+      .def("select",
+           [](Scheduler& self, Tick tick, size_t limit) {
+             Batch batch = self.select(tick, limit);
+             const size_t n = batch.table.size() / 4;
+             return nb::make_tuple(to_numpy<int64_t>(std::move(batch.table), 4, n), batch.losses);
+           })
+      .def(
+          "observe",
+          [](Scheduler& self, Array<const float, nb::ndim<2>> logits,
+             Array<const float, nb::ndim<1>> losses) {
+            if (losses.shape(0) != logits.shape(0))
+              throw std::invalid_argument("a loss must give one value per image");
+            return self.observe(logits.data(), losses.data(), logits.shape(0), logits.shape(1));
+          },
+          "logits"_a.noconvert(), "losses"_a.noconvert())
+      .def(
+          "resume",
+          [](Scheduler& self, Array<const bool, nb::ndim<1>> settled) {
+            return self.resume(settled.data(), settled.shape(0));
+          },
+          "settled"_a.noconvert())
+      .def("take_commands",
+           [](Scheduler& self) {
+             std::vector<Command> commands = self.take_commands();
+             const size_t n = commands.size();
+             return to_numpy<int32_t>(std::move(commands), n, COMMAND_WORDS);
+           })
+      .def("passes", &Scheduler::passes);
+}
+
+}  // namespace
+
+NB_MODULE(_core, m) {
+  // Attacks keep their compiled plans until the interpreter exits, which is no leak.
+  nb::set_leak_warnings(false);
+  bind_layout(m);
+  bind_step(m);
+  bind_plan(m);
+  bind_scheduler(m);
+}

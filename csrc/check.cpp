@@ -1,0 +1,38 @@
+#include <cmath>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "step.h"
+
+namespace robfast {
+
+void check_commands(const Command* commands, size_t count, Extent extent) {
+  if (extent.planes <= size_t(Plane::SHELF))
+    throw std::invalid_argument("the state has too few planes; make it with new_state");
+  const size_t shelves = extent.planes - size_t(Plane::SHELF);
+  std::vector<bool> taken(extent.slots);
+  for (size_t i = 0; i < count; ++i) {
+    const Command& c = commands[i];
+    const auto require = [i](bool holds, const char* what) {
+      if (!holds) throw std::invalid_argument("command " + std::to_string(i) + ": " + what);
+    };
+    const auto below = [](int32_t index, size_t end) { return index >= 0 && size_t(index) < end; };
+    require(below(c.slot, extent.slots), "no such slot");
+    require(!taken[c.slot], "its slot already has a command");
+    taken[c.slot] = true;
+    require(below(c.move, size_t(Move::COUNT)), "no such move");
+    require(below(c.rule, size_t(Rule::COUNT)), "no such rule");
+    require(below(c.flags, size_t(bit(Flag::COUNT))), "no such flag");
+    require(below(c.shelf, shelves) && below(c.origin, shelves), "no such shelf");
+    require(Move(c.move) != Move::ASCEND || below(c.row, extent.gradient_rows),
+            "no such gradient row");
+    require(c.eps >= 0 && c.radius >= 0 && c.jolt >= 0 && c.jolt <= c.eps,
+            "eps and radius must be at least 0, and jolt between 0 and eps");
+    require(c.low <= c.high, "low is above high");
+    require(std::isfinite(c.size + c.eps + c.radius + c.low + c.high + c.inertia),
+            "a size or a bound is not finite");
+  }
+}
+
+}  // namespace robfast

@@ -1,0 +1,91 @@
+// The command table: what the scheduler tells the step kernel to do with each slot.
+// Python and Triton read this layout from the extension, so it is defined here alone.
+#pragma once
+
+#include <cstdint>
+
+namespace robfast {
+
+// The state is float32 [plane, slot, element]. Shelves, which hold best points, come last.
+#define ROBFAST_PLANES(X) \
+  X(CLEAN)          /* the centre of the ball */ \
+  X(POINT)          /* the iterate, which may be outside the ball while it is relaxed */ \
+  X(PROBE)          /* a point in the ball that waits for a forward pass */ \
+  X(FOUND)          /* a candidate that waits for verification */ \
+  X(TRAIL)          /* the point that the last step started from */ \
+  X(GRADIENT)       /* the last step's gradient */ \
+  X(DIRECTION)      /* the last step's direction, before the sign */ \
+  X(BEST_GRADIENT)  /* the same two at the best point */ \
+  X(BEST_DIRECTION) \
+  X(SHELF)
+
+// Every move but STAY and ASCEND starts a run.
+#define ROBFAST_MOVES(X) \
+  X(STAY) \
+  X(ASCEND) \
+  X(CLEAN)     /* the clean image */ \
+  X(CENTRE)    /* the centre of the feasible box */ \
+  X(BALL)      /* uniform in the ball, then clipped to the pixel range */ \
+  X(BOX)       /* uniform in the feasible box */ \
+  X(SURFACE)   /* BALL, with the noise stretched until one pixel is at eps */ \
+  X(SHELF)     /* the point on shelf `origin` */
+
+// PLAIN has beta = 0 and MOMENTUM has beta = beta_scale; the rest are conjugate-gradient rules.
+#define ROBFAST_RULES(X) X(PLAIN) X(MOMENTUM) X(HS) X(FR) X(PR) X(DY) X(HZ) X(DL) X(LS)
+
+// Bit numbers, in the order in which they act.
+#define ROBFAST_FLAGS(X) \
+  X(FROM_PROBE)  /* KEEP and SAVE copy the probe, not the iterate */ \
+  X(KEEP)        /* copy the point to FOUND */ \
+  X(SAVE)        /* copy the point to shelf `shelf` */ \
+  X(SNAPSHOT)    /* write BEST_GRADIENT and BEST_DIRECTION */ \
+  X(RESTORE)     /* step from shelf `shelf` with those two, in place of the current ones */ \
+  X(REMEMBER)    /* write GRADIENT and DIRECTION */ \
+  X(TRAIL)       /* write TRAIL */ \
+  X(PROBE)       /* write the new point, clipped to eps, to PROBE */
+
+// What a step reports: beta, <gradient, new point - old point>, and the cosine between this
+// gradient and the last (0 under the PLAIN rule).
+#define ROBFAST_STATS(X) X(BETA) X(GAIN) X(COSINE)
+
+#define ROBFAST_COMMAND_FIELDS(X) \
+  X(int32_t, slot) \
+  X(int32_t, row)        /* of the gradient batch */ \
+  X(int32_t, move) \
+  X(int32_t, flags) \
+  X(int32_t, rule) \
+  X(int32_t, shelf) \
+  X(int32_t, origin) \
+  X(int32_t, sample)     /* these three count the noise */ \
+  X(int32_t, run) \
+  X(int32_t, step) \
+  X(float, size) \
+  X(float, radius)       /* of this step's ball */ \
+  X(float, eps) \
+  X(float, low)          /* the pixel range */ \
+  X(float, high) \
+  X(float, beta_scale)   /* beta = max(beta_scale * rule, beta_floor) */ \
+  X(float, beta_floor) \
+  X(float, inertia)      /* APGD's 1 - a */ \
+  X(float, jolt)         /* after the step, shrink the ball by this and add as much noise */
+
+#define ROBFAST_NAME(name) name,
+enum class Plane { ROBFAST_PLANES(ROBFAST_NAME) };
+enum class Move { ROBFAST_MOVES(ROBFAST_NAME) COUNT };
+enum class Rule { ROBFAST_RULES(ROBFAST_NAME) COUNT };
+enum class Flag { ROBFAST_FLAGS(ROBFAST_NAME) COUNT };
+enum class Stat { ROBFAST_STATS(ROBFAST_NAME) COUNT };
+#undef ROBFAST_NAME
+
+constexpr int32_t bit(Flag flag) { return 1 << int(flag); }
+
+struct Command {
+#define ROBFAST_FIELD(type, name) type name;
+  ROBFAST_COMMAND_FIELDS(ROBFAST_FIELD)
+#undef ROBFAST_FIELD
+
+  bool has(Flag flag) const { return flags & bit(flag); }
+  void set(Flag flag, bool on = true) { flags |= on ? bit(flag) : 0; }
+};
+
+}  // namespace robfast

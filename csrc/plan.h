@@ -1,0 +1,43 @@
+// What the scheduler is asked to do, and what it answers. robfast/attacks/run.py documents both.
+#pragma once
+
+#include <limits>
+#include <memory>
+#include <vector>
+
+#include "command.h"
+
+namespace robfast {
+
+constexpr float INFINITE = std::numeric_limits<float>::infinity();
+
+// Which margin, if any, decides whether a pass has found a candidate.
+enum class Judge { NONE, MARGIN, TARGET };
+
+// Lengths are in units of eps.
+struct Step {
+  float size, radius, jolt, drop_below;
+  Judge judge;
+  bool probe, checkpoint;
+};
+
+struct Plan {
+  std::vector<Step> steps;
+  Move start;
+  Rule rule;
+  float beta_scale, beta_floor, inertia;
+  bool has_checkpoints;
+};
+
+struct Run {
+  std::shared_ptr<const Plan> plan;
+  int loss, target, shelf, origin;
+  float beat;
+};
+
+struct Outcome {
+  float loss = -INFINITE, margin = INFINITE;
+  std::vector<float> logits, last_logits;
+};
+
+}  // namespace robfast

@@ -1,0 +1,21 @@
+// The fused step on a CPU. kernels/eager_step.py is the readable statement of the same thing.
+#pragma once
+
+#include <cstddef>
+
+#include "command.h"
+
+namespace robfast {
+
+struct Extent {
+  size_t planes, slots, length, gradient_rows;
+};
+
+// Throws std::invalid_argument unless every command stays within `extent` and has its own slot.
+void check_commands(const Command* commands, size_t count, Extent extent);
+
+// Runs checked commands, and writes Stat::COUNT numbers for each.
+void step(float* state, const float* gradient, const Command* commands, size_t count,
+          Extent extent, uint64_t seed, int threads, float* stats);
+
+}  // namespace robfast

@@ -1,0 +1,92 @@
+"""Trial workloads for a back end: one to compare it with eager PyTorch, and one to time it."""
+
+from collections.abc import Callable
+from itertools import cycle
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robfast._core import Flag, Move, Plane, Rule, Stat
+from robfast.kernels import eager_step
+from robfast.kernels.table import Commands, new_commands, new_state
+
+Backend = Callable[[Tensor, Tensor, Commands, int], Tensor]
+
+
+class Mismatch(NamedTuple):
+    state: float  # the largest difference in any plane
+    stats: float  # the largest difference in β, gain or cosine, relative to 1 + its size
+
+    @property
+    def passed(self) -> bool:
+        return self.state == 0 and self.stats <= 1e-4
+
+
+def random_commands(count: int, rng: np.random.Generator, shelves: int = 2) -> Commands:
+    """Two in three ascend. Moves and rules take turns, so that 27 commands have them all."""
+    turn = np.arange(count)
+    eps = rng.choice([2 / 255, 8 / 255, 0.3], count)
+    return new_commands(
+        count,
+        slot=rng.permutation(count),
+        row=rng.permutation(count),
+        move=np.where(turn % 3 == 2, rng.permutation(len(Move))[turn // 3 % len(Move)], Move.ASCEND),
+        rule=(turn - turn // 3 + rng.integers(len(Rule))) % len(Rule),
+        flags=rng.integers(0, 1 << len(Flag), count),
+        shelf=rng.integers(0, shelves, count),
+        origin=rng.integers(0, shelves, count),
+        sample=rng.integers(0, 2**31, count),
+        run=rng.integers(0, 100, count),
+        step=rng.integers(0, 100, count),
+        eps=eps,
+        size=eps * rng.uniform(0, 2, count),
+        radius=eps * rng.choice([1, 1.5, 0.5], count),
+        beta_scale=rng.choice([1, -1, 0.5], count),
+        beta_floor=rng.choice([-np.inf, -np.inf, 0], count),
+        inertia=rng.choice([0, 0.25], count),
+        jolt=eps * rng.choice([0, 0, 0.5], count),
+    )
+
+
+def random_state(count: int, length: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """A state and a gradient. Gradients are small whole numbers, so their sums are exact in any
+    order, and every back end must give the same bits."""
+
+    def whole(*shape: int) -> Tensor:
+        return torch.from_numpy(rng.integers(-3, 4, shape)).float()
+
+    state = new_state(count, length, shelves=2)
+    clean = torch.from_numpy(rng.integers(0, 256, (count, length))).float() / 255
+    state[:] = (clean + whole(*state.shape) / 400).clamp(0, 1)
+    state[Plane.CLEAN] = clean
+    for plane in (Plane.GRADIENT, Plane.DIRECTION, Plane.BEST_GRADIENT, Plane.BEST_DIRECTION):
+        state[plane] = whole(count, length)
+    return state, whole(count, length)
+
+
+def compare(backend: Backend, device: torch.device, length: int, count: int = 36) -> Mismatch:
+    """The back end on the device against eager on the CPU."""
+    rng = np.random.default_rng(length)
+    (state, gradient), commands = random_state(count, length, rng), random_commands(count, rng)
+    seed, theirs = 2**40 + 7, state.to(device, copy=True)
+    stats = backend(theirs, gradient.to(device), commands, seed).cpu()
+    expected = eager_step.step(state, gradient, commands, seed)
+    size = 1 + expected.abs()
+    size[:, Stat.GAIN] += length**0.5  # a sum of terms of either sign
+    errors = (theirs.cpu() - state).abs(), (stats - expected).abs() / size
+    return Mismatch(*(error.nan_to_num(torch.inf).max().item() for error in errors))
+
+
+def hs_workload(
+    backend: Backend, device: torch.device, rows: int, length: int
+) -> Callable[[], object]:
+    """ACG's usual step, for timing. Two gradients take turns, or β would be 0/0 from the second."""
+    generator = torch.Generator().manual_seed(0)
+    state = new_state(rows, length).uniform_(generator=generator).to(device)
+    gradients = cycle(torch.randn(2, rows, length, generator=generator).to(device))
+    commands = new_commands(
+        rows, move=Move.ASCEND, rule=Rule.HS, flags=Flag.REMEMBER, eps=8 / 255, size=2 / 255
+    )
+    return lambda: backend(state, next(gradients), commands, 0)

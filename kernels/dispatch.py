@@ -1,0 +1,91 @@
+"""Chooses a back end, and checks a step's arguments before any kernel trusts them."""
+
+import os
+import warnings
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from robfast._core import Stat, check_commands
+from robfast.errors import InputError, RobfastWarning
+from robfast.kernels.comparison import Backend, compare
+from robfast.kernels.table import COMMAND, Commands, as_words
+
+# A row longer than this takes Triton's two-launch path, which a shorter trial would not check.
+LONGEST_TRIAL = 2**18
+
+
+def available_backends(device: torch.device | str = "cpu") -> list[str]:
+    """The back ends that can run on the device, the default first."""
+    kind, has_triton = torch.device(device).type, find_spec("triton") is not None
+    if kind == "cpu":
+        interpreted = has_triton and os.environ.get("TRITON_INTERPRET") == "1"
+        return ["cpp", "triton", "eager"] if interpreted else ["cpp", "eager"]
+    return ["triton", "eager"] if kind == "cuda" and has_triton else ["eager"]
+
+
+def load(name: str) -> Backend:
+    backend: Backend = import_module(f"robfast.kernels.{name}_step").step
+    return backend
+
+
+def checked(name: str, device: torch.device, length: int) -> str:
+    """The name, or "eager" if that back end fails a trial: a faulty step overstates robustness."""
+    try:
+        mismatch = compare(load(name), device, min(length, LONGEST_TRIAL))
+        fault = None if mismatch.passed else f"differs from eager PyTorch: {mismatch}"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a compiler or a driver can fail in any way
+        fault = f"failed with {type(error).__name__}: {str(error).strip()[:200]!r}"
+    if fault is None:
+        return name
+    warnings.warn(f"On {device} the {name} step {fault}. Using eager.", RobfastWarning, 2)
+    return "eager"
+
+
+@cache
+def resolve(name: str | None, device: torch.device, length: int) -> str:
+    """The back end to use. Triton compiles a kernel per row length, so each gets its trial."""
+    names = available_backends(device)
+    name = name or names[0]
+    if name not in names:
+        raise InputError(f"backend {name!r} cannot run on {device}; use {' or '.join(names)}")
+    return checked(name, device, length) if name != "eager" and device.type != "cpu" else name
+
+
+def step(
+    state: Tensor,
+    gradient: Tensor | None,
+    commands: Commands,
+    *,
+    seed: int = 0,
+    backend: str | None = None,
+) -> Tensor:
+    """Apply each command to its slot of `state`, in place, and return a row of `Stat` for each.
+
+    `gradient` has a row per ascending command, of any shape and layout, or is None if none ascends.
+    """
+    if state.ndim != 3 or state.dtype != torch.float32 or not state.is_contiguous():
+        raise InputError("the state must be contiguous float32 of three axes; use new_state")
+    planes, slots, length = state.shape
+    if gradient is None:
+        gradient = state[0, :0]
+    if gradient.shape[1:].numel() != length or gradient.device != state.device:
+        raise InputError(f"the gradient must have rows of {length} elements, on {state.device}")
+    if getattr(commands, "dtype", None) != COMMAND or commands.ndim != 1:
+        raise InputError("the commands must come from new_commands")
+    if not 0 <= seed < 2**63:
+        raise InputError(f"seed must be from 0 to 2**63 - 1, not {seed}")
+    try:
+        check_commands(as_words(commands), planes, slots, len(gradient))
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    run = load(resolve(backend, state.device, length))
+    if len(commands) == 0:
+        return state.new_zeros(0, len(Stat))
+    rows = gradient.detach().reshape(len(gradient), length).float().contiguous()
+    return run(state, rows, commands, seed)

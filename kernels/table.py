@@ -1,0 +1,49 @@
+"""The step's two data structures, in the layout that csrc/command.h defines."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from robfast._core import COMMAND_FIELDS, Plane
+
+COMMAND = np.dtype(COMMAND_FIELDS)
+Commands: TypeAlias = NDArray[Any]  # one COMMAND each
+
+
+def new_state(
+    slots: int, length: int, shelves: int = 1, device: torch.device | str = "cpu"
+) -> Tensor:
+    """Uninitialised [plane, slot, element] memory, so that unused planes cost nothing on a CPU."""
+    return torch.empty(Plane.SHELF + shelves, slots, length, dtype=torch.float32, device=device)
+
+
+def new_commands(count: int, **fields: ArrayLike) -> Commands:
+    """Commands for slots and gradient rows 0 to count − 1, with a value or an array per field."""
+    defaults: dict[str, ArrayLike] = {
+        "slot": np.arange(count),
+        "row": np.arange(count),
+        "radius": fields.get("eps", 0.0),
+        "high": 1.0,
+        "beta_scale": 1.0,
+        "beta_floor": -math.inf,
+    }
+    commands = np.zeros(count, COMMAND)
+    for name, value in (defaults | fields).items():
+        commands[name] = value
+    return commands
+
+
+def as_words(commands: Commands) -> NDArray[np.int32]:
+    return np.ascontiguousarray(commands).view(np.int32).reshape(-1, len(COMMAND_FIELDS))
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy to the device without waiting for it: only a pinned source makes the copy queue."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,26 @@
+"""Fast, verified L∞ robustness evaluation of PyTorch image classifiers."""
+
+# Torch first, so that the extension shares its OpenMP runtime and threads.
+import torch  # noqa: F401
+
+from robfast import kernels
+from robfast.attacks.acg import ACG
+from robfast.attacks.apgd import APGD
+from robfast.attacks.cr import CR
+from robfast.attacks.pgd import PGD
+from robfast.errors import InputError, RobfastError, RobfastWarning
+from robfast.evaluation import evaluate
+from robfast.result import Result
+
+__all__ = [
+    "ACG",
+    "APGD",
+    "CR",
+    "PGD",
+    "InputError",
+    "Result",
+    "RobfastError",
+    "RobfastWarning",
+    "evaluate",
+    "kernels",
+]

@@ -1,0 +1,3 @@
+from robfast.cli import main
+
+main()

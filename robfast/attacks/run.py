@@ -1,0 +1,98 @@
+"""The vocabulary of attacks. An attack is a generator for one sample: it yields a `Run`, and is
+sent its `Outcome`. It sees no tensor or batch, and is closed as soon as the sample is broken."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+from robfast import _core
+from robfast._core import Judge as Judge
+from robfast._core import Move as Move
+from robfast._core import Outcome as Outcome
+from robfast._core import Rule as Rule
+from robfast.errors import InputError
+from robfast.losses import Loss
+
+
+class Step(NamedTuple):
+    """A gradient pass and the move after it. Lengths are in units of ε."""
+
+    size: float
+    radius: float = 1.0  # of the ball that the move is clipped to
+    jolt: float = 0.0  # after the move, shrink the ball by this much and add as much noise
+    drop_below: float = -math.inf  # end the run if this pass's loss is lower
+    judge: Judge = Judge.MARGIN  # how this pass looks for success and a best point
+    probe: bool = False  # after the move, judge the point, clipped to ε, by a forward pass
+    checkpoint: bool = False  # halve the sizes and restore the best point, if the loss has stalled
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What a run does on any sample. Build it once: it is compiled for the scheduler on first use."""
+
+    steps: Sequence[Step]
+    loss: Loss
+    start: Move = Move.BALL
+    rule: Rule = Rule.PLAIN  # direction = gradient + β · last direction
+    beta_scale: float = 1.0  # β = max(beta_scale · the rule's value, beta_floor)
+    beta_floor: float = -math.inf
+    inertia: float = 0.0  # APGD's share of the last move
+
+    @cached_property
+    def compiled(self) -> _core.Plan:
+        if any(a.radius > 1 and b.judge != Judge.NONE for a, b in pairwise(self.steps)):
+            raise InputError("the pass after a relaxed step is outside the ball: use Judge.NONE")
+        if any(step.checkpoint for step in self.steps) and self.steps[0].judge == Judge.NONE:
+            raise InputError("checkpoints restore the best judged point: judge the first pass")
+        steps = [_core.Step(*step) for step in self.steps]
+        settings = (self.start, self.rule, self.beta_scale, self.beta_floor, self.inertia)
+        return _core.Plan(steps, *settings)
+
+
+class Run(NamedTuple):
+    """A plan put to work. Its outcome has the best judged `loss`, the `logits` there, the lowest
+    judged `margin`, and the `last_logits` evaluated."""
+
+    plan: Plan
+    target: int = 0  # for a targeted loss
+    shelf: int = 0  # where the best point is kept for this sample's later runs
+    origin: int = 0  # the shelf that Move.SHELF starts from
+    beat: float = -math.inf  # leave the shelf as it is, unless the loss reaches this
+
+
+class Sample(NamedTuple):
+    id: int
+    label: int
+    logits: list[float]  # of the clean image
+
+    def rivals(self, logits: Sequence[float]) -> list[int]:
+        """The wrong classes, highest logit first."""
+        ranked = sorted(range(len(logits)), key=logits.__getitem__, reverse=True)
+        ranked.remove(self.label)
+        return ranked
+
+
+Search: TypeAlias = Generator[Run, Outcome, None]
+
+
+class Attack(ABC):
+    @abstractmethod
+    def search(self, sample: Sample) -> Search: ...
+
+    @property
+    def shelves(self) -> int:
+        """How many best points it keeps per sample."""
+        return 1
+
+    @property
+    def classes_needed(self) -> int:
+        return 2
+
+
+def judged_to_the_end(steps: Sequence[Step]) -> list[Step]:
+    """The steps, with a forward pass on the last point, which needs no gradient."""
+    return [*steps[:-1], steps[-1]._replace(probe=True)]

@@ -1,0 +1,28 @@
+"""The `robfast` command."""
+
+import sys
+import warnings
+
+import typer
+
+from robfast.cli.evaluate import evaluate
+from robfast.cli.selftest import selftest
+from robfast.errors import RobfastError
+
+app = typer.Typer(
+    help="Fast, verified L∞ robustness evaluation of PyTorch image classifiers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(evaluate)
+app.command()(selftest)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app(prog_name="robfast")
+    except RobfastError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

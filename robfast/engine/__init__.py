@@ -1,0 +1,1 @@
+"""Continuous batching for attacks. See docs/architecture.md."""

@@ -1,0 +1,13 @@
+"""The errors and warnings that robfast raises on purpose."""
+
+
+class RobfastError(Exception):
+    """The base of every error with a one-line message that names the cause and the fix."""
+
+
+class InputError(RobfastError, ValueError):
+    """The model, the data or a setting cannot be evaluated as given."""
+
+
+class RobfastWarning(UserWarning):
+    """The evaluation goes on, but not as asked, or its figure needs care."""
