@@ -31,7 +31,10 @@ class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         folder = Path(self.build_temp).resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        sources = [*(Path(name).resolve() for name in ext.sources), NANOBIND / "src/nb_combined.cpp"]
+        sources = [
+            *(Path(name).resolve() for name in ext.sources),
+            NANOBIND / "src/nb_combined.cpp",
+        ]
         compiler = f"{os.environ.get('CXX', 'c++')} {os.environ.get('CXXFLAGS', '')}"
         with (folder / "build.ninja").open("w") as file:
             writer = Writer(file)

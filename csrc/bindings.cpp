@@ -4,6 +4,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -35,6 +36,11 @@ nb::ndarray<nb::numpy, Word> to_numpy(std::vector<T> values, size_t rows, size_t
   owned->reserve(1);  // an empty array still needs an address
   nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
   return {reinterpret_cast<Word*>(owned->data()), {rows, columns}, owner};
+}
+
+auto to_table(std::vector<Command> commands) {
+  const size_t rows = commands.size();
+  return to_numpy<int32_t>(std::move(commands), rows, COMMAND_WORDS);
 }
 
 void bind_layout(nb::module_& m) {
@@ -109,15 +115,20 @@ void bind_plan(nb::module_& m) {
 }
 
 void bind_scheduler(nb::module_& m) {
+  using RunFields = std::tuple<std::shared_ptr<const Plan>, int, int, int, int, float>;
   nb::class_<Scheduler>(m, "Scheduler")
       .def(nb::init<int, int, int, float, float, float>(), "slots"_a, "classes"_a, "shelves"_a,
            "eps"_a, "low"_a, "high"_a)
       .def("admit", &Scheduler::admit)
       .def("begin",
-           [](Scheduler& self, int slot, std::shared_ptr<const Plan> plan, int loss, int target,
-              int shelf, int origin, float beat) {
-             self.begin(slot, {std::move(plan), loss, target, shelf, origin, beat});
+           [](Scheduler& self, int seat, const std::vector<RunFields>& fields) {
+             std::vector<Run> runs;
+             for (const auto& [plan, loss, target, shelf, origin, beat] : fields)
+               runs.push_back({plan, loss, target, shelf, origin, beat});
+             self.begin(seat, std::move(runs));
            })
+      .def("start_runs", [](Scheduler& self) { return to_table(self.start_runs()); })
+      .def("spare_slots", &Scheduler::spare_slots)
       .def("waiting", &Scheduler::waiting)
       .def("select",
            [](Scheduler& self, Tick tick, size_t limit) {
@@ -131,7 +142,9 @@ void bind_scheduler(nb::module_& m) {
              Array<const float, nb::ndim<1>> losses) {
             if (losses.shape(0) != logits.shape(0))
               throw std::invalid_argument("a loss must give one value per image");
-            return self.observe(logits.data(), losses.data(), logits.shape(0), logits.shape(1));
+            auto [ended, commands] =
+                self.observe(logits.data(), losses.data(), logits.shape(0), logits.shape(1));
+            return nb::make_tuple(std::move(ended), to_table(std::move(commands)));
           },
           "logits"_a.noconvert(), "losses"_a.noconvert())
       .def(
@@ -140,12 +153,6 @@ void bind_scheduler(nb::module_& m) {
             return self.resume(settled.data(), settled.shape(0));
           },
           "settled"_a.noconvert())
-      .def("take_commands",
-           [](Scheduler& self) {
-             std::vector<Command> commands = self.take_commands();
-             const size_t n = commands.size();
-             return to_numpy<int32_t>(std::move(commands), n, COMMAND_WORDS);
-           })
       .def("passes", &Scheduler::passes);
 }
 

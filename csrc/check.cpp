@@ -12,19 +12,30 @@ void check_commands(const Command* commands, size_t count, Extent extent) {
     throw std::invalid_argument("the state has too few planes; make it with new_state");
   const size_t shelves = extent.planes - size_t(Plane::SHELF);
   std::vector<bool> taken(extent.slots);
+  enum Use : char { UNUSED, READ, WRITTEN };
+  std::vector<Use> uses(extent.slots * shelves);
   for (size_t i = 0; i < count; ++i) {
     const Command& c = commands[i];
     const auto require = [i](bool holds, const char* what) {
       if (!holds) throw std::invalid_argument("command " + std::to_string(i) + ": " + what);
     };
     const auto below = [](int32_t index, size_t end) { return index >= 0 && size_t(index) < end; };
-    require(below(c.slot, extent.slots), "no such slot");
+    require(below(c.slot, extent.slots) && below(c.seat, extent.slots), "no such slot or seat");
     require(!taken[c.slot], "its slot already has a command");
     taken[c.slot] = true;
     require(below(c.move, size_t(Move::COUNT)), "no such move");
     require(below(c.rule, size_t(Rule::COUNT)), "no such rule");
     require(below(c.flags, size_t(bit(Flag::COUNT))), "no such flag");
     require(below(c.shelf, shelves) && below(c.origin, shelves), "no such shelf");
+    const auto use = [&](int32_t shelf, Use how) {
+      Use& before = uses[c.seat * shelves + shelf];
+      require(before == UNUSED || (before == READ && how == READ),
+              "a shelf is saved to while it is in use");
+      before = how;
+    };
+    if (c.has(Flag::SAVE)) use(c.shelf, WRITTEN);
+    if (c.has(Flag::RESTORE)) use(c.shelf, READ);
+    if (Move(c.move) == Move::SHELF) use(c.origin, READ);
     require(Move(c.move) != Move::ASCEND || below(c.row, extent.gradient_rows),
             "no such gradient row");
     require(c.eps >= 0 && c.radius >= 0 && c.jolt >= 0 && c.jolt <= c.eps,

@@ -6,7 +6,8 @@
 
 namespace robfast {
 
-// The state is float32 [plane, slot, element]. Shelves, which hold best points, come last.
+// The state is float32 [plane, slot, element]. Shelves, which hold best points, come last. They
+// and CLEAN belong to a sample, not to one of its runs, and are indexed by the command's `seat`.
 #define ROBFAST_PLANES(X) \
   X(CLEAN)          /* the centre of the ball */ \
   X(POINT)          /* the iterate, which may be outside the ball while it is relaxed */ \
@@ -50,6 +51,7 @@ namespace robfast {
 
 #define ROBFAST_COMMAND_FIELDS(X) \
   X(int32_t, slot) \
+  X(int32_t, seat) \
   X(int32_t, row)        /* of the gradient batch */ \
   X(int32_t, move) \
   X(int32_t, flags) \

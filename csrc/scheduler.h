@@ -1,82 +1,84 @@
-// Per-slot bookkeeping: reads each pass's logits and loss, and writes the step kernel's commands.
+// Per-sample bookkeeping: reads each pass's logits and loss, and writes the step kernel's commands.
+//
+// A sample has a seat, and each of its current runs a slot. Those runs advance in rounds of one
+// pass each, so that what a sample finds and spends does not depend on how batches were cut.
 #pragma once
 
 #include <array>
 #include <deque>
 #include <utility>
 
-#include "checkpoints.h"
-#include "plan.h"
+#include "progress.h"
 
 namespace robfast {
 
 enum class Tick { GRADIENT, FORWARD, VERIFY, COUNT };
 
 struct Batch {
-  // Four rows of equal length: row of the flattened state, label, target, slot.
+  // Four rows of equal length: row of the flattened state, label, target, seat.
   std::vector<int64_t> table;
   // (loss, count) for each stretch of the batch that shares a loss.
   std::vector<std::pair<int, int>> losses;
 };
 
-using Ended = std::vector<std::pair<int, Outcome>>;
+// Seats whose runs have all ended, with an outcome for each run.
+using Ended = std::vector<std::pair<int, std::vector<Outcome>>>;
 
 class Scheduler {
  public:
+  // There are as many seats as slots.
   Scheduler(int slots, int classes, int shelves, float eps, float low, float high);
 
-  void admit(int slot, int sample, int label);
-  void begin(int slot, Run run);
+  // Slots that no run has or waits for.
+  int spare_slots() const;
+  void admit(int seat, int sample, int label);
+  void begin(int seat, std::vector<Run> runs);
+  // Gives slots to the runs that wait for them. The commands must run before the next select.
+  std::vector<Command> start_runs();
 
   std::array<size_t, size_t(Tick::COUNT)> waiting() const;
   // Takes up to `limit` slots that wait for this kind of tick, and counts their passes.
   Batch select(Tick tick, size_t limit);
-  // Ends a gradient or forward tick.
-  Ended observe(const float* logits, const float* losses, size_t rows, size_t classes);
-  // Ends a verification tick. Slots that are not `settled` go on with their runs.
+  // Ends a gradient or forward tick. The commands must run before those of start_runs.
+  std::pair<Ended, std::vector<Command>> observe(const float* logits, const float* losses,
+                                                 size_t rows, size_t classes);
+  // Ends a verification tick. Samples that are not `settled` go on with their runs.
   Ended resume(const bool* settled, size_t rows);
-  // The commands written since the last call. They must run before the next select.
-  std::vector<Command> take_commands();
 
-  std::pair<int64_t, int64_t> passes(int slot) const;
+  std::pair<int64_t, int64_t> passes(int seat) const;
 
  private:
-  // Where a run is: before a step's gradient pass, before its probe, or past its end.
-  enum class Stage { GRADIENT, PROBE, OVER };
-
-  struct Progress {
-    Run run;
-    Outcome outcome;
-    Checkpoints checkpoints;
-    Stage stage = Stage::GRADIENT;
-    size_t step = 0;
-    float size_scale = 1;
-    float nominated = INFINITE;  // the margin of the last candidate
+  struct Seat {
+    int sample = 0, label = -1, runs_started = 0;
+    int64_t forwards = 0, backwards = 0;
+    std::vector<bool> stocked;  // which shelves hold a point of this sample
+    std::vector<Run> unstarted;
+    std::vector<int> slots;
+    int awaited = 0;             // passes left in this round
+    float nominated = INFINITE;  // the last candidate's margin; the next must be lower
   };
 
   struct Slot {
-    int sample = 0, label = -1, runs = 0, command = -1;
-    int64_t forwards = 0, backwards = 0;
-    bool busy = false;
-    std::vector<bool> stocked;  // which shelves hold a point of this sample
+    int seat = 0;
     Progress progress;
+    float candidate = INFINITE;  // its margin, if this round's pass found one
   };
 
-  Slot& idle_slot(int slot);
-  Command& command(int slot);
-  bool judge(int slot, Judge kind, const float* logits, float loss);
-  void after_gradient(int slot, int row, const float* logits, float loss);
-  void after_probe(int slot, const float* logits, float loss);
-  void advance(Progress& progress);
-  void dispatch(int slot, Ended& ended);
+  Seat& idle_seat(int seat);
+  void end_round(int seat, Ended& ended);
+  void next_round(int seat, Ended& ended);
+  void vacate(Seat& seat);
 
   const int classes_, shelves_;
   const float eps_, low_, high_;
+  std::vector<Seat> seats_;
   std::vector<Slot> slots_;
-  std::array<std::deque<int>, size_t(Tick::COUNT)> queues_;
+  std::vector<int> free_slots_;
+  std::deque<int> unstarted_;  // seats
+  int slots_wanted_ = 0;
+  std::array<std::deque<int>, size_t(Tick::COUNT)> queues_;  // slots
   std::vector<int> selected_;
   Tick selected_tick_ = Tick::GRADIENT;
-  std::vector<Command> commands_;
 };
 
 }  // namespace robfast

@@ -65,13 +65,14 @@ struct Sum {
 // One command at work on its slot. Offsets `at` are multiples of BLOCK, and n is at most BLOCK.
 struct Row {
   const Command c;
-  float* const slot;
+  float* const state;
   const size_t plane_stride, length;
   const float* const gradient;
   const uint64_t seed;
 
   INLINE float* plane(Plane p, size_t at, int shelf = 0) const {
-    return slot + (size_t(p) + shelf) * plane_stride + at;
+    const size_t index = p == Plane::CLEAN || p == Plane::SHELF ? c.seat : c.slot;
+    return state + (size_t(p) + shelf) * plane_stride + index * length + at;
   }
   INLINE int block_length(size_t at) const { return int(std::min<size_t>(BLOCK, length - at)); }
   INLINE Interval range() const { return {c.low, c.high}; }
@@ -249,7 +250,7 @@ void step(float* state, const float* gradient, const Command* commands, size_t c
   for (size_t i = 0; i < count; ++i) {
     const Command& c = commands[i];
     const float* row = Move(c.move) == Move::ASCEND ? gradient + c.row * length : nullptr;
-    execute({c, state + c.slot * length, extent.slots * length, length, row, seed},
+    execute({c, state, extent.slots * length, length, row, seed},
             stats + i * size_t(Stat::COUNT));
   }
 }

@@ -11,7 +11,8 @@ struct Extent {
   size_t planes, slots, length, gradient_rows;
 };
 
-// Throws std::invalid_argument unless every command stays within `extent` and has its own slot.
+// Throws std::invalid_argument unless every command stays within `extent`, and none writes what
+// another uses.
 void check_commands(const Command* commands, size_t count, Extent extent);
 
 // Runs checked commands, and writes Stat::COUNT numbers for each.

@@ -28,13 +28,17 @@ def random_commands(count: int, rng: np.random.Generator, shelves: int = 2) -> C
     """Two in three ascend. Moves and rules take turns, so that 27 commands have them all."""
     turn = np.arange(count)
     eps = rng.choice([2 / 255, 8 / 255, 0.3], count)
+    moves = np.where(turn % 3 == 2, rng.permutation(len(Move))[turn // 3 % len(Move)], Move.ASCEND)
+    flags = rng.integers(0, 1 << len(Flag), count)
+    reads_shelf = (moves == Move.SHELF) | (flags & Flag.RESTORE != 0)
     return new_commands(
         count,
         slot=rng.permutation(count),
+        seat=rng.permutation(count),
         row=rng.permutation(count),
-        move=np.where(turn % 3 == 2, rng.permutation(len(Move))[turn // 3 % len(Move)], Move.ASCEND),
+        move=moves,
         rule=(turn - turn // 3 + rng.integers(len(Rule))) % len(Rule),
-        flags=rng.integers(0, 1 << len(Flag), count),
+        flags=np.where(reads_shelf, flags & ~Flag.SAVE, flags),
         shelf=rng.integers(0, shelves, count),
         origin=rng.integers(0, shelves, count),
         sample=rng.integers(0, 2**31, count),

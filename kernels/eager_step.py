@@ -63,7 +63,9 @@ class Rows:
         return self.upload(self.commands[name].copy())[:, None]
 
     def index(self, plane: int | NDArray[np.int64]) -> Tensor:
-        return self.upload(np.int64(self.state.shape[1]) * plane + self.commands["slot"])
+        of_sample = (plane == Plane.CLEAN) | (plane >= Plane.SHELF)
+        place = np.where(of_sample, self.commands["seat"], self.commands["slot"])
+        return self.upload(np.int64(self.state.shape[1]) * plane + place)
 
     def shelf(self, field: str) -> NDArray[np.int64]:
         return np.asarray(self.commands[field] + int(Plane.SHELF), np.int64)

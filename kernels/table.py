@@ -22,9 +22,10 @@ def new_state(
 
 
 def new_commands(count: int, **fields: ArrayLike) -> Commands:
-    """Commands for slots and gradient rows 0 to count − 1, with a value or an array per field."""
+    """A value or an array per field. Slots, seats and gradient rows count from 0 by default."""
     defaults: dict[str, ArrayLike] = {
         "slot": np.arange(count),
+        "seat": fields.get("slot", np.arange(count)),
         "row": np.arange(count),
         "radius": fields.get("eps", 0.0),
         "high": 1.0,

@@ -94,25 +94,23 @@ def beta_of(command, gg, hh, gu, su, uu, gs, sh):
     bottom = tl.where(rule == layout.RULE_LS, sh, bottom)
     beta = tl.where(rule == layout.RULE_MOMENTUM, 1.0, tl.div_rn(top, bottom))
     beta *= real(command, layout.FIELD_BETA_SCALE)
-    used = (rule != layout.RULE_PLAIN) & (tl.load(command + layout.FIELD_MOVE) == layout.MOVE_ASCEND)
+    used = (rule != layout.RULE_PLAIN) & (
+        tl.load(command + layout.FIELD_MOVE) == layout.MOVE_ASCEND
+    )
     floored = tl.maximum(beta, real(command, layout.FIELD_BETA_FLOOR))
     return tl.where(used & is_finite(beta), floored, 0.0)
 
 
 @triton.jit
-def ascend(command, block, stride, gradient, seed, at, live, clean, point, judged, beta):
+def ascend(command, block, stride, shelf, gradient, seed, at, live, clean, x, beta):
     """The new point and each element's gain. Writes the planes that only an ascent touches."""
     g = tl.load(gradient + at, live, 0.0)
     s = g
     if beta != 0:
         s += beta * tl.load(block + layout.PLANE_DIRECTION * stride, live, 0.0)
     s = tl.where(s == s, s, 0.0)
-    x = point
     if has(command, layout.FLAG_RESTORE):
-        x = judged
-        if not has(command, layout.FLAG_SAVE):
-            shelf = layout.PLANE_SHELF + tl.load(command + layout.FIELD_SHELF)
-            x = tl.load(block + shelf * stride, live, 0.0)
+        x = tl.load(shelf + at, live, 0.0)
         if not has(command, layout.FLAG_SNAPSHOT):
             g = tl.load(block + layout.PLANE_BEST_GRADIENT * stride, live, 0.0)
             s = tl.load(block + layout.PLANE_BEST_DIRECTION * stride, live, 0.0)
@@ -141,14 +139,11 @@ def ascend(command, block, stride, gradient, seed, at, live, clean, point, judge
 
 
 @triton.jit
-def start(command, block, stride, seed, at, live, clean, judged, peak):
+def start(command, origin, seed, at, live, clean, peak):
     move, eps = tl.load(command + layout.FIELD_MOVE), real(command, layout.FIELD_EPS)
     new = clean
     if move == layout.MOVE_SHELF:
-        origin = tl.load(command + layout.FIELD_ORIGIN)
-        new = judged
-        if not (has(command, layout.FLAG_SAVE) & (origin == tl.load(command + layout.FIELD_SHELF))):
-            new = tl.load(block + (layout.PLANE_SHELF + origin) * stride, live, 0.0)
+        new = tl.load(origin + at, live, 0.0)
     elif move != layout.MOVE_CLEAN:
         low, high = feasible(command, clean, eps)
         new = 0.5 * (low + high)
@@ -202,26 +197,28 @@ def step_kernel(
     if not SUMS_ONLY:
         beta = beta_of(command, gg, hh, gu, su, uu, gs, sh)
         move, eps = tl.load(command + layout.FIELD_MOVE), real(command, layout.FIELD_EPS)
-        shelf = layout.PLANE_SHELF + tl.load(command + layout.FIELD_SHELF)
+        seat = state + tl.load(command + layout.FIELD_SEAT).to(tl.int64) * LENGTH
+        shelf = seat + (layout.PLANE_SHELF + tl.load(command + layout.FIELD_SHELF)) * stride
+        origin = seat + (layout.PLANE_SHELF + tl.load(command + layout.FIELD_ORIGIN)) * stride
         from_probe = has(command, layout.FLAG_FROM_PROBE)
         gain = tl.zeros([BLOCK], tl.float32)
         for offset in range(0, CHUNK, BLOCK):
             at = first + offset + tl.arange(0, BLOCK)
             block, live = slot + at, at < LENGTH
-            clean = tl.load(block + layout.PLANE_CLEAN * stride, live, 0.0)
+            clean = tl.load(seat + layout.PLANE_CLEAN * stride + at, live, 0.0)
             point = tl.load(block + layout.PLANE_POINT * stride, live, 0.0)
             probe = tl.load(block + layout.PLANE_PROBE * stride, live & from_probe, 0.0)
             judged = tl.where(from_probe, probe, point)
             if move == layout.MOVE_ASCEND:
                 point, gained = ascend(
-                    command, block, stride, gradient, seed, at, live, clean, point, judged, beta
+                    command, block, stride, shelf, gradient, seed, at, live, clean, point, beta
                 )
                 gain += tl.where(live, gained, 0.0)
             elif move != layout.MOVE_STAY:
-                point = start(command, block, stride, seed, at, live, clean, judged, peak)
+                point = start(command, origin, seed, at, live, clean, peak)
             keep, save = has(command, layout.FLAG_KEEP), has(command, layout.FLAG_SAVE)
             tl.store(block + layout.PLANE_FOUND * stride, judged, live & keep)
-            tl.store(block + shelf * stride, judged, live & save)
+            tl.store(shelf + at, judged, live & save)
             tl.store(block + layout.PLANE_POINT * stride, point, live & (move != layout.MOVE_STAY))
             if has(command, layout.FLAG_PROBE):
                 clipped = project(command, point, clean, eps)

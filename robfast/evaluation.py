@@ -21,7 +21,7 @@ from robfast.result import Result
 from robfast.verdict import Verdict
 
 BATCH_PIXELS = 2**21  # of a default batch: 13 ImageNet images
-LARGEST_DEFAULT_BATCH = 128
+LARGEST_DEFAULT_BATCH = 256
 
 
 def evaluate(

@@ -75,7 +75,9 @@ def check_images(values: Any) -> Tensor:
 def check_labels(values: Any, count: int) -> Tensor:
     labels = as_tensor("labels", values).cpu()
     if labels.shape != (count,):
-        raise InputError(f"labels must have shape ({count},), one per image, not {tuple(labels.shape)}")
+        raise InputError(
+            f"labels must have shape ({count},), one per image, not {tuple(labels.shape)}"
+        )
     if labels.is_floating_point():
         raise InputError(f"labels must be class numbers of an integer type, not {labels.dtype}")
     return labels.long()

@@ -13,7 +13,7 @@ from robfast.files import read_weights, require_file
 
 
 def import_source(source: str) -> ModuleType:
-    """As under `python`, a file can import its neighbours, and a module is looked for here first."""
+    """As under `python`, a file can import its neighbours, and modules are sought here first."""
     path = Path(source).expanduser()
     if path.suffix != ".py":
         sys.path.insert(0, str(Path.cwd()))
@@ -44,7 +44,9 @@ def load_model(spec: str, weights: Path | None = None) -> Model:
     """`spec` is file.py:callable or package.module:callable. The callable takes no arguments."""
     source, _, name = spec.rpartition(":")
     if not source or not name:
-        raise InputError(f"name a model as file.py:callable or package.module:callable, not {spec!r}")
+        raise InputError(
+            f"name a model as file.py:callable or package.module:callable, not {spec!r}"
+        )
     try:
         build = getattr(import_source(source), name, None)
     except ImportError as error:

@@ -24,4 +24,6 @@ def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int, int], None]
     visible = console.is_terminal or console.is_jupyter
     with Progress(*columns, console=console, transient=True, disable=not visible) as bar:
         task = bar.add_task("", total=total, robust=1.0)
-        yield lambda finished, standing: bar.update(task, completed=finished, robust=standing / total)
+        yield lambda finished, standing: bar.update(
+            task, completed=finished, robust=standing / total
+        )

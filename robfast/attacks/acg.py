@@ -14,7 +14,7 @@ RULES = {name: Rule[name.upper()] for name in ("hs", "fr", "pr", "dy", "hz", "dl
 
 @dataclass(frozen=True, kw_only=True)
 class ACG(Attack):
-    """The defaults are the paper's. Its authors' code has `runs=2, released_sign=True, clamp=True`."""
+    """The paper's settings. Its authors' code has `runs=2, released_sign=True, clamp=True`."""
 
     steps: int = 100
     runs: int = 5
@@ -46,6 +46,6 @@ class ACG(Attack):
 
     def search(self, sample: Sample) -> Search:
         first, later = self.plans
-        yield Run(first)
+        yield [Run(first)]
         for _ in range(self.runs - 1):
-            yield Run(later)
+            yield [Run(later)]

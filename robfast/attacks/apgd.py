@@ -35,4 +35,4 @@ class APGD(Attack):
         count = self.targets if self.plan.loss in TARGETED.values() else 1
         for target in sample.rivals(sample.logits)[:count]:
             for _ in range(self.runs):
-                yield Run(self.plan, target)
+                yield [Run(self.plan, target)]

@@ -71,17 +71,20 @@ class CR(Attack):
         plan = Plan(steps, losses.targeted_margin)
         return opening, replace(plan, start=Move.CLEAN), plan
 
+    def shelves(self, classes: int) -> int:
+        return min(self.targets or math.ceil(math.log(classes)), classes - 1)
+
     def search(self, sample: Sample) -> Search:
         opening, plan, later = self.plans
-        opened = yield Run(opening)
-        count = self.targets or math.ceil(math.log(len(sample.logits)))
-        targets = sample.rivals(opened.last_logits)[:count]
+        (opened,) = yield [Run(opening)]
+        targets = sample.rivals(opened.last_logits)[: self.shelves(len(sample.logits))]
         closest = opened.margin
         for _ in range(self.rounds):
-            margins = {}
-            for target in targets:
-                margins[target] = (yield Run(plan, target)).margin
-            closest = min([closest, *margins.values()])
-            # The code keeps the promising targets; the paper keeps all of a promising sample's.
-            targets = [t for t in targets if (margins[t] if self.is_released else closest) < PROMISING]
+            outcomes = yield [Run(plan, target, shelf) for shelf, target in enumerate(targets)]
+            margins = [outcome.margin for outcome in outcomes]
+            closest = min(closest, *margins)
+            if self.is_released:
+                targets = [t for t, m in zip(targets, margins, strict=True) if m < PROMISING]
+            if not targets or closest >= PROMISING:
+                return
             plan = later

@@ -34,4 +34,4 @@ class PGD(Attack):
 
     def search(self, sample: Sample) -> Search:
         for _ in range(self.runs):
-            yield Run(self.plan)
+            yield [Run(self.plan)]

@@ -1,5 +1,6 @@
-"""The vocabulary of attacks. An attack is a generator for one sample: it yields a `Run`, and is
-sent its `Outcome`. It sees no tensor or batch, and is closed as soon as the sample is broken."""
+"""The vocabulary of attacks. An attack is a generator for one sample: it yields a list of `Run`s,
+which go side by side, and is sent their `Outcome`s. It sees no tensor or batch, and is closed as
+soon as the sample is broken."""
 
 import math
 from abc import ABC, abstractmethod
@@ -32,7 +33,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """What a run does on any sample. Build it once: it is compiled for the scheduler on first use."""
+    """What a run does on any sample. Build it once: it is compiled on first use."""
 
     steps: Sequence[Step]
     loss: Loss
@@ -76,16 +77,15 @@ class Sample(NamedTuple):
         return ranked
 
 
-Search: TypeAlias = Generator[Run, Outcome, None]
+Search: TypeAlias = Generator[list[Run], list[Outcome], None]
 
 
 class Attack(ABC):
     @abstractmethod
     def search(self, sample: Sample) -> Search: ...
 
-    @property
-    def shelves(self) -> int:
-        """How many best points it keeps per sample."""
+    def shelves(self, classes: int) -> int:
+        """How many best points it keeps per sample. Runs that go side by side need one each."""
         return 1
 
     @property

@@ -14,7 +14,9 @@ MOST = 1_000_000  # a plan lists every step
 def check_counts(least: int = 1, **counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and not (isinstance(count, Integral) and least <= count <= MOST):
-            raise InputError(f"{name} must be a whole number from {least} to {MOST:,}, not {count!r}")
+            raise InputError(
+                f"{name} must be a whole number from {least} to {MOST:,}, not {count!r}"
+            )
 
 
 def choose(setting: str, name: str, options: Mapping[str, T]) -> T:

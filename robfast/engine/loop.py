@@ -18,6 +18,7 @@ from robfast.losses import Loss
 from robfast.verdict import Verdict, is_feasible, judge
 
 TICKS = tuple(Tick)
+Ended = list[tuple[int, list[Outcome]]]
 
 
 def chain(attacks: Sequence[Attack], sample: Sample) -> Search:
@@ -38,93 +39,93 @@ class Engine:
         self, model: Model, images: Tensor, labels: Tensor, logits: Tensor, ids: list[int], job: Job
     ) -> None:
         self.model, self.images, self.job = model, images, job
+        classes = logits.shape[1]
+        shelves = max(attack.shelves(classes) for attack in job.attacks)
         # While samples wait, so many slots leave at least one kind of tick a full batch.
-        slots = min(len(ids), len(TICKS) * job.batch_size)
-        shelves = max(attack.shelves for attack in job.attacks)
+        slots = max(min(len(ids) * shelves, len(TICKS) * job.batch_size), shelves)
         self.pool = Pool(slots, images.shape[1:], shelves, job.device, job.backend, job.seed)
-        self.scheduler = Scheduler(slots, logits.shape[1], shelves, float32_below(job.eps), 0, 1)
+        self.scheduler = Scheduler(slots, classes, shelves, float32_below(job.eps), 0, 1)
         label_of, logits_of = labels.tolist(), logits.numpy()
         self.waiting = (Sample(i, label_of[i], logits_of[i].tolist()) for i in ids)
-        self.free = list(range(slots))
-        self.live: dict[int, tuple[Search, Record]] = {}
+        self.free_seats = list(range(slots))
+        self.seated: dict[int, tuple[Search, Record]] = {}
         self.losses: dict[Loss, int] = {}
         self.finished: list[Record] = []
 
     def __iter__(self) -> Iterator[list[Record]]:
         """Yields the records of the samples that each tick finishes."""
-        gradient = None
         while True:
             self.refill()
-            self.pool.step(self.scheduler.take_commands(), gradient)
             finished, self.finished = self.finished, []
             yield finished
-            if not self.live:
+            if not self.seated:
                 return
             counts = self.scheduler.waiting()
-            gradient = self.tick(TICKS[counts.index(max(counts))])
+            for seat, outcomes in self.tick(TICKS[counts.index(max(counts))]):
+                self.next_runs(seat, outcomes)
 
     def refill(self) -> None:
-        # An attack may yield no run, which frees the slot again.
-        while samples := list(islice(self.waiting, len(self.free))):
-            slots = [self.free.pop() for _ in samples]
+        # A seated sample has or wants a slot, so there is a free seat for each spare slot.
+        while samples := list(islice(self.waiting, self.scheduler.spare_slots())):
+            seats = [self.free_seats.pop() for _ in samples]
             ids = torch.tensor([sample.id for sample in samples], device=self.images.device)
-            self.pool.load(slots, self.images.index_select(0, ids))
-            for slot, sample in zip(slots, samples, strict=True):
-                self.scheduler.admit(slot, sample.id, sample.label)
-                self.live[slot] = chain(self.job.attacks, sample), Record(sample.id)
-                self.next_run(slot, None)
+            self.pool.load(seats, self.images.index_select(0, ids))
+            for seat, sample in zip(seats, samples, strict=True):
+                self.scheduler.admit(seat, sample.id, sample.label)
+                self.seated[seat] = chain(self.job.attacks, sample), Record(sample.id)
+                self.next_runs(seat, None)
+        self.pool.step(self.scheduler.start_runs())
 
-    def next_run(self, slot: int, outcome: Outcome | None) -> None:
-        search, record = self.live[slot]
+    def next_runs(self, seat: int, outcomes: list[Outcome] | None) -> None:
+        search = self.seated[seat][0]
         try:
-            plan, *where = next(search) if outcome is None else search.send(outcome)
+            runs = next(search) if outcomes is None else search.send(outcomes)
         except StopIteration:
-            self.release(slot)
+            self.release(seat)
         else:
-            loss = self.losses.setdefault(plan.loss, len(self.losses))
-            self.scheduler.begin(slot, plan.compiled, loss, *where)  # type: ignore[arg-type]
+            number, known = self.losses.setdefault, self.losses
+            self.scheduler.begin(
+                seat, [(r.plan.compiled, number(r.plan.loss, len(known)), *r[1:]) for r in runs]
+            )
 
-    def release(self, slot: int) -> None:
-        search, record = self.live.pop(slot)
+    def release(self, seat: int) -> None:
+        search, record = self.seated.pop(seat)
         search.close()
-        record.forwards, record.backwards = self.scheduler.passes(slot)
+        record.forwards, record.backwards = self.scheduler.passes(seat)
         self.finished.append(record)
-        self.free.append(slot)
+        self.free_seats.append(seat)
 
-    def tick(self, kind: Tick) -> Tensor | None:
-        """One batch through the model. Returns the gradient that the next step needs, if any."""
+    def tick(self, kind: Tick) -> Ended:
+        """One batch through the model, and the step that follows from it."""
         table, groups = self.scheduler.select(kind, self.job.batch_size)
-        rows, labels, targets, slots = upload(table, self.job.device)
-        gradient = None
+        rows, labels, targets, seats = upload(table, self.job.device)
+        images = self.pool.gather(rows)
         if kind == Tick.VERIFY:
-            ended = self.verify(rows, labels, slots, table[3].tolist())
+            return self.verify(images, self.pool.gather(seats), labels, table[3].tolist())
+        known = list(self.losses)
+        goal = objective([(known[loss], count) for loss, count in groups], labels, targets)
+        gradient = None
+        if kind == Tick.GRADIENT:
+            logits, losses, gradient = gradient_pass(self.model, images, goal)
         else:
-            known = list(self.losses)
-            goal = objective([(known[loss], count) for loss, count in groups], labels, targets)
-            if kind == Tick.GRADIENT:
-                logits, losses, gradient = gradient_pass(self.model, self.pool.gather(rows), goal)
-            else:
-                logits, losses = forward_pass(self.model, self.pool.gather(rows), goal)
-            ended = self.scheduler.observe(*(t.cpu().contiguous().numpy() for t in (logits, losses)))
-        for slot, outcome in ended:
-            self.next_run(slot, outcome)
-        return gradient
+            logits, losses = forward_pass(self.model, images, goal)
+        on_host = (values.cpu().contiguous().numpy() for values in (logits, losses))
+        ended, commands = self.scheduler.observe(*on_host)
+        self.pool.step(commands, gradient)
+        return ended
 
-    def verify(
-        self, rows: Tensor, labels: Tensor, slots: Tensor, slot_list: list[int]
-    ) -> list[tuple[int, Outcome]]:
-        """Judge candidates on the user's model. A rejected or thin one's run goes on."""
-        points = self.pool.gather(rows)
+    def verify(self, points: Tensor, clean: Tensor, labels: Tensor, seats: list[int]) -> Ended:
+        """Judge candidates on the user's model. A rejected or thin one's runs go on."""
         with torch.no_grad():
             verdicts = judge(self.model(points.clone()), labels).cpu().numpy()
-        if not is_feasible(points, self.pool.gather(slots), self.job.eps).all():
+        if not is_feasible(points, clean, self.job.eps).all():
             raise RobfastError("a candidate left the ball; run `robfast selftest` and report it")
-        for slot, verdict, point in zip(slot_list, verdicts.tolist(), points.cpu(), strict=True):
+        for seat, verdict, point in zip(seats, verdicts.tolist(), points.cpu(), strict=True):
             if verdict in (Verdict.THIN, Verdict.BROKEN):
-                record = self.live[slot][1]
+                record = self.seated[seat][1]
                 record.adversarial, record.thin = point, verdict == Verdict.THIN
         settled = verdicts == Verdict.BROKEN
         ended = self.scheduler.resume(settled)
         for row in np.flatnonzero(settled):
-            self.release(slot_list[row])
+            self.release(seats[row])
         return ended

@@ -26,15 +26,15 @@ class Pool:
         self.kernel = dispatch.load(backend)
         self.seed = seed
 
-    def load(self, slots: list[int], images: Tensor) -> None:
-        places = upload(np.array(slots, np.int64), self.device)
+    def load(self, seats: list[int], images: Tensor) -> None:
+        places = upload(np.array(seats, np.int64), self.device)
         self.state[Plane.CLEAN].index_copy_(0, places, images.flatten(1).to(self.device))
 
     def gather(self, rows: Tensor) -> Tensor:
-        """A new batch of images. A slot's clean image is in the row of its own number."""
+        """A new batch of images. A seat's clean image is in the row of its own number."""
         return self.images.index_select(0, rows)
 
-    def step(self, words: NDArray[np.int32], gradient: Tensor | None) -> None:
+    def step(self, words: NDArray[np.int32], gradient: Tensor | None = None) -> None:
         if len(words):
             rows = self.no_gradient if gradient is None else gradient.flatten(1).contiguous()
             self.kernel(self.state, rows, words.view(COMMAND)[:, 0], self.seed)

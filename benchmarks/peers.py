@@ -1,0 +1,40 @@
+"""Other people's attacks, and their published figures on the test bed."""
+
+import contextlib
+import io
+import sys
+import time
+from importlib import import_module
+
+import pytest
+import torch
+
+CASES = ("cifar-cnn-mix", "cifar-cnn-adv", "cifar-resnet4b", "cifar-sigmoid", "mnist-cnn-adv")
+
+# Robust count, then forward and backward passes per image, of each attack's authors' code with
+# seed 0, in the order of CASES. The test bed's README gives the method.
+AUTHORS = {
+    "cr": [(123, 43, 19), (174, 71, 37), (194, 70, 37), (494, 88, 48), (724, 97, 56)],
+    "acg": [(162, 91, 86), (220, 86, 80), (199, 124, 118), (497, 122, 116), (735, 180, 172)],
+    "apgd-ce": [(153, 73, 69), (227, 61, 58), (205, 83, 77), (508, 70, 65), (739, 101, 97)],
+    "apgd-t": [(129, 185, 179), (176, 213, 207), (194, 403, 393), (494, 474, 465), (725, 700, 689)],
+}
+
+
+def seconds(work):
+    started = time.perf_counter()
+    work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def authors_cr(config, model, images, labels, eps):
+    """The seconds that the CR authors' code takes, in batches of 250."""
+    folder = config.getoption("--cr-code")
+    if folder is None:
+        pytest.skip("needs the CR authors' code: pass --cr-code=FOLDER")
+    sys.path.append(str(folder))
+    attack = import_module("attacks").CRAttack(model, eps=eps)
+    with contextlib.redirect_stdout(io.StringIO()):
+        return seconds(lambda: attack.run_standard_evaluation(images, labels, bs=250))

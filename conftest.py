@@ -1,0 +1,35 @@
+"""Options and fixtures that tests/ and benchmarks/ share."""
+
+import os
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where models and kernels run")
+    parser.addoption("--testbed", type=Path, help="folder of published models and peers' figures")
+    parser.addoption("--cr-code", type=Path, help="a clone of fzjcdt/constraint-relaxation-attack")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError("--device names a GPU, but torch finds none")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return torch.empty(0, device=request.config.getoption("--device")).device
+
+
+@pytest.fixture(scope="session")
+def testbed(request):
+    folder = request.config.getoption("--testbed")
+    if folder is None:
+        pytest.skip("needs the test bed: pass --testbed=FOLDER")
+    return SimpleNamespace(**runpy.run_path(str(folder.resolve() / "testbed.py")))

@@ -1,0 +1,84 @@
+#include "progress.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace robfast {
+
+Progress::Progress(Run run, Command common, int label, int classes)
+    : run_(std::move(run)), common_(common), label_(label), classes_(classes) {
+  common_.shelf = run_.shelf;
+  common_.origin = run_.origin;
+}
+
+Command Progress::start() const {
+  Command command = common_;
+  command.move = int(run_.plan->start);
+  return command;
+}
+
+float Progress::margin(Judge judge, const float* logits) const {
+  if (judge == Judge::NONE) return INFINITE;
+  if (judge == Judge::TARGET) return logits[label_] - logits[run_.target];
+  float rival = -INFINITE;
+  for (int c = 0; c < classes_; ++c)
+    if (c != label_) rival = std::max(rival, logits[c]);
+  return logits[label_] - rival;
+}
+
+// The first point is the best even with a NaN loss, so that there is a snapshot to restore.
+bool Progress::improves(float loss) {
+  if (!(loss > outcome_.loss || outcome_.logits.empty())) return false;
+  if (!std::isnan(loss)) outcome_.loss = loss;
+  outcome_.logits = outcome_.last_logits;
+  return true;
+}
+
+std::pair<Command, float> Progress::observe(const float* logits, float loss) {
+  const Step& step = run_.plan->steps[step_];
+  const bool probed = stage_ == Stage::PROBE;
+  const Judge judge = probed ? Judge::MARGIN : step.judge;
+  const float judged = margin(judge, logits);
+  if (judged < outcome_.margin) outcome_.margin = judged;
+  outcome_.last_logits.assign(logits, logits + classes_);
+  const bool best = judge != Judge::NONE && improves(loss);
+
+  Command command = common_;
+  command.set(Flag::FROM_PROBE, probed);
+  command.set(Flag::SAVE, best && outcome_.loss >= run_.beat);
+  if (probed) advance();
+  else if (loss < step.drop_below) stage_ = Stage::OVER;
+  else ascend(command, loss, best);
+  return {command, judged};
+}
+
+void Progress::ascend(Command& c, float loss, bool best) {
+  const Plan& plan = *run_.plan;
+  const Step& step = plan.steps[step_];
+  if (checkpoints_.observe(loss, outcome_.loss, step.checkpoint)) {
+    size_scale_ *= 0.5f;
+    c.set(Flag::RESTORE, !best);
+  }
+  const bool first = step_ == 0;
+  c.move = int(Move::ASCEND);
+  c.step = int(step_) + 1;
+  c.rule = int(first ? Rule::PLAIN : plan.rule);
+  c.beta_scale = plan.beta_scale;
+  c.beta_floor = plan.beta_floor;
+  c.inertia = first ? 0.0f : plan.inertia;
+  c.size = step.size * size_scale_ * c.eps;
+  c.radius = step.radius * c.eps;
+  c.jolt = step.jolt * c.eps;
+  c.set(Flag::SNAPSHOT, best && plan.has_checkpoints);
+  c.set(Flag::REMEMBER, plan.rule != Rule::PLAIN);
+  c.set(Flag::TRAIL, plan.inertia != 0);
+  c.set(Flag::PROBE, step.probe);
+  if (step.probe) stage_ = Stage::PROBE;
+  else advance();
+}
+
+void Progress::advance() {
+  stage_ = ++step_ < run_.plan->steps.size() ? Stage::GRADIENT : Stage::OVER;
+}
+
+}  // namespace robfast

@@ -1,0 +1,44 @@
+// One run's way through its plan: the best point, the step size, and the next command.
+#pragma once
+
+#include <utility>
+
+#include "checkpoints.h"
+#include "plan.h"
+
+namespace robfast {
+
+// Before a step's gradient pass, before its probe, or past the last step.
+enum class Stage { GRADIENT, PROBE, OVER };
+
+class Progress {
+ public:
+  Progress() = default;
+  // `common` has the fields that all of the run's commands share.
+  Progress(Run run, Command common, int label, int classes);
+
+  const Run& run() const { return run_; }
+  Stage stage() const { return stage_; }
+  Outcome take_outcome() { return std::move(outcome_); }
+
+  Command start() const;
+  // Takes the pass that `stage` asked for. Returns what to do next, and the margin if it is judged.
+  std::pair<Command, float> observe(const float* logits, float loss);
+
+ private:
+  float margin(Judge judge, const float* logits) const;
+  bool improves(float loss);
+  void ascend(Command& command, float loss, bool best);
+  void advance();
+
+  Run run_;
+  Command common_;
+  int label_ = 0, classes_ = 0;
+  Outcome outcome_;
+  Checkpoints checkpoints_;
+  Stage stage_ = Stage::GRADIENT;
+  size_t step_ = 0;
+  float size_scale_ = 1;
+};
+
+}  // namespace robfast

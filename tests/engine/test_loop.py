@@ -1,0 +1,128 @@
+"""The engine's own promises: order, occupancy, verification, shelves."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import robfast
+from robfast import PGD, InputError, RobfastError, losses
+from robfast.attacks.run import Attack, Move, Plan, Run, Step
+from robfast.engine import loop
+from tests import toys
+
+
+@dataclass
+class Scripted(Attack):
+    """Yields the given lists of runs, and keeps the outcomes."""
+
+    script: list
+
+    def shelves(self, classes):
+        return 2
+
+    def search(self, sample):
+        self.outcomes = []
+        for runs in self.script:
+            self.outcomes.append((yield runs))
+
+
+def slope(offset):
+    """Class 1 leads by the first pixel minus the offset."""
+    return lambda x: torch.stack([torch.ones_like(x[:, 0]), 1 + (x[:, 0] - offset)], 1)
+
+
+def climb(sizes, start=Move.CLEAN):
+    return Plan([Step(size, probe=True) for size in sizes], losses.margin, start)
+
+
+def test_the_order_of_samples_changes_nothing(monkeypatch, device):
+    model, images, labels = toys.wavy(n=12, device=device)
+    settings = {"eps": 0.02, "attack": robfast.CR(steps=30), "batch_size": 2}
+    first = robfast.evaluate(toys.RowByRow(model), images, labels, **settings)
+    init = loop.Engine.__init__
+    monkeypatch.setattr(loop.Engine, "__init__", lambda *a: init(*a[:5], a[5][::-1], *a[6:]))
+    second = robfast.evaluate(toys.RowByRow(model), images, labels, **settings)
+    assert torch.equal(first.adversarial, second.adversarial)
+    assert torch.equal(first.forwards, second.forwards)
+
+
+def test_batches_stay_full_while_samples_wait():
+    model, images, labels = toys.wavy(n=400)
+    sizes = []
+    robfast.evaluate(
+        lambda x: sizes.append(len(x)) or model(x), images, labels, 0.02, "pgd", batch_size=8
+    )
+    assert set(sizes[: len(sizes) * 8 // 10]) == {8}
+
+
+def test_a_cascade_attacks_only_survivors():
+    model, images, labels = toys.wavy()
+    weak = robfast.evaluate(model, images, labels, 0.02, PGD(steps=1))
+    both = robfast.evaluate(model, images, labels, 0.02, [PGD(steps=1), "apgd-t"])
+    assert torch.equal(both.forwards[~weak.robust], weak.forwards[~weak.robust])
+    assert (both.forwards > weak.forwards)[weak.robust].all()
+    assert both.robust_accuracy < weak.robust_accuracy
+
+
+def test_a_rejected_candidates_run_goes_on():
+    def model(x):  # with gradients on, it claims to be fooled too early
+        return slope(0.51 if torch.is_grad_enabled() else 0.58)(x)
+
+    attack = Scripted([[Run(Plan([Step(0.25)] * 6, losses.margin, Move.CLEAN))]])
+    result = robfast.evaluate(model, [[0.5]], [0], 0.1, attack)
+    assert result.adversarial.item() == pytest.approx(0.6)
+    assert (result.forwards.item(), result.backwards.item()) == (1 + 5 + 4, 5)
+
+
+def test_a_thin_success_is_improved_on_or_flagged():
+    attack = Scripted([[Run(climb([0.5, 0.5]))]])
+    thick = robfast.evaluate(slope(0.625 - 1e-6), [[0.5]], [0], 0.25, attack)
+    assert (thick.adversarial.item(), thick.thin.item(), thick.robust.item()) == (
+        0.75,
+        False,
+        False,
+    )
+    thin = robfast.evaluate(slope(0.75 - 1e-6), [[0.5]], [0], 0.25, attack)
+    assert (thin.adversarial.item(), thin.thin.item(), thin.robust.item()) == (0.75, True, False)
+
+
+def test_a_later_run_starts_from_a_shelf_that_a_worse_run_left_alone():
+    attack = Scripted(
+        [
+            [Run(climb([0.25]), shelf=0), Run(climb([0.5]), shelf=1)],
+            [Run(climb([0.125]), shelf=1, beat=-0.375)],
+            [Run(climb([0.25], Move.SHELF), origin=1)],
+        ]
+    )
+    robfast.evaluate(slope(1), [[0.5]], [0], 0.25, attack)
+    points = [[1 + outcome.loss for outcome in group] for group in attack.outcomes]
+    assert points == [[0.5625, 0.625], [0.53125], [0.6875]]
+    assert attack.outcomes[2][0].logits == [1, 0.6875]
+
+
+@pytest.mark.parametrize(
+    ("runs", "message"),
+    [
+        ([Run(climb([1], Move.SHELF))], "no earlier run has filled"),
+        ([Run(climb([1]), shelf=2)], "beyond the attack's"),
+        ([Run(climb([1]))] * 2, "a shelf each"),
+        ([Run(climb([1]), target=2)], "not a class"),
+        ([], "empty"),
+    ],
+)
+def test_a_bad_run_is_refused(runs, message):
+    with pytest.raises(ValueError, match=message):
+        robfast.evaluate(slope(1), [[0.5]], [0], 0.25, Scripted([runs]))
+
+
+def test_a_plan_cannot_judge_a_point_outside_the_ball():
+    plan = Plan([Step(2, radius=2), Step(1)], losses.margin)
+    with pytest.raises(InputError, match="outside the ball"):
+        robfast.evaluate(slope(1), [[0.5]], [0], 0.25, Scripted([[Run(plan)]]))
+
+
+def test_verification_catches_a_kernel_that_leaves_the_ball(monkeypatch):
+    monkeypatch.setattr(loop, "float32_below", lambda eps: 2 * eps)
+    with pytest.raises(RobfastError, match="left the ball"):
+        robfast.evaluate(slope(0.65), [[0.5]], [0], 0.1, "pgd")

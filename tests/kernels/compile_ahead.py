@@ -1,0 +1,39 @@
+"""Compiles the Triton step for an architecture without a GPU, and prints its resources as JSON.
+
+A process of its own, since the tests' process has Triton's interpreter switched on.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from robfast.kernels.triton_step import OPTIONS, geometry, step_kernel
+
+POINTERS = {"state": "*fp32", "gradients": "*fp32", "table": "*i32"}
+POINTERS |= {"partials": "*fp32", "stats": "*fp32"}
+
+
+def resources(architecture, length, sums_only):
+    constants = geometry(length) | {"SUMS_ONLY": sums_only}
+    signature = POINTERS | {"seed": "i64", "slots": "i32"} | dict.fromkeys(constants, "constexpr")
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(POINTERS))}
+    source = ASTSource(step_kernel, signature, constants, aligned)
+    kernel = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=OPTIONS)
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as cubin:
+        cubin.write(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.check_output(command, text=True)
+    figures = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
+    ptx = kernel.asm["ptx"]
+    return figures | {"wide loads": ptx.count("ld.global.v4"), "fused": ptx.count("fma.rn")}
+
+
+if __name__ == "__main__":
+    variants = [(784, False), (3072, False), (150528, True), (150528, False)]
+    print(json.dumps([resources(int(sys.argv[1]), *variant) for variant in variants]))

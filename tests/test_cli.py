@@ -1,0 +1,102 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from robfast import bundled, cli
+from robfast.kernels import dispatch
+from tests import toys
+
+MODEL_FILE = """
+from torch import nn
+
+def build():
+    print("building")
+    return nn.Sequential(nn.Flatten(), nn.Linear(36, 4, bias=False))
+"""
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs a command line in a folder with a linear model; returns status, stdout and stderr."""
+    model, images, labels, _ = toys.linear()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    (tmp_path / "mine.py").write_text(MODEL_FILE)
+    save_file(model.state_dict(), "w.safetensors")
+    torch.save(model.state_dict(), "w.pt")
+    np.savez("test.npz", images=images, labels=labels)
+    np.savez("other.npz", x=images)
+
+    def main(line):
+        monkeypatch.setattr(sys, "argv", ["robfast", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return main
+
+
+@pytest.mark.parametrize(
+    "model", ["mine.py:build --weights w.safetensors", "mine:build --weights w.pt"]
+)
+def test_a_users_model_gives_only_json(run, model):
+    status, out, _ = run(
+        f"evaluate {model} --data test.npz --eps 2/100 --attack pgd,apgd-t -n 50 --json"
+    )
+    figures = json.loads(out)
+    assert (status, figures["n"], figures["clean_accuracy"]) == (0, 50, 1)
+    assert figures["robust_accuracy"] == int((toys.linear()[3][:50] > 0).sum()) / 50
+
+
+def test_python_m_evaluates_the_bundled_model():
+    command = [sys.executable, "-m", "robfast", "evaluate", "-n", "20", "--attack", "pgd"]
+    out = subprocess.check_output(command, text=True)
+    images, labels = bundled.data()
+    correct = int((bundled.model()(images[:20]).argmax(1) == labels[:20]).sum())
+    assert f"({correct} of 20)" in out
+    assert "robust accuracy" in out
+
+
+def test_the_bundle_is_small_and_accurate():
+    images, labels = bundled.data()
+    assert (bundled.FOLDER / "weights.safetensors").stat().st_size < 1e6
+    assert len(images) == 1000
+    assert (bundled.model()(images).argmax(1) == labels).float().mean() > 0.8
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--eps 8", "did you mean 8/255?"),
+        ("--norm L2", "only the Linf norm"),
+        ("mine.py:build", "--data"),
+        ("mine.py --data test.npz", "file.py:callable"),
+        ("lost.py:build --data test.npz", "no file lost.py"),
+        ("lost:build --data test.npz", "No module named 'lost'"),
+        ("mine.py:make --data test.npz", "no callable named make"),
+        ("--data other.npz", "named images and labels, but holds x"),
+        ("--data mine.py", "not a whole .npz"),
+        ("--weights w.pt", "does not fit the model"),
+        ("--weights mine.py", "not a whole file of plain weights"),
+    ],
+)
+def test_an_error_is_one_line(run, line, message):
+    status, out, err = run(f"evaluate {line}")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+
+
+def test_selftest_passes_and_can_fail(run, monkeypatch):
+    monkeypatch.setattr(sys.modules["robfast.cli.selftest"], "SHAPES", [(4, 100)])
+    status, out, _ = run("selftest")
+    assert (status, "WRONG" in out, "cpp" in out) == (0, False, True)
+    eager = dispatch.load("eager")
+    monkeypatch.setattr(dispatch, "load", lambda _: lambda *a: eager(*a[:3], seed=1))
+    status, out, _ = run("selftest")
+    assert (status, "WRONG" in out) == (1, True)

@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+import robfast
+from robfast import ACG, CR, PGD, InputError
+from tests import toys
+
+MODEL, IMAGES, LABELS = toys.wavy()
+
+
+def nan_on_the_last_image(x):
+    assert not torch.is_grad_enabled(), "the search began before the error"
+    return torch.where((x == IMAGES[-1]).flatten(1).all(1)[:, None], torch.nan, MODEL(x))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"images": IMAGES * 255}, r"pixels must be in \[0, 1\], but range from 0 to 255"),
+        ({"images": IMAGES - 0.5}, "normalisation"),
+        ({"images": IMAGES * torch.nan}, "NaN"),
+        ({"images": IMAGES[:0]}, "non-empty"),
+        ({"images": IMAGES[:, :2]}, r"failed on images of shape \(24, 2, 4, 4\)"),
+        ({"images": "cats"}, "not str"),
+        ({"labels": LABELS[:5]}, "24"),
+        ({"labels": LABELS + 1}, "labels must be from 0 to 4"),
+        ({"labels": LABELS - 1}, "labels must be from 0 to 4"),
+        ({"eps": -0.1}, "from 0 to 1"),
+        ({"eps": 8}, "did you mean 8/255"),
+        ({"eps": float("nan")}, "from 0 to 1"),
+        ({"eps": "8/0"}, "a fraction"),
+        ({"norm": "L2"}, "only the Linf norm"),
+        ({"attack": "fgsm"}, "unknown attack 'fgsm'; use one of"),
+        ({"attack": []}, "empty"),
+        ({"seed": -1}, "seed"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"backend": "fast"}, "backend 'fast' cannot run"),
+        ({"device": "abacus"}, "device 'abacus'"),
+        ({"model": nan_on_the_last_image, "batch_size": 2}, "NaN or infinite on clean image 23"),
+        ({"model": lambda x: MODEL(x)[:, :1]}, "at least two classes"),
+        ({"model": "resnet"}, "module or a function"),
+        (
+            {"model": lambda x: MODEL(x)[:, :3], "labels": LABELS % 3, "attack": "apgd-t"},
+            "4 classes",
+        ),
+    ],
+)
+def test_bad_input_gets_one_line(change, message):
+    with pytest.raises(InputError, match=message) as caught:
+        robfast.evaluate(**{"model": MODEL, "images": IMAGES, "labels": LABELS} | change)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("attack", "settings"),
+    [
+        (ACG, {"beta": "xx"}),
+        (ACG, {"steps": 0}),
+        (ACG, {"loss": "hinge"}),
+        (CR, {"form": "draft"}),
+        (CR, {"period": 2}),
+        (PGD, {"relative_step": 0}),
+    ],
+)
+def test_a_bad_setting_is_named(attack, settings):
+    with pytest.raises(InputError, match=next(iter(settings))):
+        attack(**settings)
