@@ -75,10 +75,10 @@ void bind_layout(nb::module_& m) {
 void bind_step(nb::module_& m) {
   m.def(
       "check_commands",
-      [](Commands table, size_t planes, size_t slots, size_t gradient_rows) {
-        check_commands(as_commands(table), table.shape(0), {planes, slots, 0, gradient_rows});
+      [](Commands table, size_t planes, size_t slots, size_t length, size_t rows) {
+        check_commands(as_commands(table), table.shape(0), {planes, slots, length, rows});
       },
-      "commands"_a.noconvert(), "planes"_a, "slots"_a, "gradient_rows"_a);
+      "commands"_a.noconvert(), "planes"_a, "slots"_a, "length"_a, "gradient_rows"_a);
   m.def(
       "step",
       [](Array<float, nb::ndim<3>> state, Array<const float, nb::ndim<2>> gradient, Commands table,
@@ -96,29 +96,35 @@ void bind_step(nb::module_& m) {
 }
 
 void bind_plan(nb::module_& m) {
-  nb::class_<Step>(m, "Step").def(nb::init<float, float, float, float, Judge, bool, bool>());
+  nb::class_<Step>(m, "Step").def(nb::init<float, float, float, float, float, Judge, bool, bool>());
   nb::class_<Plan>(m, "Plan").def(
       "__init__", [](Plan* self, std::vector<Step> steps, Move start, Rule rule, float beta_scale,
-                     float beta_floor, float inertia) {
-        if (steps.empty() || start == Move::STAY || start == Move::ASCEND)
+                     float beta_floor, float inertia, bool squares) {
+        if (steps.empty() || start < Move::CLEAN)
           throw std::invalid_argument("a plan needs a start and at least one step");
         const bool has_checkpoints =
             std::any_of(steps.begin(), steps.end(), [](const Step& s) { return s.checkpoint; });
-        new (self)
-            Plan{std::move(steps), start, rule, beta_scale, beta_floor, inertia, has_checkpoints};
+        new (self) Plan{std::move(steps), start, rule, beta_scale, beta_floor, inertia, squares,
+                        has_checkpoints};
       });
   nb::class_<Outcome>(m, "Outcome")
       .def_ro("loss", &Outcome::loss)
       .def_ro("margin", &Outcome::margin)
+      .def_ro("promised", &Outcome::promised)
+      .def_ro("delivered", &Outcome::delivered)
+      .def_ro("bend", &Outcome::bend)
       .def_ro("logits", &Outcome::logits)
       .def_ro("last_logits", &Outcome::last_logits);
 }
 
 void bind_scheduler(nb::module_& m) {
   using RunFields = std::tuple<std::shared_ptr<const Plan>, int, int, int, int, float>;
+  nb::class_<Problem>(m, "Problem").def(nb::init<int, int, int, float, float, float, uint64_t>());
   nb::class_<Scheduler>(m, "Scheduler")
-      .def(nb::init<int, int, int, float, float, float>(), "slots"_a, "classes"_a, "shelves"_a,
-           "eps"_a, "low"_a, "high"_a)
+      .def(nb::init<int, int, Problem>())
+      .def(
+          "absorb", [](Scheduler& self, Stats stats) { self.absorb(stats.data(), stats.shape(0)); },
+          "stats"_a.noconvert())
       .def("admit", &Scheduler::admit)
       .def("begin",
            [](Scheduler& self, int seat, const std::vector<RunFields>& fields) {

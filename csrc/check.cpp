@@ -38,10 +38,14 @@ void check_commands(const Command* commands, size_t count, Extent extent) {
     if (Move(c.move) == Move::SHELF) use(c.origin, READ);
     require(Move(c.move) != Move::ASCEND || below(c.row, extent.gradient_rows),
             "no such gradient row");
-    require(c.eps >= 0 && c.radius >= 0 && c.jolt >= 0 && c.jolt <= c.eps,
-            "eps and radius must be at least 0, and jolt between 0 and eps");
+    require(c.eps >= 0 && c.radius >= 0 && c.shrink >= 0 && c.shrink <= c.radius,
+            "eps and radius must be at least 0, and shrink between 0 and radius");
+    require(c.height > 0 && c.width > 0 && extent.length % (size_t(c.height) * c.width) == 0,
+            "a row is not a whole number of channels of this height and width");
+    require(c.top >= 0 && c.bottom <= c.height && c.left >= 0 && c.right <= c.width,
+            "the window is outside the image");
     require(c.low <= c.high, "low is above high");
-    require(std::isfinite(c.size + c.eps + c.radius + c.low + c.high + c.inertia),
+    require(std::isfinite(c.size + c.eps + c.radius + c.low + c.high + c.inertia + c.noise),
             "a size or a bound is not finite");
   }
 }

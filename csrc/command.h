@@ -20,15 +20,17 @@ namespace robfast {
   X(BEST_DIRECTION) \
   X(SHELF)
 
-// Every move but STAY and ASCEND starts a run.
+// Every move from CLEAN on starts a run.
 #define ROBFAST_MOVES(X) \
   X(STAY) \
   X(ASCEND) \
+  X(SQUARE)    /* PROBE = the iterate, with each channel of a window at a random end of its range */ \
   X(CLEAN)     /* the clean image */ \
   X(CENTRE)    /* the centre of the feasible box */ \
   X(BALL)      /* uniform in the ball, then clipped to the pixel range */ \
   X(BOX)       /* uniform in the feasible box */ \
   X(SURFACE)   /* BALL, with the noise stretched until one pixel is at eps */ \
+  X(STRIPES)   /* each column of each channel at a random end of its range */ \
   X(SHELF)     /* the point on shelf `origin` */
 
 // PLAIN has beta = 0 and MOMENTUM has beta = beta_scale; the rest are conjugate-gradient rules.
@@ -39,11 +41,12 @@ namespace robfast {
   X(FROM_PROBE)  /* KEEP and SAVE copy the probe, not the iterate */ \
   X(KEEP)        /* copy the point to FOUND */ \
   X(SAVE)        /* copy the point to shelf `shelf` */ \
+  X(ACCEPT)      /* before a SQUARE move, the probe becomes the iterate */ \
   X(SNAPSHOT)    /* write BEST_GRADIENT and BEST_DIRECTION */ \
   X(RESTORE)     /* step from shelf `shelf` with those two, in place of the current ones */ \
   X(REMEMBER)    /* write GRADIENT and DIRECTION */ \
   X(TRAIL)       /* write TRAIL */ \
-  X(PROBE)       /* write the new point, clipped to eps, to PROBE */
+  X(PROBE)       /* write the new point, clipped to eps, to PROBE (not after SQUARE) */
 
 // What a step reports: beta, <gradient, new point - old point>, and the cosine between this
 // gradient and the last (0 under the PLAIN rule).
@@ -61,6 +64,12 @@ namespace robfast {
   X(int32_t, sample)     /* these three count the noise */ \
   X(int32_t, run) \
   X(int32_t, step) \
+  X(int32_t, height)     /* of a channel; only SQUARE and STRIPES see a row as an image */ \
+  X(int32_t, width) \
+  X(int32_t, top)        /* SQUARE's window, with bottom and right just outside it */ \
+  X(int32_t, bottom) \
+  X(int32_t, left) \
+  X(int32_t, right) \
   X(float, size) \
   X(float, radius)       /* of this step's ball */ \
   X(float, eps) \
@@ -69,7 +78,8 @@ namespace robfast {
   X(float, beta_scale)   /* beta = max(beta_scale * rule, beta_floor) */ \
   X(float, beta_floor) \
   X(float, inertia)      /* APGD's 1 - a */ \
-  X(float, jolt)         /* after the step, shrink the ball by this and add as much noise */
+  X(float, shrink)       /* if there is noise, the point is first clipped to radius - shrink */ \
+  X(float, noise)        /* added after the step, uniform up to this size, then clipped to radius */
 
 #define ROBFAST_NAME(name) name,
 enum class Plane { ROBFAST_PLANES(ROBFAST_NAME) };

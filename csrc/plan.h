@@ -16,7 +16,7 @@ enum class Judge { NONE, MARGIN, TARGET };
 
 // Lengths are in units of eps.
 struct Step {
-  float size, radius, jolt, drop_below;
+  float size, radius, shrink, noise, drop_below;
   Judge judge;
   bool probe, checkpoint;
 };
@@ -26,7 +26,7 @@ struct Plan {
   Move start;
   Rule rule;
   float beta_scale, beta_floor, inertia;
-  bool has_checkpoints;
+  bool squares, has_checkpoints;
 };
 
 struct Run {
@@ -37,6 +37,7 @@ struct Run {
 
 struct Outcome {
   float loss = -INFINITE, margin = INFINITE;
+  float promised = 0, delivered = 0, bend = 0;
   std::vector<float> logits, last_logits;
 };
 

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "philox.h"
+
 namespace robfast {
 
-Progress::Progress(Run run, Command common, int label, int classes)
-    : run_(std::move(run)), common_(common), label_(label), classes_(classes) {
+Progress::Progress(Run run, Command common, int label, int classes, uint64_t seed)
+    : run_(std::move(run)), common_(common), label_(label), classes_(classes), seed_(seed) {
+  if (run_.plan->squares) stage_ = Stage::PROBE;
   common_.shelf = run_.shelf;
   common_.origin = run_.origin;
 }
@@ -14,6 +17,7 @@ Progress::Progress(Run run, Command common, int label, int classes)
 Command Progress::start() const {
   Command command = common_;
   command.move = int(run_.plan->start);
+  command.set(Flag::PROBE, stage_ == Stage::PROBE);
   return command;
 }
 
@@ -35,9 +39,11 @@ bool Progress::improves(float loss) {
 }
 
 std::pair<Command, float> Progress::observe(const float* logits, float loss) {
-  const Step& step = run_.plan->steps[step_];
+  const Plan& plan = *run_.plan;
+  if (passes_ == 0) first_loss_ = loss;
+  if (passes_++ == 1) outcome_.delivered = loss - first_loss_;
   const bool probed = stage_ == Stage::PROBE;
-  const Judge judge = probed ? Judge::MARGIN : step.judge;
+  const Judge judge = probed ? Judge::MARGIN : plan.steps[step_].judge;
   const float judged = margin(judge, logits);
   if (judged < outcome_.margin) outcome_.margin = judged;
   outcome_.last_logits.assign(logits, logits + classes_);
@@ -46,10 +52,37 @@ std::pair<Command, float> Progress::observe(const float* logits, float loss) {
   Command command = common_;
   command.set(Flag::FROM_PROBE, probed);
   command.set(Flag::SAVE, best && outcome_.loss >= run_.beat);
-  if (probed) advance();
-  else if (loss < step.drop_below) stage_ = Stage::OVER;
+  if (plan.squares) propose(command, best);
+  else if (probed) advance();
+  else if (loss < plan.steps[step_].drop_below) stage_ = Stage::OVER;
   else ascend(command, loss, best);
   return {command, judged};
+}
+
+// A slot may have a new run by the time its stats come; that run has not ascended yet.
+void Progress::absorb(const float* stats) {
+  if (ascents_ == 1) outcome_.promised = stats[int(Stat::GAIN)];
+  if (ascents_ == 2) outcome_.bend = 1 - stats[int(Stat::COSINE)];
+}
+
+void Progress::propose(Command& c, bool best) {
+  if (step_ == run_.plan->steps.size()) {
+    stage_ = Stage::OVER;
+    return;
+  }
+  const double area = double(run_.plan->steps[step_++].size) * c.height * c.width;
+  const auto side = [](double exact, int most) { return int(std::clamp(exact + 0.5, 1., 1. * most)); };
+  const int rows = side(std::sqrt(area), c.height);
+  const int columns = side(std::max(std::sqrt(area), area / c.height), c.width);
+  c.move = int(Move::SQUARE);
+  c.step = int(step_);
+  c.set(Flag::ACCEPT, best);
+  // No row is long enough for its noise to reach this counter.
+  const Words place = philox(seed_, {~0u, uint32_t(c.step), uint32_t(c.run), uint32_t(c.sample)});
+  c.top = int(place.a % uint32_t(c.height - rows + 1));
+  c.left = int(place.b % uint32_t(c.width - columns + 1));
+  c.bottom = c.top + rows;
+  c.right = c.left + columns;
 }
 
 void Progress::ascend(Command& c, float loss, bool best) {
@@ -59,7 +92,7 @@ void Progress::ascend(Command& c, float loss, bool best) {
     size_scale_ *= 0.5f;
     c.set(Flag::RESTORE, !best);
   }
-  const bool first = step_ == 0;
+  const bool first = ascents_++ == 0;
   c.move = int(Move::ASCEND);
   c.step = int(step_) + 1;
   c.rule = int(first ? Rule::PLAIN : plan.rule);
@@ -68,7 +101,8 @@ void Progress::ascend(Command& c, float loss, bool best) {
   c.inertia = first ? 0.0f : plan.inertia;
   c.size = step.size * size_scale_ * c.eps;
   c.radius = step.radius * c.eps;
-  c.jolt = step.jolt * c.eps;
+  c.shrink = step.shrink * c.eps;
+  c.noise = step.noise * c.eps;
   c.set(Flag::SNAPSHOT, best && plan.has_checkpoints);
   c.set(Flag::REMEMBER, plan.rule != Rule::PLAIN);
   c.set(Flag::TRAIL, plan.inertia != 0);

@@ -15,7 +15,7 @@ class Progress {
  public:
   Progress() = default;
   // `common` has the fields that all of the run's commands share.
-  Progress(Run run, Command common, int label, int classes);
+  Progress(Run run, Command common, int label, int classes, uint64_t seed);
 
   const Run& run() const { return run_; }
   Stage stage() const { return stage_; }
@@ -24,21 +24,25 @@ class Progress {
   Command start() const;
   // Takes the pass that `stage` asked for. Returns what to do next, and the margin if it is judged.
   std::pair<Command, float> observe(const float* logits, float loss);
+  // Takes the kernel's stats for the last command.
+  void absorb(const float* stats);
 
  private:
   float margin(Judge judge, const float* logits) const;
   bool improves(float loss);
   void ascend(Command& command, float loss, bool best);
+  void propose(Command& command, bool best);
   void advance();
 
   Run run_;
   Command common_;
   int label_ = 0, classes_ = 0;
+  uint64_t seed_ = 0;
   Outcome outcome_;
   Checkpoints checkpoints_;
   Stage stage_ = Stage::GRADIENT;
-  size_t step_ = 0;
-  float size_scale_ = 1;
+  size_t step_ = 0, passes_ = 0, ascents_ = 0;
+  float size_scale_ = 1, first_loss_ = 0;
 };
 
 }  // namespace robfast

@@ -12,9 +12,10 @@ void require(bool holds, const char* message) {
 
 }  // namespace
 
-Scheduler::Scheduler(int slots, int classes, int shelves, float eps, float low, float high)
-    : classes_(classes), shelves_(shelves), eps_(eps), low_(low), high_(high) {
-  require(classes > 1 && shelves > 0 && slots >= shelves,
+Scheduler::Scheduler(int slots, int shelves, Problem problem)
+    : shelves_(shelves), problem_(problem) {
+  require(problem.height > 0 && problem.width > 0, "an image needs a height and a width");
+  require(problem.classes > 1 && shelves > 0 && slots >= shelves,
           "it takes two classes, a shelf, and a slot for each shelf");
   seats_.resize(slots);
   slots_.resize(slots);
@@ -31,7 +32,7 @@ Scheduler::Seat& Scheduler::idle_seat(int seat) {
 
 void Scheduler::admit(int seat, int sample, int label) {
   Seat& s = idle_seat(seat);
-  require(label >= 0 && label < classes_, "the label is not a class");
+  require(label >= 0 && label < problem_.classes, "the label is not a class");
   s = {sample, label};
   s.stocked.resize(shelves_);
 }
@@ -43,7 +44,7 @@ void Scheduler::begin(int seat, std::vector<Run> runs) {
   std::vector<bool> claimed(shelves_);
   for (const Run& run : runs) {
     require(run.plan != nullptr, "the run has no plan");
-    require(run.target >= 0 && run.target < classes_, "the run's target is not a class");
+    require(run.target >= 0 && run.target < problem_.classes, "the run's target is not a class");
     require(std::min(run.shelf, run.origin) >= 0 && std::max(run.shelf, run.origin) < shelves_,
             "the run names a shelf beyond the attack's `shelves`");
     require(!claimed[run.shelf], "runs that are yielded together need a shelf each");
@@ -74,10 +75,12 @@ std::vector<Command> Scheduler::start_runs() {
       common.seat = seat;
       common.sample = s.sample;
       common.run = s.runs_started++;
-      common.eps = eps_;
-      common.low = low_;
-      common.high = high_;
-      slots_[slot] = {seat, Progress(std::move(run), common, s.label, classes_)};
+      common.height = problem_.height;
+      common.width = problem_.width;
+      common.eps = problem_.eps;
+      common.low = problem_.low;
+      common.high = problem_.high;
+      slots_[slot] = {seat, {std::move(run), common, s.label, problem_.classes, problem_.seed}};
       commands.push_back(slots_[slot].progress.start());
       s.slots.push_back(slot);
     }
@@ -128,10 +131,11 @@ Batch Scheduler::select(Tick tick, size_t limit) {
 std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, const float* losses,
                                                           size_t rows, size_t classes) {
   require(selected_tick_ != Tick::VERIFY, "a verification tick ends with resume");
-  require(rows == selected_.size() && classes == size_t(classes_),
+  require(rows == selected_.size() && classes == size_t(problem_.classes),
           "the model's output does not have a row per image and a column per class");
   Ended ended;
   std::vector<Command> commands;
+  ascended_.clear();
   for (size_t row = 0; row < rows; ++row) {
     Slot& slot = slots_[selected_[row]];
     Seat& s = seats_[slot.seat];
@@ -143,10 +147,18 @@ std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, c
     }
     if (command.has(Flag::SAVE)) s.stocked[command.shelf] = true;
     commands.push_back(command);
+    ascended_.push_back(Move(command.move) == Move::ASCEND ? selected_[row] : -1);
     if (--s.awaited == 0) end_round(slot.seat, ended);
   }
   selected_.clear();
   return {std::move(ended), std::move(commands)};
+}
+
+void Scheduler::absorb(const float* stats, size_t rows) {
+  require(rows == ascended_.size(), "absorb takes a row of stats per command");
+  for (size_t row = 0; row < rows; ++row)
+    if (ascended_[row] >= 0)
+      slots_[ascended_[row]].progress.absorb(stats + row * size_t(Stat::COUNT));
 }
 
 // Only the round's best candidate is verified.

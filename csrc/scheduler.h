@@ -24,10 +24,16 @@ struct Batch {
 // Seats whose runs have all ended, with an outcome for each run.
 using Ended = std::vector<std::pair<int, std::vector<Outcome>>>;
 
+struct Problem {
+  int classes, height, width;
+  float eps, low, high;
+  uint64_t seed;
+};
+
 class Scheduler {
  public:
   // There are as many seats as slots.
-  Scheduler(int slots, int classes, int shelves, float eps, float low, float high);
+  Scheduler(int slots, int shelves, Problem problem);
 
   // Slots that no run has or waits for.
   int spare_slots() const;
@@ -42,6 +48,8 @@ class Scheduler {
   // Ends a gradient or forward tick. The commands must run before those of start_runs.
   std::pair<Ended, std::vector<Command>> observe(const float* logits, const float* losses,
                                                  size_t rows, size_t classes);
+  // Takes the kernel's stats for the last observe's commands. They may wait until the next observe.
+  void absorb(const float* stats, size_t rows);
   // Ends a verification tick. Samples that are not `settled` go on with their runs.
   Ended resume(const bool* settled, size_t rows);
 
@@ -69,8 +77,8 @@ class Scheduler {
   void next_round(int seat, Ended& ended);
   void vacate(Seat& seat);
 
-  const int classes_, shelves_;
-  const float eps_, low_, high_;
+  const int shelves_;
+  const Problem problem_;
   std::vector<Seat> seats_;
   std::vector<Slot> slots_;
   std::vector<int> free_slots_;
@@ -78,6 +86,7 @@ class Scheduler {
   int slots_wanted_ = 0;
   std::array<std::deque<int>, size_t(Tick::COUNT)> queues_;  // slots
   std::vector<int> selected_;
+  std::vector<int> ascended_;  // the slot of each of those commands, or -1
   Tick selected_tick_ = Tick::GRADIENT;
 };
 

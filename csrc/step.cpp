@@ -26,7 +26,7 @@ constexpr size_t THREADED_ELEMENTS = 1 << 15;
 
 INLINE float smaller(float a, float b) { return a < b ? a : b; }
 INLINE float larger(float a, float b) { return a > b ? a : b; }
-INLINE void copy(float* to, const float* from, int n) { std::memcpy(to, from, n * sizeof(float)); }
+INLINE void copy(float* to, const float* from, size_t n) { std::memcpy(to, from, n * sizeof *to); }
 
 struct Interval {
   float low, high;
@@ -176,12 +176,12 @@ struct Row {
             x[i] + (1 - c.inertia) * (next[i] - x[i]) + c.inertia * (x[i] - trail[i]);
         next[i] = feasible(clean[i], c.radius, range()).clip(blend);
       }
-    if (c.jolt != 0) {
+    if (c.noise != 0) {
       float noise[BLOCK];
       fill_noise(noise, at, n);
       for (int i = 0; i < n; ++i) {
-        const float inner = feasible(clean[i], c.eps - c.jolt, range()).clip(next[i]);
-        next[i] = feasible(clean[i], c.eps, range()).clip(inner + c.jolt * noise[i]);
+        const float inner = feasible(clean[i], c.radius - c.shrink, range()).clip(next[i]);
+        next[i] = feasible(clean[i], c.radius, range()).clip(inner + c.noise * noise[i]);
       }
     }
 
@@ -212,6 +212,43 @@ struct Row {
     }
   }
 
+  // The end of the pixel's feasible range that the sign of the noise picks.
+  INLINE float extreme(size_t at, float noise) const {
+    const Interval box = feasible(*plane(Plane::CLEAN, at), c.eps, range());
+    return noise < 0 ? box.low : box.high;
+  }
+
+  INLINE float noise_at(size_t index) const {
+    float group[4];
+    fill_noise(group, index / 4 * 4, 4);
+    return group[index % 4];
+  }
+
+  INLINE void paint_stripes() const {
+    const size_t width = c.width, area = c.height * width;
+    for (size_t column = 0; column < length / c.height; ++column) {
+      const float noise = noise_at(column);
+      const size_t first = column / width * area + column % width;
+      for (size_t at = first; at < first + area; at += width)
+        *plane(Plane::POINT, at) = extreme(at, noise);
+    }
+  }
+
+  INLINE void propose_square() const {
+    float *point = plane(Plane::POINT, 0), *probe = plane(Plane::PROBE, 0);
+    if (c.has(Flag::ACCEPT)) copy(point, probe, length);
+    else copy(probe, point, length);
+    const size_t width = c.width, area = c.height * width;
+    for (size_t channel = 0; channel < length / area; ++channel) {
+      const float noise = noise_at(channel);
+      for (int y = c.top; y < c.bottom; ++y)
+        for (int x = c.left; x < c.right; ++x) {
+          const size_t at = channel * area + y * width + x;
+          probe[at] = extreme(at, noise);
+        }
+    }
+  }
+
   INLINE void write_probe(size_t at, int n) const {
     const float *clean = plane(Plane::CLEAN, at), *point = plane(Plane::POINT, at);
     float* probe = plane(Plane::PROBE, at);
@@ -225,16 +262,19 @@ ROBFAST_CLONES void execute(const Row row, float* stats) {
   float beta = 0, cosine = 0;
   if (move == Move::ASCEND && Rule(c.rule) != Rule::PLAIN) beta = row.beta(cosine);
   const float peak = move == Move::SURFACE ? row.largest_noise() : 1.0f;
+  const float* judged = row.plane(c.has(Flag::FROM_PROBE) ? Plane::PROBE : Plane::POINT, 0);
+  if (c.has(Flag::KEEP)) copy(row.plane(Plane::FOUND, 0), judged, row.length);
+  if (c.has(Flag::SAVE)) copy(row.plane(Plane::SHELF, 0, c.shelf), judged, row.length);
+  if (move == Move::STRIPES) row.paint_stripes();
   Sum gain;
-  for (size_t at = 0; at < row.length; at += BLOCK) {
-    const int n = row.block_length(at);
-    const float* judged = row.plane(c.has(Flag::FROM_PROBE) ? Plane::PROBE : Plane::POINT, at);
-    if (c.has(Flag::KEEP)) copy(row.plane(Plane::FOUND, at), judged, n);
-    if (c.has(Flag::SAVE)) copy(row.plane(Plane::SHELF, at, c.shelf), judged, n);
-    if (move == Move::ASCEND) row.ascend(at, n, beta, gain);
-    else if (move != Move::STAY) row.start(at, n, peak);
-    if (c.has(Flag::PROBE)) row.write_probe(at, n);
-  }
+  if (move == Move::SQUARE) row.propose_square();
+  else
+    for (size_t at = 0; at < row.length; at += BLOCK) {
+      const int n = row.block_length(at);
+      if (move == Move::ASCEND) row.ascend(at, n, beta, gain);
+      else if (move != Move::STAY && move != Move::STRIPES) row.start(at, n, peak);
+      if (c.has(Flag::PROBE)) row.write_probe(at, n);
+    }
   stats[int(Stat::BETA)] = beta;
   stats[int(Stat::GAIN)] = gain.total();
   stats[int(Stat::COSINE)] = cosine;

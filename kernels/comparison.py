@@ -1,5 +1,6 @@
 """Trial workloads for a back end: one to compare it with eager PyTorch, and one to time it."""
 
+import math
 from collections.abc import Callable
 from itertools import cycle
 from typing import NamedTuple
@@ -24,15 +25,28 @@ class Mismatch(NamedTuple):
         return self.state == 0 and self.stats <= 1e-4
 
 
-def random_commands(count: int, rng: np.random.Generator, shelves: int = 2) -> Commands:
-    """Two in three ascend. Moves and rules take turns, so that 27 commands have them all."""
+def random_commands(
+    count: int, length: int, rng: np.random.Generator, shelves: int = 2
+) -> Commands:
+    """Two in three ascend. Moves and rules take turns, so that 30 commands have them all."""
     turn = np.arange(count)
     eps = rng.choice([2 / 255, 8 / 255, 0.3], count)
     moves = np.where(turn % 3 == 2, rng.permutation(len(Move))[turn // 3 % len(Move)], Move.ASCEND)
     flags = rng.integers(0, 1 << len(Flag), count)
     reads_shelf = (moves == Move.SHELF) | (flags & Flag.RESTORE != 0)
+    width = math.gcd(length, 28) if length % 2 == 0 else length
+    height = math.gcd(length // width, 8)
+    (top, bottom), (left, right) = (
+        np.sort(rng.integers(0, n + 1, (2, count)), 0) for n in (height, width)
+    )
     return new_commands(
         count,
+        height=height,
+        width=width,
+        top=top,
+        bottom=bottom,
+        left=left,
+        right=right,
         slot=rng.permutation(count),
         seat=rng.permutation(count),
         row=rng.permutation(count),
@@ -50,7 +64,8 @@ def random_commands(count: int, rng: np.random.Generator, shelves: int = 2) -> C
         beta_scale=rng.choice([1, -1, 0.5], count),
         beta_floor=rng.choice([-np.inf, -np.inf, 0], count),
         inertia=rng.choice([0, 0.25], count),
-        jolt=eps * rng.choice([0, 0, 0.5], count),
+        shrink=eps * rng.choice([0, 0.5], count),
+        noise=eps * rng.choice([0, 0, 0.5, 2], count),
     )
 
 
@@ -73,7 +88,10 @@ def random_state(count: int, length: int, rng: np.random.Generator) -> tuple[Ten
 def compare(backend: Backend, device: torch.device, length: int, count: int = 36) -> Mismatch:
     """The back end on the device against eager on the CPU."""
     rng = np.random.default_rng(length)
-    (state, gradient), commands = random_state(count, length, rng), random_commands(count, rng)
+    (state, gradient), commands = (
+        random_state(count, length, rng),
+        random_commands(count, length, rng),
+    )
     seed, theirs = 2**40 + 7, state.to(device, copy=True)
     stats = backend(theirs, gradient.to(device), commands, seed).cpu()
     expected = eager_step.step(state, gradient, commands, seed)

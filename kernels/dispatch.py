@@ -81,7 +81,7 @@ def step(
     if not 0 <= seed < 2**63:
         raise InputError(f"seed must be from 0 to 2**63 - 1, not {seed}")
     try:
-        check_commands(as_words(commands), planes, slots, len(gradient))
+        check_commands(as_words(commands), planes, slots, length, len(gradient))
     except ValueError as error:
         raise InputError(str(error)) from None
     run = load(resolve(backend, state.device, length))

@@ -127,10 +127,9 @@ def ascend(rows: Rows, gradient: Tensor) -> Tensor:
         inertia, trail = part.field("inertia"), part.read(Plane.TRAIL)
         blend = x[at] + (1 - inertia) * (new[at] - x[at]) + inertia * (x[at] - trail)
         new[at] = blend.clamp_(low[at], high[at])
-    for part, at in rows.groups(rows.commands["jolt"] != 0):
-        eps, jolt = part.field("eps"), part.field("jolt")
-        inner = new[at].clamp(*part.feasible(eps - jolt))
-        new[at] = (inner + jolt * part.noise()).clamp_(*part.feasible(eps))
+    for part, at in rows.groups(rows.commands["noise"] != 0):
+        inner = new[at].clamp(*part.feasible(part.field("radius") - part.field("shrink")))
+        new[at] = (inner + part.field("noise") * part.noise()).clamp_(low[at], high[at])
 
     stats[:, Stat.GAIN] = dot(g, new - x)[:, 0]
     for part, at in rows.having(Flag.TRAIL):
@@ -139,11 +138,35 @@ def ascend(rows: Rows, gradient: Tensor) -> Tensor:
     return stats
 
 
+def coordinates(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    """Each element's channel, y and x."""
+    at = torch.arange(rows.state.shape[2], device=rows.state.device)
+    height, width = rows.field("height"), rows.field("width")
+    return at // (height * width), at // width % height, at % width
+
+
+def extremes(rows: Rows, noise_index: Tensor) -> Tensor:
+    """For each element, the end of its feasible range that the sign of its noise picks."""
+    return torch.where(rows.noise().gather(1, noise_index) < 0, *rows.feasible(rows.field("eps")))
+
+
+def propose_square(rows: Rows) -> None:
+    for part, _ in rows.having(Flag.ACCEPT):
+        part.write(Plane.POINT, part.read(Plane.PROBE))
+    channel, y, x = coordinates(rows)
+    top, bottom, left, right = map(rows.field, ("top", "bottom", "left", "right"))
+    inside = (top <= y) & (y < bottom) & (left <= x) & (x < right)
+    rows.write(Plane.PROBE, torch.where(inside, extremes(rows, channel), rows.read(Plane.POINT)))
+
+
 def start(rows: Rows, move: Move) -> Tensor:
     if move == Move.CLEAN:
         return rows.read(Plane.CLEAN)
     if move == Move.SHELF:
         return rows.read(rows.shelf("origin"))
+    if move == Move.STRIPES:
+        channel, _, x = coordinates(rows)
+        return extremes(rows, channel * rows.field("width") + x)
     eps = rows.field("eps")
     low, high = rows.feasible(eps)
     if move == Move.CENTRE:
@@ -167,8 +190,12 @@ def step(state: Tensor, gradient: Tensor, commands: Commands, seed: int) -> Tens
         for part, at in rows.groups(commands["move"] == move):
             if move == Move.ASCEND:
                 stats[at] = ascend(part, gradient)
+            elif move == Move.SQUARE:
+                propose_square(part)
             elif move != Move.STAY:
                 part.write(Plane.POINT, start(part, move))
-    for part, _ in rows.having(Flag.PROBE):
+    for part, _ in rows.groups(
+        (commands["flags"] & Flag.PROBE != 0) & (commands["move"] != Move.SQUARE)
+    ):
         part.write(Plane.PROBE, part.read(Plane.POINT).clamp_(*part.feasible(part.field("eps"))))
     return stats

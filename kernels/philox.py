@@ -5,17 +5,20 @@ from numpy.typing import NDArray
 
 from robfast.kernels.table import Commands
 
-LOW = 0xFFFFFFFF
+LOW, HALF = np.uint64(0xFFFFFFFF), np.uint64(32)
 Words = NDArray[np.uint64]  # each holds 32 bits
 
 
 def philox(seed: int, a: Words, b: Words, c: Words, d: Words) -> tuple[Words, Words, Words, Words]:
-    key_low, key_high = seed & LOW, seed >> 32
+    key_low, key_high = np.uint64(seed) & LOW, np.uint64(seed) >> HALF
     for _ in range(10):
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a, c = (second >> 32) ^ b ^ key_low, (first >> 32) ^ d ^ key_high
+        first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        a, c = (second >> HALF) ^ b ^ key_low, (first >> HALF) ^ d ^ key_high
         b, d = second & LOW, first & LOW
-        key_low, key_high = (key_low + 0x9E3779B9) & LOW, (key_high + 0xBB67AE85) & LOW
+        key_low, key_high = (
+            (key_low + np.uint64(0x9E3779B9)) & LOW,
+            (key_high + np.uint64(0xBB67AE85)) & LOW,
+        )
     return a, b, c, d
 
 

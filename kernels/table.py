@@ -28,6 +28,8 @@ def new_commands(count: int, **fields: ArrayLike) -> Commands:
         "seat": fields.get("slot", np.arange(count)),
         "row": np.arange(count),
         "radius": fields.get("eps", 0.0),
+        "height": 1,
+        "width": 1,
         "high": 1.0,
         "beta_scale": 1.0,
         "beta_floor": -math.inf,

@@ -6,6 +6,7 @@ Each block is loaded whole before any of it is stored, since planes are updated 
 
 import triton
 import triton.language as tl
+from triton.language import tensor
 
 from robfast.kernels import triton_layout as layout
 
@@ -16,22 +17,22 @@ NOISE_UNIT = tl.constexpr(2**-23)
 
 
 @triton.jit
-def real(command, field: tl.constexpr):
+def real(command: tensor, field: tl.constexpr) -> tensor:
     return tl.load(command + field).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def has(command, flag: tl.constexpr):
+def has(command: tensor, flag: tl.constexpr) -> tensor:
     return (tl.load(command + layout.FIELD_FLAGS) & flag) != 0
 
 
 @triton.jit
-def is_finite(x):
+def is_finite(x: tensor) -> tensor:
     return tl.abs(x) < INFINITY
 
 
 @triton.jit
-def feasible(command, clean, radius):
+def feasible(command: tensor, clean: tensor, radius: tensor) -> tuple[tensor, tensor]:
     low, high = clean - radius, clean + radius
     under = (clean - low > radius) | (low + radius < clean)
     over = (high - clean > radius) | (high - radius > clean)
@@ -42,13 +43,13 @@ def feasible(command, clean, radius):
 
 
 @triton.jit
-def project(command, x, clean, radius):
+def project(command: tensor, x: tensor, clean: tensor, radius: tensor) -> tensor:
     low, high = feasible(command, clean, radius)
     return tl.minimum(tl.maximum(x, low), high)
 
 
 @triton.jit
-def noise(command, seed, at):
+def noise(command: tensor, seed: tensor, at: tensor) -> tensor:
     zero = at * 0
     a, b, c, d = tl.philox(
         seed,
@@ -62,7 +63,17 @@ def noise(command, seed, at):
 
 
 @triton.jit
-def row_sums(command, slot, stride, gradient, seed, first, LENGTH, CHUNK, BLOCK):
+def row_sums(
+    command: tensor,
+    slot: tensor,
+    stride: tensor,
+    gradient: tensor,
+    seed: tensor,
+    first: tensor,
+    LENGTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tensor, ...]:
     """Over one chunk: gg, hh, gu, su, uu, gs, sh, and the largest noise."""
     move = tl.load(command + layout.FIELD_MOVE)
     zero = tl.zeros([BLOCK], tl.float32)
@@ -85,7 +96,16 @@ def row_sums(command, slot, stride, gradient, seed, first, LENGTH, CHUNK, BLOCK)
 
 
 @triton.jit
-def beta_of(command, gg, hh, gu, su, uu, gs, sh):
+def beta_of(
+    command: tensor,
+    gg: tensor,
+    hh: tensor,
+    gu: tensor,
+    su: tensor,
+    uu: tensor,
+    gs: tensor,
+    sh: tensor,
+) -> tensor:
     rule = tl.load(command + layout.FIELD_RULE)
     top = tl.where((rule == layout.RULE_FR) | (rule == layout.RULE_DY), gg, -gu)
     top = tl.where(rule == layout.RULE_HZ, -(gu - 2.0 * uu * tl.div_rn(gs, su)), top)
@@ -102,7 +122,19 @@ def beta_of(command, gg, hh, gu, su, uu, gs, sh):
 
 
 @triton.jit
-def ascend(command, block, stride, shelf, gradient, seed, at, live, clean, x, beta):
+def ascend(
+    command: tensor,
+    block: tensor,
+    stride: tensor,
+    shelf: tensor,
+    gradient: tensor,
+    seed: tensor,
+    at: tensor,
+    live: tensor,
+    clean: tensor,
+    x: tensor,
+    beta: tensor,
+) -> tuple[tensor, tensor]:
     """The new point and each element's gain. Writes the planes that only an ascent touches."""
     g = tl.load(gradient + at, live, 0.0)
     s = g
@@ -122,10 +154,10 @@ def ascend(command, block, stride, shelf, gradient, seed, at, live, clean, x, be
         trail = tl.load(block + layout.PLANE_TRAIL * stride, live, 0.0)
         blend = x + (1.0 - inertia) * (new - x) + inertia * (x - trail)
         new = project(command, blend, clean, radius)
-    jolt, eps = real(command, layout.FIELD_JOLT), real(command, layout.FIELD_EPS)
-    if jolt != 0:
-        inner = project(command, new, clean, eps - jolt)
-        new = project(command, inner + jolt * noise(command, seed, at), clean, eps)
+    amplitude = real(command, layout.FIELD_NOISE)
+    if amplitude != 0:
+        inner = project(command, new, clean, radius - real(command, layout.FIELD_SHRINK))
+        new = project(command, inner + amplitude * noise(command, seed, at), clean, radius)
 
     if has(command, layout.FLAG_SNAPSHOT):
         tl.store(block + layout.PLANE_BEST_GRADIENT * stride, g, live)
@@ -139,11 +171,48 @@ def ascend(command, block, stride, shelf, gradient, seed, at, live, clean, x, be
 
 
 @triton.jit
-def start(command, origin, seed, at, live, clean, peak):
+def coordinates(command: tensor, at: tensor) -> tuple[tensor, tensor, tensor]:
+    height, width = tl.load(command + layout.FIELD_HEIGHT), tl.load(command + layout.FIELD_WIDTH)
+    return at // (height * width), at // width % height, at % width
+
+
+@triton.jit
+def extremes(command: tensor, seed: tensor, noise_index: tensor, clean: tensor) -> tensor:
+    low, high = feasible(command, clean, real(command, layout.FIELD_EPS))
+    return tl.where(noise(command, seed, noise_index) < 0, low, high)
+
+
+@triton.jit
+def propose_square(
+    command: tensor, seed: tensor, at: tensor, clean: tensor, point: tensor
+) -> tensor:
+    channel, y, x = coordinates(command, at)
+    inside = (tl.load(command + layout.FIELD_TOP) <= y) & (
+        y < tl.load(command + layout.FIELD_BOTTOM)
+    )
+    inside &= (tl.load(command + layout.FIELD_LEFT) <= x) & (
+        x < tl.load(command + layout.FIELD_RIGHT)
+    )
+    return tl.where(inside, extremes(command, seed, channel, clean), point)
+
+
+@triton.jit
+def start(
+    command: tensor,
+    origin: tensor,
+    seed: tensor,
+    at: tensor,
+    live: tensor,
+    clean: tensor,
+    peak: tensor,
+) -> tensor:
     move, eps = tl.load(command + layout.FIELD_MOVE), real(command, layout.FIELD_EPS)
     new = clean
     if move == layout.MOVE_SHELF:
         new = tl.load(origin + at, live, 0.0)
+    elif move == layout.MOVE_STRIPES:
+        channel, _, x = coordinates(command, at)
+        new = extremes(command, seed, channel * tl.load(command + layout.FIELD_WIDTH) + x, clean)
     elif move != layout.MOVE_CLEAN:
         low, high = feasible(command, clean, eps)
         new = 0.5 * (low + high)
@@ -159,19 +228,19 @@ def start(command, origin, seed, at, live, clean, peak):
 
 @triton.jit(do_not_specialize=["seed", "slots"])
 def step_kernel(
-    state,
-    gradients,
-    table,
-    partials,
-    stats,
-    seed,
-    slots,
+    state: tensor,
+    gradients: tensor,
+    table: tensor,
+    partials: tensor,
+    stats: tensor,
+    seed: tensor,
+    slots: tensor,
     LENGTH: tl.constexpr,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
     BLOCK: tl.constexpr,
     SUMS_ONLY: tl.constexpr,
-):
+) -> None:
     """With one chunk a row, one launch does it all. With more, a SUMS_ONLY launch comes first."""
     index, chunk = tl.program_id(0), tl.program_id(1)
     command = table + index * layout.WORDS
@@ -201,26 +270,32 @@ def step_kernel(
         shelf = seat + (layout.PLANE_SHELF + tl.load(command + layout.FIELD_SHELF)) * stride
         origin = seat + (layout.PLANE_SHELF + tl.load(command + layout.FIELD_ORIGIN)) * stride
         from_probe = has(command, layout.FLAG_FROM_PROBE)
+        accept = has(command, layout.FLAG_ACCEPT)
         gain = tl.zeros([BLOCK], tl.float32)
         for offset in range(0, CHUNK, BLOCK):
             at = first + offset + tl.arange(0, BLOCK)
             block, live = slot + at, at < LENGTH
             clean = tl.load(seat + layout.PLANE_CLEAN * stride + at, live, 0.0)
             point = tl.load(block + layout.PLANE_POINT * stride, live, 0.0)
-            probe = tl.load(block + layout.PLANE_PROBE * stride, live & from_probe, 0.0)
+            probe = tl.load(block + layout.PLANE_PROBE * stride, live & (from_probe | accept), 0.0)
             judged = tl.where(from_probe, probe, point)
             if move == layout.MOVE_ASCEND:
                 point, gained = ascend(
                     command, block, stride, shelf, gradient, seed, at, live, clean, point, beta
                 )
                 gain += tl.where(live, gained, 0.0)
+            elif move == layout.MOVE_SQUARE:
+                point = tl.where(accept, probe, point)
             elif move != layout.MOVE_STAY:
                 point = start(command, origin, seed, at, live, clean, peak)
             keep, save = has(command, layout.FLAG_KEEP), has(command, layout.FLAG_SAVE)
             tl.store(block + layout.PLANE_FOUND * stride, judged, live & keep)
             tl.store(shelf + at, judged, live & save)
             tl.store(block + layout.PLANE_POINT * stride, point, live & (move != layout.MOVE_STAY))
-            if has(command, layout.FLAG_PROBE):
+            if move == layout.MOVE_SQUARE:
+                proposal = propose_square(command, seed, at, clean, point)
+                tl.store(block + layout.PLANE_PROBE * stride, proposal, live)
+            elif has(command, layout.FLAG_PROBE):
                 clipped = project(command, point, clean, eps)
                 tl.store(block + layout.PLANE_PROBE * stride, clipped, live)
 

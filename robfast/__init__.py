@@ -8,6 +8,8 @@ from robfast.attacks.acg import ACG
 from robfast.attacks.apgd import APGD
 from robfast.attacks.cr import CR
 from robfast.attacks.pgd import PGD
+from robfast.attacks.race import Race
+from robfast.attacks.square import Square
 from robfast.errors import InputError, RobfastError, RobfastWarning
 from robfast.evaluation import evaluate
 from robfast.result import Result
@@ -18,9 +20,11 @@ __all__ = [
     "CR",
     "PGD",
     "InputError",
+    "Race",
     "Result",
     "RobfastError",
     "RobfastWarning",
+    "Square",
     "evaluate",
     "kernels",
 ]

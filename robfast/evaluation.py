@@ -1,7 +1,9 @@
 """`evaluate`: check the inputs, classify the clean images, attack the correct ones."""
 
+import sys
 import time
-from collections.abc import Iterable
+from dataclasses import replace
+from itertools import groupby
 
 import torch
 from numpy.typing import ArrayLike
@@ -9,12 +11,15 @@ from torch import Tensor
 
 from robfast import inputs
 from robfast.attacks import AttackSpec, cascade
+from robfast.attacks.fab import FAB
 from robfast.borrowing import borrowed, device_of, on_device
 from robfast.clean import classify
 from robfast.engine.job import Job, Record
 from robfast.engine.loop import Engine
 from robfast.engine.passes import Model
 from robfast.errors import InputError
+from robfast.fab import fab_targeted
+from robfast.findings import audit_of, warnings_of
 from robfast.kernels import dispatch
 from robfast.progress import progress_bar
 from robfast.result import Result
@@ -29,9 +34,10 @@ def evaluate(
     images: Tensor | ArrayLike,
     labels: Tensor | ArrayLike,
     eps: float | str = 8 / 255,
-    attack: AttackSpec = "cr",
+    attack: AttackSpec = "race",
     seed: int = 0,
     *,
+    effort: str | None = None,
     norm: str = "Linf",
     batch_size: int | None = None,
     device: torch.device | str | None = None,
@@ -42,6 +48,7 @@ def evaluate(
 
     `images` have pixels in [0, 1], and `model` maps a batch of them to logits. `attack` is a name,
     a configured attack, or a list in which each attack gets the survivors of the one before.
+    `effort` is the race's: "fast", "standard" (the default) or "thorough".
     `device` defaults to the model's, and `backend` to the fastest there.
     """
     started = time.perf_counter()
@@ -55,7 +62,7 @@ def evaluate(
     if batch_size is None:
         batch_size = min(max(BATCH_PIXELS // length, 1), LARGEST_DEFAULT_BATCH)
     job = Job(
-        attacks=cascade(attack),
+        attacks=cascade(attack, effort),
         eps=inputs.parse_eps(eps),
         seed=inputs.check_whole("seed", seed, 0, 2**63 - 1),
         device=place,
@@ -63,32 +70,39 @@ def evaluate(
         backend=dispatch.resolve(backend, place, length),
     )
     model = on_device(model, place)
-    records: list[Record] = []
+    records = [Record(index, forwards=1) for index in range(len(pixels))]  # the clean pass
     with borrowed(model, place), progress_bar(len(pixels), progress) as show:
         logits, verdicts = classify(model, pixels, classes, job)
         clean = verdicts <= Verdict.TIED
-        ids = clean.nonzero()[:, 0].tolist()
-        standing = len(ids)
-        if ids and job.eps > 0:
-            for finished in Engine(model, pixels, classes, logits, ids, job):
-                records += finished
-                standing -= sum(record.adversarial is not None for record in finished)
-                show(len(pixels) - len(ids) + len(records), standing)
-    return collect(records, clean, pixels, job, time.perf_counter() - started)
+        ids = clean.nonzero()[:, 0].tolist() if job.eps > 0 else []
+        for is_fab, attacks in groupby(job.attacks, lambda attack: isinstance(attack, FAB)):
+            stage = fab_targeted if is_fab else Engine
+            done, standing = len(pixels) - len(ids), len(ids)
+            part = replace(job, attacks=list(attacks))
+            for finished in stage(model, pixels, classes, logits, ids, part) if ids else ():
+                for record in finished:
+                    records[record.id].extend(record)
+                    done, standing = done + 1, standing - (record.adversarial is not None)
+                show(done, standing)
+            ids = [index for index in ids if records[index].adversarial is None]
+    result = collect(records, clean, pixels, job, time.perf_counter() - started)
+    for warning in result.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return result
 
 
 def collect(
-    records: Iterable[Record], clean: Tensor, images: Tensor, job: Job, seconds: float
+    records: list[Record], clean: Tensor, images: Tensor, job: Job, seconds: float
 ) -> Result:
-    ordered = [Record(index) for index in range(len(images))]
-    for record in records:
-        ordered[record.id] = record
+    audit = audit_of(records)
     return Result(
         clean=clean,
-        robust=clean & torch.tensor([record.adversarial is None for record in ordered]),
-        thin=torch.tensor([record.thin for record in ordered]),
-        forwards=torch.tensor([1 + record.forwards for record in ordered]),  # with the clean pass
-        backwards=torch.tensor([record.backwards for record in ordered]),
+        robust=clean & torch.tensor([record.adversarial is None for record in records]),
+        thin=torch.tensor([record.thin for record in records]),
+        forwards=torch.tensor([record.forwards for record in records]),
+        backwards=torch.tensor([record.backwards for record in records]),
+        audit=audit,
+        warnings=warnings_of(records, audit),
         eps=job.eps,
         seconds=seconds,
         _settings={
@@ -99,5 +113,5 @@ def collect(
             "batch_size": job.batch_size,
         },
         _images=images,
-        _found={r.id: r.adversarial for r in ordered if r.adversarial is not None},
+        _found={r.id: r.adversarial for r in records if r.adversarial is not None},
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 Loss: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 GUARD = 1e-12  # in DLR's denominators
+LEAST_PROBABILITY = 2**-126  # the smallest normal float32
 
 
 def pick(logits: Tensor, classes: Tensor) -> Tensor:
@@ -26,6 +27,14 @@ def margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
 
 def targeted_margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
     return pick(logits, targets) - pick(logits, labels)
+
+
+def log_margin(probabilities: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    return margin(probabilities.clamp(min=LEAST_PROBABILITY).log(), labels, targets)
+
+
+def targeted_log_margin(probabilities: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    return targeted_margin(probabilities.clamp(min=LEAST_PROBABILITY).log(), labels, targets)
 
 
 def dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:

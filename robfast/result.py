@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from robfast.findings import Audit
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
@@ -15,6 +17,8 @@ class Result:
     thin: Tensor  # broken, but by no more than rounding noise
     forwards: Tensor
     backwards: Tensor
+    audit: Audit
+    warnings: list[str]
     eps: float
     seconds: float
     _settings: dict[str, Any]
@@ -48,6 +52,8 @@ class Result:
             "thin": int(self.thin.sum()),
             "forwards_per_image": int(self.forwards.sum()) / count,
             "backwards_per_image": int(self.backwards.sum()) / count,
+            "audit": self.audit._asdict(),
+            "warnings": self.warnings,
             "seconds": self.seconds,
             "eps": self.eps,
             **self._settings,

@@ -40,7 +40,7 @@ def train(
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=total)
     model.train()
     for epoch in range(epochs):
-        for rows in torch.randperm(len(images)).split(BATCH)[: total // epochs]:
+        for rows in torch.split(torch.randperm(len(images)), BATCH)[: total // epochs]:
             radius = eps * min(1.0, 3 * (schedule.last_epoch + 1) / total)
             x = perturb(model, images[rows], labels[rows], radius, steps)
             loss = cross_entropy(model(x), labels[rows])

@@ -47,7 +47,8 @@ class CR(Attack):
             step = step._replace(radius=1 + size)
         if phase == 2 * third - 1:
             drop_below = -size if phase > third else -math.inf  # only a judged pass can drop
-            step = step._replace(drop_below=drop_below, jolt=size * self.relaxation)
+            jolt = size * self.relaxation
+            step = step._replace(drop_below=drop_below, shrink=jolt, noise=jolt)
         return step
 
     def paper_step(self, i: int) -> Step:

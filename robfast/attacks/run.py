@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
@@ -24,7 +25,8 @@ class Step(NamedTuple):
 
     size: float
     radius: float = 1.0  # of the ball that the move is clipped to
-    jolt: float = 0.0  # after the move, shrink the ball by this much and add as much noise
+    shrink: float = 0.0  # before any noise, clip to a ball that is smaller by this much
+    noise: float = 0.0  # after the move, add uniform noise up to this size, and clip again
     drop_below: float = -math.inf  # end the run if this pass's loss is lower
     judge: Judge = Judge.MARGIN  # how this pass looks for success and a best point
     probe: bool = False  # after the move, judge the point, clipped to ε, by a forward pass
@@ -42,6 +44,7 @@ class Plan:
     beta_scale: float = 1.0  # β = max(beta_scale · the rule's value, beta_floor)
     beta_floor: float = -math.inf
     inertia: float = 0.0  # APGD's share of the last move
+    squares: bool = False  # no gradients: a step tries a window with `size` of the image's area
 
     @cached_property
     def compiled(self) -> _core.Plan:
@@ -51,12 +54,14 @@ class Plan:
             raise InputError("checkpoints restore the best judged point: judge the first pass")
         steps = [_core.Step(*step) for step in self.steps]
         settings = (self.start, self.rule, self.beta_scale, self.beta_floor, self.inertia)
-        return _core.Plan(steps, *settings)
+        return _core.Plan(steps, *settings, self.squares)
 
 
 class Run(NamedTuple):
     """A plan put to work. Its outcome has the best judged `loss`, the `logits` there, the lowest
-    judged `margin`, and the `last_logits` evaluated."""
+    judged `margin` and the `last_logits` evaluated. Of the first step it has the rise in loss that
+    the gradient `promised`, the rise `delivered`, and the `bend`: 1 − the cosine between the
+    gradients before and after it, under any rule but PLAIN."""
 
     plan: Plan
     target: int = 0  # for a targeted loss
@@ -65,10 +70,22 @@ class Run(NamedTuple):
     beat: float = -math.inf  # leave the shelf as it is, unless the loss reaches this
 
 
+class Note(Enum):
+    """What an attack may say of a sample, for the result to count."""
+
+    AUDITED = auto()
+    AUDIT_SURVIVED = auto()
+    NO_GRADIENT = auto()
+    NONFINITE_GRADIENT = auto()
+    MISLEADING_GRADIENT = auto()
+
+
 class Sample(NamedTuple):
     id: int
     label: int
     logits: list[float]  # of the clean image
+    seed: int
+    notes: set[Note]
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
         """The wrong classes, highest logit first."""

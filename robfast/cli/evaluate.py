@@ -32,7 +32,12 @@ def evaluate(
     ] = None,
     attack: Annotated[
         list[str] | None,
-        Option(help=f"{', '.join(BY_NAME)}. Several, with commas, run as a cascade. Default: cr."),
+        Option(
+            help=f"{', '.join(BY_NAME)}. Several, with commas, run as a cascade. Default: race."
+        ),
+    ] = None,
+    effort: Annotated[
+        str | None, Option(help="Of the race: fast, standard (the default) or thorough.")
     ] = None,
     n: Annotated[int | None, Option("-n", min=1, help="Use only the first n images.")] = None,
     seed: int = 0,
@@ -46,8 +51,8 @@ def evaluate(
     if model is not None and data is None:
         raise InputError("give the model's test images with --data FILE.npz")
     radius = inputs.parse_eps(eps if eps is not None else 8 / 255 if model else bundled.EPS)
-    names = ",".join(attack or ["cr"]).split(",")
-    attacks = cascade(names)
+    names = ",".join(attack or ["race"]).split(",")
+    attacks = cascade(names, effort)
     images, labels = bundled.data() if data is None else read_npz(data)
     if n is not None and images.ndim > 0:
         images, labels = images[:n], inputs.check_labels(labels, len(images))[:n]
@@ -87,6 +92,11 @@ def summary_table(result: robfast.Result, model: str, attacks: list[str]) -> Tab
         ),
         "time": f"{result.seconds:.1f} s on {figures['device']} ({figures['backend']} step)",
     }
+    if result.audit.audited:
+        audited, fell, bound = result.audit
+        rows["audit"] = (
+            f"{fell} of {audited} survivors fell; misses ≤ {bound:.0%} at 95% confidence"
+        )
     if figures["thin"]:
         rows["thin successes"] = f"{figures['thin']}, broken by no more than rounding noise"
     table = Table.grid(padding=(0, 2))

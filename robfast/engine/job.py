@@ -1,12 +1,13 @@
 """What the engine is given, and what it gives back for each sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from robfast.attacks.run import Attack
+from robfast.attacks.run import Attack, Note
+from robfast.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -26,3 +27,16 @@ class Record:
     backwards: int = 0
     adversarial: Tensor | None = None  # verified, and on the CPU
     thin: bool = False
+    notes: set[Note] = field(default_factory=set)
+
+    def offer(self, point: Tensor, verdict: int) -> None:
+        """Keep a point of the ball as the adversarial example, if the user's model got it wrong."""
+        if verdict in (Verdict.THIN, Verdict.BROKEN):
+            self.adversarial, self.thin = point.clone(), verdict == Verdict.THIN
+
+    def extend(self, later: "Record") -> None:
+        """Add what a later stage of a cascade did to this survivor."""
+        self.forwards += later.forwards
+        self.backwards += later.backwards
+        self.adversarial, self.thin = later.adversarial, later.thin
+        self.notes |= later.notes

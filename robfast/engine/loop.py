@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robfast._core import Outcome, Scheduler, Tick
+from robfast._core import Outcome, Problem, Scheduler, Stat, Tick
 from robfast.attacks.run import Attack, Sample, Search
 from robfast.engine.job import Job, Record
 from robfast.engine.passes import Model, forward_pass, gradient_pass, objective
@@ -44,9 +44,12 @@ class Engine:
         # While samples wait, so many slots leave at least one kind of tick a full batch.
         slots = max(min(len(ids) * shelves, len(TICKS) * job.batch_size), shelves)
         self.pool = Pool(slots, images.shape[1:], shelves, job.device, job.backend, job.seed)
-        self.scheduler = Scheduler(slots, classes, shelves, float32_below(job.eps), 0, 1)
+        height, width = (1, *images.shape[1:])[-2:]
+        problem = Problem(classes, height, width, float32_below(job.eps), 0, 1, job.seed)
+        self.scheduler = Scheduler(slots, shelves, problem)
+        self.stats = torch.empty(0, len(Stat))
         label_of, logits_of = labels.tolist(), logits.numpy()
-        self.waiting = (Sample(i, label_of[i], logits_of[i].tolist()) for i in ids)
+        self.waiting = (Sample(i, label_of[i], logits_of[i].tolist(), job.seed, set()) for i in ids)
         self.free_seats = list(range(slots))
         self.seated: dict[int, tuple[Search, Record]] = {}
         self.losses: dict[Loss, int] = {}
@@ -72,9 +75,13 @@ class Engine:
             self.pool.load(seats, self.images.index_select(0, ids))
             for seat, sample in zip(seats, samples, strict=True):
                 self.scheduler.admit(seat, sample.id, sample.label)
-                self.seated[seat] = chain(self.job.attacks, sample), Record(sample.id)
+                self.seated[seat] = (
+                    chain(self.job.attacks, sample),
+                    Record(sample.id, notes=sample.notes),
+                )
                 self.next_runs(seat, None)
-        self.pool.step(self.scheduler.start_runs())
+        if len(starts := self.scheduler.start_runs()):
+            self.pool.step(starts)
 
     def next_runs(self, seat: int, outcomes: list[Outcome] | None) -> None:
         search = self.seated[seat][0]
@@ -110,8 +117,9 @@ class Engine:
         else:
             logits, losses = forward_pass(self.model, images, goal)
         on_host = (values.cpu().contiguous().numpy() for values in (logits, losses))
+        self.scheduler.absorb(self.stats.cpu().contiguous().numpy())
         ended, commands = self.scheduler.observe(*on_host)
-        self.pool.step(commands, gradient)
+        self.stats = self.pool.step(commands, gradient)
         return ended
 
     def verify(self, points: Tensor, clean: Tensor, labels: Tensor, seats: list[int]) -> Ended:
@@ -121,9 +129,7 @@ class Engine:
         if not is_feasible(points, clean, self.job.eps).all():
             raise RobfastError("a candidate left the ball; run `robfast selftest` and report it")
         for seat, verdict, point in zip(seats, verdicts.tolist(), points.cpu(), strict=True):
-            if verdict in (Verdict.THIN, Verdict.BROKEN):
-                record = self.seated[seat][1]
-                record.adversarial, record.thin = point, verdict == Verdict.THIN
+            self.seated[seat][1].offer(point, verdict)
         settled = verdicts == Verdict.BROKEN
         ended = self.scheduler.resume(settled)
         for row in np.flatnonzero(settled):

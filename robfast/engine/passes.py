@@ -6,7 +6,6 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from robfast.errors import InputError
 from robfast.losses import Loss
 
 Model: TypeAlias = Callable[[Tensor], Tensor]
@@ -36,8 +35,9 @@ def gradient_pass(model: Model, images: Tensor, goal: Objective) -> tuple[Tensor
     """Asking autograd for the images' gradient alone skips every weight gradient."""
     with torch.enable_grad():
         logits = model(images.requires_grad_()).float()
-        if not logits.requires_grad:
-            raise InputError("the model's output has no gradient; remove its no_grad or detach")
         losses = goal(logits)
-    (gradient,) = torch.autograd.grad(losses, images, torch.ones_like(losses))
+    if not losses.requires_grad:
+        return logits, losses, torch.zeros_like(images)
+    ones = torch.ones_like(losses)
+    (gradient,) = torch.autograd.grad(losses, images, ones, materialize_grads=True)
     return logits.detach(), losses.detach(), gradient

@@ -34,7 +34,6 @@ class Pool:
         """A new batch of images. A seat's clean image is in the row of its own number."""
         return self.images.index_select(0, rows)
 
-    def step(self, words: NDArray[np.int32], gradient: Tensor | None = None) -> None:
-        if len(words):
-            rows = self.no_gradient if gradient is None else gradient.flatten(1).contiguous()
-            self.kernel(self.state, rows, words.view(COMMAND)[:, 0], self.seed)
+    def step(self, words: NDArray[np.int32], gradient: Tensor | None = None) -> Tensor:
+        rows = self.no_gradient if gradient is None else gradient.flatten(1).contiguous()
+        return self.kernel(self.state, rows, words.view(COMMAND)[:, 0], self.seed)

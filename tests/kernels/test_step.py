@@ -51,7 +51,7 @@ def test_mixed_commands_give_the_bits_of_eager(backend, device, length):
 @pytest.mark.parametrize("seed", range(3))
 def test_zero_nan_and_infinite_gradients(backend, device, seed):
     rng = np.random.default_rng(seed)
-    (state, gradient), commands = random_state(27, 37, rng), random_commands(27, rng)
+    (state, gradient), commands = random_state(30, 37, rng), random_commands(30, 37, rng)
     for rows in (gradient, state[Plane.GRADIENT], state[Plane.DIRECTION]):
         for row in rows:
             row[: rng.choice([0, 3, 37])] = rng.choice([0, math.nan, math.inf, -math.inf])
@@ -136,7 +136,7 @@ def test_the_clip_is_the_last_float_inside_the_ball(backend, device, eps, sign):
 def test_a_gradients_layout_changes_nothing(backend, device, arrange):
     rng = np.random.default_rng(0)
     state, gradient = (t.to(device) for t in random_state(6, 48, rng))
-    commands, other = random_commands(6, rng), state.clone()
+    commands, other = random_commands(6, 48, rng), state.clone()
     step(state, gradient, commands, backend=backend)
     step(other, arrange(gradient), commands, backend=backend)
     assert torch.equal(state, other)
@@ -161,6 +161,8 @@ def test_a_command_uses_its_seats_image_and_shelves(backend, device):
         ({"shelf": 1}, "no such shelf"),
         ({"move": Move.ASCEND}, "no such gradient row"),
         ({"seat": 0, "flags": Flag.SAVE}, "saved to while it is in use"),
+        ({"width": 3}, "whole number of channels"),
+        ({"bottom": 2}, "window is outside"),
         ({"eps": math.nan}, "eps and radius"),
     ],
 )

@@ -1,0 +1,71 @@
+"""What the race spends at each effort. docs/race.md explains the terms."""
+
+from typing import NamedTuple
+
+from robfast.attacks.cooling import Cooling
+from robfast.attacks.run import Move
+
+
+class Heat(NamedTuple):
+    """The closest `arms` arms with a gap below `gap + slack · roughness` get all of the `runs`."""
+
+    gap: float
+    slack: float
+    arms: int
+    runs: tuple[Cooling, ...]
+
+
+class Effort(NamedTuple):
+    targets: int  # the highest wrong classes that may become arms
+    reach: float  # a target is opened if its clean margin is within this many of the largest gain
+    heats: tuple[Heat, ...]
+    audited: float  # the share of the samples given up on
+
+
+def relaxed(steps: int, start: Move = Move.SHELF) -> Cooling:
+    return Cooling(steps, relaxation=0.25, start=start)
+
+
+def shaken(steps: int, start: Move = Move.SHELF) -> Cooling:
+    return Cooling(steps, start=start)
+
+
+def mixed(steps: int) -> tuple[Cooling, ...]:
+    return relaxed(steps), relaxed(steps, Move.BALL), shaken(steps, Move.BALL)
+
+
+# The first heat of every effort: it has no noise, so its bend measures the model.
+POLISH = Cooling(4, size=0.8, noise=0)
+
+EFFORTS = {
+    "fast": Effort(
+        targets=9,
+        reach=1.5,
+        heats=(Heat(0.15, 0.7, 2, (POLISH,)), Heat(0.02, 0.2, 1, (relaxed(16),))),
+        audited=1 / 100,
+    ),
+    "standard": Effort(
+        targets=9,
+        reach=2,
+        heats=(
+            Heat(0.25, 1.2, 4, (POLISH,)),
+            Heat(0.05, 0.45, 3, (relaxed(16),)),
+            Heat(0.01, 0.25, 2, (shaken(32),)),
+            Heat(0.005, 0.05, 2, mixed(50)),
+        ),
+        audited=1 / 50,
+    ),
+    "thorough": Effort(
+        targets=20,
+        reach=6,
+        heats=(
+            Heat(0.6, 2, 9, (POLISH,)),
+            Heat(0.2, 0.8, 5, (shaken(16),)),
+            Heat(0.06, 0.35, 3, (relaxed(40), shaken(40))),
+            Heat(0.025, 0.1, 2, mixed(100)),
+            Heat(0.01, 0.04, 2, (*mixed(200), shaken(200))),
+            Heat(0.004, 0.015, 1, (*mixed(300), *(shaken(300, Move.BALL),) * 4, shaken(300))),
+        ),
+        audited=1 / 25,
+    ),
+}
