@@ -1,17 +1,18 @@
 """Collects each benchmark's figures, and prints them as tables after pytest-benchmark's own."""
 
 from collections import defaultdict
-from statistics import geometric_mean
 
 import pytest
 import torch
+
+from benchmarks.tables import markdown
 
 TABLES = defaultdict(dict)
 
 
 @pytest.fixture
 def report(request):
-    """report(row, column=value, …). Columns named as ratios ("a/b") get a geometric mean."""
+    """report(row, column=value, …)."""
 
     def add(row, **figures):
         TABLES[request.node.originalname].setdefault(row, {}).update(figures)
@@ -19,18 +20,6 @@ def report(request):
             request.getfixturevalue("benchmark").extra_info.update(figures)
 
     return add
-
-
-def markdown(rows):
-    columns = list(dict.fromkeys(name for figures in rows.values() for name in figures))
-    ratios = {c: [row[c] for row in rows.values() if c in row] for c in columns if "/" in c}
-    if ratios and len(rows) > 1:
-        rows = rows | {"geometric mean": {c: geometric_mean(v) for c, v in ratios.items()}}
-    lines = [["", *columns], ["---"] * (1 + len(columns))]
-    for name, figures in rows.items():
-        cells = (figures.get(column, "") for column in columns)
-        lines.append([name, *(f"{c:.4g}" if isinstance(c, float) else str(c) for c in cells)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from robfast import bundled
 from scripts import fashion
 
 CACHE = Path(__file__).parents[1] / ".cache"
@@ -45,8 +46,8 @@ def grey(images, labels):
 
 
 def silhouettes(images, labels):
-    """Black and white, like MNIST, so that a model can survive a large radius by thresholding."""
-    return (images > 64).float(), labels
+    """Mostly black and white with grey edges, like MNIST: a model survives by thresholding."""
+    return ((images.float() - 40) / 120).clamp(0, 1), labels
 
 
 def pairs(images, labels):
@@ -63,9 +64,33 @@ RECIPES = {
 }
 
 
+NAMES = ("bundled", *RECIPES, "imagenet")
+
+
+def imagenet(n=16, size=128):
+    """timm's ResNet-18 on crops of scikit-image's photographs, labelled by the model itself."""
+    import timm
+    from skimage import data
+    from torchvision.transforms import Normalize, RandomResizedCrop
+
+    network = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    config = network.pretrained_cfg
+    model = nn.Sequential(Normalize(config["mean"], config["std"]), network)
+    photos = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket()]
+    crop = RandomResizedCrop(size, scale=(0.3, 1))
+    images = (
+        torch.stack([crop(torch.tensor(photos[i % 4]).permute(2, 0, 1)) for i in range(n)]) / 255
+    )
+    return model, images, model(images).argmax(1), 0.1 / 255
+
+
 def load(name, n=200):
+    torch.manual_seed(1)
+    if name == "imagenet":
+        return imagenet()
+    if name == "bundled":
+        return bundled.model(), *(part[:n] for part in bundled.data()), bundled.EPS
     build, prepare, eps, epochs, steps = RECIPES[name]
-    torch.manual_seed(0)
     model, weights = build(), CACHE / f"{name}.safetensors"
     if not weights.exists():
         fashion.train(model, *prepare(*fashion.read("train")), eps, epochs, steps)

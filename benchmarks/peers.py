@@ -12,9 +12,9 @@ import torch
 CASES = ("cifar-cnn-mix", "cifar-cnn-adv", "cifar-resnet4b", "cifar-sigmoid", "mnist-cnn-adv")
 
 # Robust count, then forward and backward passes per image, of each attack's authors' code with
-# seed 0, in the order of CASES. The test bed's README gives the method.
+# seed 0, in the order of CASES. The test bed's README gives the method, and its peers.json the
+# figures for CR and AutoAttack.
 AUTHORS = {
-    "cr": [(123, 43, 19), (174, 71, 37), (194, 70, 37), (494, 88, 48), (724, 97, 56)],
     "acg": [(162, 91, 86), (220, 86, 80), (199, 124, 118), (497, 122, 116), (735, 180, 172)],
     "apgd-ce": [(153, 73, 69), (227, 61, 58), (205, 83, 77), (508, 70, 65), (739, 101, 97)],
     "apgd-t": [(129, 185, 179), (176, 213, 207), (194, 403, 393), (494, 474, 465), (725, 700, 689)],

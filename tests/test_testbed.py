@@ -1,4 +1,4 @@
-"""A published model, where the authors' own code gives the count to match."""
+"""Published models, where the peers' own code gives the counts to match."""
 
 import robfast
 
@@ -7,3 +7,9 @@ def test_cr_matches_its_authors(testbed, device):
     result = robfast.evaluate(*testbed.load("cifar-cnn-mix"), attack="cr", device=device)
     assert result.clean.sum() == 681
     assert abs(result.robust.sum() - 123) <= 3
+
+
+def test_the_default_attack_beats_autoattack_on_a_rugged_model(testbed, device):
+    result = robfast.evaluate(*testbed.load("mnist-cnn-adv"), device=device)
+    assert result.robust.sum() <= 708 + 2
+    assert not result.warnings

@@ -9,8 +9,7 @@ from robfast.losses import Loss
 
 MOMENTUM = 0.5
 LAST_SIZE = 0.02
-NOISY_SHARE = 0.55  # of the steps
-RELAXED_SHARE = 0.6
+RELAXED_SHARE = 0.6  # of the steps
 
 
 class Cooling(NamedTuple):
@@ -21,6 +20,8 @@ class Cooling(NamedTuple):
     noise: float = 2.0  # averaged by the momentum, it reveals slopes that dead units hide
     relaxation: float = 0.0  # widens the ball by this share of the step, so settled pixels stay put
     start: Move = Move.SHELF
+    momentum: float = MOMENTUM
+    noisy_share: float = 0.55  # of the steps
 
 
 def fall(progress: float) -> float:
@@ -36,9 +37,9 @@ def cooling_plan(kind: Cooling, loss: Loss) -> Plan:
         radius = 1 + kind.relaxation * size * (progress < RELAXED_SHARE)
         judge = Judge.NONE if steps and steps[-1].radius > 1 else Judge.MARGIN
         steps.append(
-            Step(size, radius, noise=kind.noise * fall(progress / NOISY_SHARE), judge=judge)
+            Step(size, radius, noise=kind.noise * fall(progress / kind.noisy_share), judge=judge)
         )
-    return Plan(judged_to_the_end(steps), loss, kind.start, Rule.MOMENTUM, MOMENTUM)
+    return Plan(judged_to_the_end(steps), loss, kind.start, Rule.MOMENTUM, kind.momentum)
 
 
 @cache

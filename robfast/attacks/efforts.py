@@ -30,6 +30,11 @@ def shaken(steps: int, start: Move = Move.SHELF) -> Cooling:
     return Cooling(steps, start=start)
 
 
+def stirred(steps: int) -> Cooling:
+    """Noise drowns the steps until late, so a long memory of gradients decides where it ends."""
+    return Cooling(steps, size=1.5, noise=3.5, start=Move.BALL, momentum=0.85, noisy_share=0.8)
+
+
 def mixed(steps: int) -> tuple[Cooling, ...]:
     return relaxed(steps), relaxed(steps, Move.BALL), shaken(steps, Move.BALL)
 
@@ -61,10 +66,10 @@ EFFORTS = {
         heats=(
             Heat(0.6, 2, 9, (POLISH,)),
             Heat(0.2, 0.8, 5, (shaken(16),)),
-            Heat(0.06, 0.35, 3, (relaxed(40), shaken(40))),
-            Heat(0.025, 0.1, 2, mixed(100)),
-            Heat(0.01, 0.04, 2, (*mixed(200), shaken(200))),
-            Heat(0.004, 0.015, 1, (*mixed(300), *(shaken(300, Move.BALL),) * 4, shaken(300))),
+            Heat(0.06, 0.45, 3, (relaxed(40), stirred(40))),
+            Heat(0.025, 0.12, 2, (*mixed(80), stirred(80))),
+            Heat(0.008, 0.04, 2, (relaxed(300), stirred(300), stirred(300))),
+            Heat(0.002, 0.015, 1, (relaxed(300, Move.BALL), *[stirred(300)] * 7)),
         ),
         audited=1 / 25,
     ),

@@ -1,4 +1,4 @@
-"""The race: passes go to the (sample, target) pairs that are closest to falling. See docs/race.md."""
+"""The race: passes go to the (sample, target) pairs closest to falling. See docs/race.md."""
 
 import math
 from collections.abc import Generator, Sequence

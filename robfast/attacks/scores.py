@@ -1,4 +1,4 @@
-"""A sample's outputs as logits, whether the model gives logits, log-probabilities or probabilities."""
+"""A sample's outputs as logits, from logits, log-probabilities or probabilities."""
 
 import math
 from typing import NamedTuple

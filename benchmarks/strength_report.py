@@ -1,0 +1,100 @@
+"""The tables and the plot of benchmarks/strength.py."""
+
+import json
+from statistics import geometric_mean, mean
+
+import matplotlib.pyplot as plt
+
+from benchmarks.peers import AUTHORS, CASES
+from benchmarks.tables import markdown
+
+PEER = ", authors' code"
+
+
+def robust(rows):
+    return mean(row["robust"] for row in rows)
+
+
+def passes(rows):
+    return mean(row["forwards"] + row["backwards"] for row in rows)
+
+
+def cell(rows):
+    counts = ", ".join(str(row["robust"]) for row in rows)
+    forwards, backwards = (mean(row[kind] for row in rows) for kind in ("forwards", "backwards"))
+    warned = " (warned)" if any(row.get("warnings") for row in rows) else ""
+    return f"{counts}; {forwards:.1f} + {backwards:.1f}{warned}"
+
+
+def add_peers(results, testbed):
+    recorded = json.loads((testbed / "peers.json").read_text())
+    for i, case in enumerate(CASES):
+        for attack, row in recorded[case].items():
+            results[case][attack + PEER] = [row | {"robust": count} for count in row["robust"]]
+        for attack, rows in AUTHORS.items():
+            fields = ("robust", "forwards", "backwards")
+            results[case][attack + PEER] = [dict(zip(fields, rows[i], strict=True))]
+
+
+def table(results, cases):
+    attacks = dict.fromkeys(attack for case in cases for attack in results[case])
+    rows = {"clean": {case: results[case]["standard"][0]["clean"] for case in cases}}
+    for attack in attacks:
+        rows[attack] = {c: cell(results[c][attack]) for c in cases if attack in results[c]}
+    return markdown(rows)
+
+
+def against_peers(results):
+    def column(attack, figure):
+        return [figure(results[case][attack]) for case in CASES]
+
+    better = list(map(min, column("autoattack" + PEER, robust), column("cr" + PEER, robust)))
+    rows = {}
+    for effort in ("fast", "standard", "thorough"):
+        excess = [
+            ours - theirs for ours, theirs in zip(column(effort, robust), better, strict=True)
+        ]
+        cost = geometric_mean(column(effort, passes))
+        rows[effort] = {
+            "above the better peer, in total": float(sum(excess)),
+            "on the worst case": float(max(excess)),
+            "passes": cost,
+            "AutoAttack's over ours": geometric_mean(column("autoattack" + PEER, passes)) / cost,
+            "CR's over ours": geometric_mean(column("cr" + PEER, passes)) / cost,
+        }
+    return markdown(rows)
+
+
+def plot(results, path):
+    cases = [case for case in results if case != "mnist-cnn-hard"]
+    figure, axes = plt.subplots(-(-len(cases) // 4), 4, figsize=(14, 9), layout="constrained")
+    others = ("cr", "acg", "apgd-ce", "apgd-t", "pgd", "square", "autoattack")
+    legend = {}
+    for ax, case in zip(axes.flat, cases, strict=False):
+        runs = results[case]
+        race = [runs[effort] for effort in ("fast", "standard", "thorough")]
+        points = list(map(passes, race)), list(map(robust, race))
+        (legend["race: fast, standard, thorough"],) = ax.plot(*points, "ko-")
+        for i, attack in enumerate(others):
+            for name, marker in ((attack, "o"), (attack + PEER, "x")):
+                if name in runs:
+                    point = passes(runs[name]), robust(runs[name])
+                    (legend[name],) = ax.plot(*point, marker, color=f"C{i}")
+        ax.set(title=case, xscale="log", xlim=(3, 1e4))
+        ax.yaxis.set_major_locator(plt.MaxNLocator(5, integer=True, min_n_ticks=1))
+    for ax in axes.flat[len(cases) :]:
+        ax.axis("off")
+    axes.flat[-1].legend(legend.values(), legend, loc="center", frameon=False)
+    figure.supxlabel("forward + backward passes per image")
+    figure.supylabel("images left robust (lower is stronger)")
+    figure.savefig(path, dpi=80)
+
+
+def write(results, testbed, out):
+    tables = [table(results, [c for c in results if c not in (*CASES, "mnist-cnn-hard")])]
+    if testbed:
+        add_peers(results, testbed)
+        tables += [table(results, [*CASES, "mnist-cnn-hard"]), against_peers(results)]
+    (out / "strength.md").write_text("\n\n".join(tables) + "\n")
+    plot(results, out / "strength.png")
+    print(*tables, sep="\n\n")

@@ -1,0 +1,130 @@
+"""The race, its audit and its masking check."""
+
+import pytest
+import torch
+
+import robfast
+from robfast import InputError, bundled
+from robfast.findings import upper_bound
+from tests import toys
+
+EPS = 0.02
+
+
+@pytest.fixture(scope="module")
+def fashion(device):
+    images, labels = bundled.data()
+    return bundled.model().to(device), images[:60].to(device), labels[:60]
+
+
+@pytest.mark.parametrize("effort", ["fast", "standard", "thorough"])
+@pytest.mark.parametrize("classes", [2, 3, 10])
+def test_finds_a_linear_models_exact_robust_set(effort, classes, device):
+    model, images, labels, worst = toys.linear(200, classes, device=device)
+    result = robfast.evaluate(model, images, labels, EPS, effort=effort)
+    assert torch.equal(result.robust, worst > 0)
+    assert not result.warnings
+
+
+def test_a_thousand_classes_cost_no_more_than_ten(device):
+    model, images, labels, worst = toys.linear(300, 1000, eps=0.01, device=device)
+    result = robfast.evaluate(model, images, labels, 0.01)
+    assert torch.equal(result.robust, worst > 0)
+    assert (result.forwards + result.backwards)[result.robust].median() < 50
+
+
+@pytest.mark.parametrize("factor", [2**-10, 2**10])
+def test_scaling_logits_by_a_power_of_two_changes_nothing_at_all(factor, device):
+    model, images, labels = toys.wavy(n=60, device=device)
+    plain = robfast.evaluate(model, images, labels, EPS)
+    scaled = robfast.evaluate(lambda x: factor * model(x), images, labels, EPS)
+    assert torch.equal(plain.adversarial, scaled.adversarial)
+    assert torch.equal(plain.forwards, scaled.forwards)
+
+
+@pytest.mark.parametrize(
+    "output", [lambda z: z + 100, lambda z: z.softmax(1), lambda z: z.log_softmax(1)]
+)
+def test_shifted_logits_and_probabilities_work(output, device):
+    model, images, labels, worst = toys.linear(200, 10, device=device)
+    result = robfast.evaluate(lambda x: output(5 * model(x)), images, labels, EPS)
+    assert torch.equal(result.robust, worst > 0)
+    assert not result.warnings
+
+
+def test_a_healthy_model_gets_no_warning_and_the_race_is_near_cr_for_less(fashion):
+    race, cr = (robfast.evaluate(*fashion, bundled.EPS, name) for name in ("race", "cr"))
+    assert not race.warnings
+    assert race.robust.sum() <= cr.robust.sum() + 1
+    assert 3 * (race.forwards + race.backwards).sum() < (cr.forwards + cr.backwards).sum()
+
+
+def ambush(x):
+    """Nine rivals. One far behind is flat at the clean image, and wins away from it."""
+    decoys = -torch.arange(1.0, 10, device=x.device) + x[:, :1]
+    away = (x - 0.5).abs().mean(1, keepdim=True)
+    rivals = decoys + (torch.arange(9, device=x.device) == 5) * 400 * (away - 0.02).relu()
+    return torch.cat([torch.ones_like(away), rivals], 1)
+
+
+def test_the_audit_catches_a_model_built_to_fool_the_pruning(device, capsys):
+    images, labels = torch.full((600, 16), 0.5, device=device), [0] * 600
+    result = robfast.evaluate(ambush, images, labels, 0.1)
+    assert result.audit.fell == result.audit.audited == (~result.robust).sum() > 3
+    assert result.audit.bound == 1
+    assert "thorough" in result.warnings[0]
+    assert result.warnings[0] in capsys.readouterr().err
+    assert robfast.evaluate(ambush, images[:20], labels[:20], 0.1, "apgd-t").robust_accuracy == 0
+
+
+def test_the_audit_takes_its_share_and_no_verdict_depends_on_another_sample(device):
+    model, images, labels, _ = toys.linear(3000, 10, device=device)
+    whole = robfast.evaluate(model, images, labels, EPS)
+    assert 0.01 < whole.audit.audited / whole.robust.sum() < 0.03
+    assert whole.audit.fell == 0
+    part = robfast.evaluate(model, images[:500], labels[:500], EPS)
+    assert torch.equal(part.forwards, whole.forwards[:500])
+
+
+def test_the_bound_is_clopper_pearsons():
+    assert upper_bound(0, 100) == pytest.approx(1 - 0.05**0.01)
+    assert upper_bound(9, 10) == pytest.approx(0.95**0.1)
+    assert upper_bound(1, 10) == pytest.approx(0.3942, abs=1e-4)
+    assert upper_bound(0, 0) == 1
+
+
+class Backward(torch.autograd.Function):
+    """The identity, with its gradient multiplied by a factor."""
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.factor * gradient, None
+
+
+@pytest.mark.parametrize(
+    ("mask", "reason"),
+    [
+        (lambda x: (x * 255).round() / 255, "are zero"),
+        (torch.Tensor.detach, "are zero"),
+        (lambda x: Backward.apply(x, torch.nan), "are not finite"),
+        (lambda x: Backward.apply(x, -1), "do not predict"),
+        (lambda x: x + 1e-4 * (1e6 * x).sin(), "do not predict"),
+    ],
+)
+def test_masked_gradients_go_to_square_with_a_warning(mask, reason, device):
+    model, images, labels, worst = toys.linear(40, eps=5 / 255, device=device)
+    result = robfast.evaluate(lambda x: model(mask(x)), images, labels, 5 / 255)
+    assert any(reason in warning for warning in result.warnings)
+    assert result.robust.sum() <= (worst > 0).sum() + 1 < 35
+
+
+def test_effort_needs_the_race():
+    with pytest.raises(InputError, match="a setting of the race"):
+        robfast.evaluate(*toys.wavy(), attack="cr", effort="thorough")
+    with pytest.raises(InputError, match="unknown effort"):
+        robfast.evaluate(*toys.wavy(), effort="heroic")

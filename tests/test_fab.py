@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+import robfast
+from robfast import InputError, attacks
+from tests import toys
+
+
+def test_fab_finds_verified_examples_and_counts_its_passes(device):
+    pytest.importorskip("pyautoattack")
+    model, images, labels, worst = toys.linear(30, device=device)
+    rows = []
+    model.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    result = robfast.evaluate(model, images, labels, 0.02, "fab-t", batch_size=16)
+    assert result.forwards.sum() == sum(rows)
+    assert result.backwards[result.robust].unique().tolist() == [300]
+    assert torch.equal(result.robust, worst > 0)
+    assert (result.adversarial.double() - images).abs().max() <= 0.02
+    assert model[1].weight.grad is None
+
+
+def test_autoattack_gives_survivors_every_stage(device):
+    pytest.importorskip("pyautoattack")
+    model, images, labels, worst = toys.linear(12, device=device)
+    result = robfast.evaluate(model, images, labels, 0.02, "autoattack")
+    assert torch.equal(result.robust, worst > 0)
+    assert result.backwards[result.robust].unique().tolist() == [100 + 300 + 300]
+    assert result.forwards[result.robust].min() > 5000 + 700
+
+
+def test_a_missing_extra_is_named_before_any_work(monkeypatch):
+    monkeypatch.setattr(attacks, "find_spec", lambda _: None)
+    with pytest.raises(InputError, match="pip install pyautoattack"):
+        robfast.evaluate(*toys.wavy(), attack="autoattack")
