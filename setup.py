@@ -17,7 +17,7 @@ NANOBIND = Path(nanobind.include_dir()).parent
 INCLUDES = [NANOBIND / "include", NANOBIND / "ext/robin_map/include", sysconfig.get_path("include")]
 COMPILE = [
     *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-fno-strict-aliasing"),
-    # Without contraction every instruction set rounds alike; without traps selects vectorise.
+    # Without contraction the step rounds alike on every CPU; without traps selects vectorise.
     *("-ffp-contract=off", "-fno-trapping-math"),
     *(f"-I{folder}" for folder in INCLUDES),
 ]
@@ -38,11 +38,12 @@ class NinjaBuild(build_ext):
         compiler = f"{os.environ.get('CXX', 'c++')} {os.environ.get('CXXFLAGS', '')}"
         with (folder / "build.ninja").open("w") as file:
             writer = Writer(file)
-            command = f"{compiler} {shlex.join(COMPILE)} -MD -MF $out.d -c $in -o $out"
+            command = f"{compiler} {shlex.join(COMPILE)} $extra -MD -MF $out.d -c $in -o $out"
             writer.rule("compile", command, depfile="$out.d")
             writer.rule("link", f"{compiler} -shared $in {shlex.join(LINK)} -o $out")
             for source in sources:
-                writer.build(f"{source.stem}.o", "compile", str(source))
+                flags = {"extra": "-ffp-contract=fast" if source.name == "conv.cpp" else ""}
+                writer.build(f"{source.stem}.o", "compile", str(source), variables=flags)
             library = Path(self.get_ext_fullpath(ext.name)).resolve()
             writer.build(str(library), "link", [f"{source.stem}.o" for source in sources])
         subprocess.run([Path(ninja.BIN_DIR) / "ninja", "--quiet", "-C", folder], check=True)

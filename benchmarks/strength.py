@@ -47,6 +47,7 @@ def measure(testbed, task):
         ATTACKS.get(name, name),
         seed,
         batch_size=128,
+        tune="off",
     )
     figures = result.summary()
     row = {

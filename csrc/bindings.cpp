@@ -17,6 +17,10 @@ namespace nb = nanobind;
 using namespace nb::literals;
 using namespace robfast;
 
+namespace robfast {
+void bind_conv(nb::module_& m);
+}
+
 namespace {
 
 template <typename T, typename Shape>
@@ -52,7 +56,7 @@ void bind_layout(nb::module_& m) {
     LIST(VALUE)                                                 \
   }
 #define JUDGES(X) X(NONE) X(MARGIN) X(TARGET)
-#define TICKS(X) X(GRADIENT) X(FORWARD) X(VERIFY)
+#define TICKS(X) X(GRADIENT) X(FORWARD) X(EXACT_GRADIENT) X(EXACT_FORWARD) X(VERIFY)
   BIND_ENUM(Plane, ROBFAST_PLANES)
   BIND_ENUM(Move, ROBFAST_MOVES)
   BIND_ENUM(Rule, ROBFAST_RULES)
@@ -99,13 +103,13 @@ void bind_plan(nb::module_& m) {
   nb::class_<Step>(m, "Step").def(nb::init<float, float, float, float, float, Judge, bool, bool>());
   nb::class_<Plan>(m, "Plan").def(
       "__init__", [](Plan* self, std::vector<Step> steps, Move start, Rule rule, float beta_scale,
-                     float beta_floor, float inertia, bool squares) {
+                     float beta_floor, float inertia, bool squares, bool exact) {
         if (steps.empty() || start < Move::CLEAN)
           throw std::invalid_argument("a plan needs a start and at least one step");
         const bool has_checkpoints =
             std::any_of(steps.begin(), steps.end(), [](const Step& s) { return s.checkpoint; });
         new (self) Plan{std::move(steps), start, rule, beta_scale, beta_floor, inertia, squares,
-                        has_checkpoints};
+                        exact, has_checkpoints};
       });
   nb::class_<Outcome>(m, "Outcome")
       .def_ro("loss", &Outcome::loss)
@@ -119,7 +123,7 @@ void bind_plan(nb::module_& m) {
 
 void bind_scheduler(nb::module_& m) {
   using RunFields = std::tuple<std::shared_ptr<const Plan>, int, int, int, int, float>;
-  nb::class_<Problem>(m, "Problem").def(nb::init<int, int, int, float, float, float, uint64_t>());
+  nb::class_<Problem>(m, "Problem").def(nb::init<int, int, int, float, float, float, float, uint64_t>());
   nb::class_<Scheduler>(m, "Scheduler")
       .def(nb::init<int, int, Problem>())
       .def(
@@ -135,6 +139,7 @@ void bind_scheduler(nb::module_& m) {
            })
       .def("start_runs", [](Scheduler& self) { return to_table(self.start_runs()); })
       .def("spare_slots", &Scheduler::spare_slots)
+      .def("put_back", &Scheduler::put_back)
       .def("waiting", &Scheduler::waiting)
       .def("select",
            [](Scheduler& self, Tick tick, size_t limit) {
@@ -169,6 +174,7 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);
   bind_layout(m);
   bind_step(m);
+  bind_conv(m);
   bind_plan(m);
   bind_scheduler(m);
 }

@@ -26,7 +26,7 @@ struct Plan {
   Move start;
   Rule rule;
   float beta_scale, beta_floor, inertia;
-  bool squares, has_checkpoints;
+  bool squares, exact, has_checkpoints;
 };
 
 struct Run {

@@ -1,6 +1,7 @@
 #include "scheduler.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 namespace robfast {
@@ -8,6 +9,13 @@ namespace {
 
 void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
+}
+
+float largest_finite(const float* logits, size_t count) {
+  float largest = 0;
+  for (size_t i = 0; i < count; ++i)
+    if (std::isfinite(logits[i])) largest = std::max(largest, std::fabs(logits[i]));
+  return largest;
 }
 
 }  // namespace
@@ -70,6 +78,7 @@ std::vector<Command> Scheduler::start_runs() {
       const int slot = free_slots_.back();
       free_slots_.pop_back();
       --slots_wanted_;
+      s.exact |= run.plan->exact && problem_.blur > 0;
       Command common{};
       common.slot = slot;
       common.seat = seat;
@@ -96,6 +105,20 @@ std::array<size_t, size_t(Tick::COUNT)> Scheduler::waiting() const {
   return counts;
 }
 
+bool Scheduler::selected_gradients() const {
+  return selected_tick_ == Tick::GRADIENT || selected_tick_ == Tick::EXACT_GRADIENT;
+}
+
+void Scheduler::put_back() {
+  auto& queue = queues_[size_t(selected_tick_)];
+  queue.insert(queue.begin(), selected_.begin(), selected_.end());
+  for (int slot : std::exchange(selected_, {})) {
+    Seat& s = seats_[slots_[slot].seat];
+    --s.forwards;
+    s.backwards -= selected_gradients();
+  }
+}
+
 Batch Scheduler::select(Tick tick, size_t limit) {
   require(selected_.empty(), "the last tick is not finished");
   auto& queue = queues_.at(size_t(tick));
@@ -107,16 +130,16 @@ Batch Scheduler::select(Tick tick, size_t limit) {
     return slots_[a].progress.run().loss < slots_[b].progress.run().loss;
   });
 
-  const Plane source = tick == Tick::GRADIENT  ? Plane::POINT
-                       : tick == Tick::FORWARD ? Plane::PROBE
-                                               : Plane::FOUND;
+  const Plane source = selected_gradients()   ? Plane::POINT
+                       : tick == Tick::VERIFY ? Plane::FOUND
+                                              : Plane::PROBE;
   Batch batch{std::vector<int64_t>(4 * n), {}};
   for (size_t row = 0; row < n; ++row) {
     const Slot& slot = slots_[selected_[row]];
     Seat& s = seats_[slot.seat];
     const Run& run = slot.progress.run();
     ++s.forwards;
-    s.backwards += tick == Tick::GRADIENT;
+    s.backwards += selected_gradients();
     batch.table[row] = int64_t(source) * int64_t(slots_.size()) + selected_[row];
     batch.table[n + row] = s.label;
     batch.table[2 * n + row] = run.target;
@@ -141,6 +164,8 @@ std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, c
     Seat& s = seats_[slot.seat];
     auto [command, margin] = slot.progress.observe(logits + row * classes, losses[row]);
     command.row = int(row);
+    if (problem_.blur > 0)
+      s.exact |= margin < problem_.blur * largest_finite(logits + row * classes, classes);
     if (margin <= 0 && margin < s.nominated) {
       slot.candidate = margin;
       command.set(Flag::KEEP);
@@ -181,7 +206,9 @@ void Scheduler::next_round(int seat, Ended& ended) {
   for (int slot : s.slots) {
     const Stage stage = slots_[slot].progress.stage();
     if (stage == Stage::OVER) continue;
-    queues_[size_t(stage == Stage::GRADIENT ? Tick::GRADIENT : Tick::FORWARD)].push_back(slot);
+    const Tick gradient = s.exact ? Tick::EXACT_GRADIENT : Tick::GRADIENT;
+    const Tick forward = s.exact ? Tick::EXACT_FORWARD : Tick::FORWARD;
+    queues_[size_t(stage == Stage::GRADIENT ? gradient : forward)].push_back(slot);
     ++s.awaited;
   }
   if (s.awaited > 0) return;

@@ -12,7 +12,8 @@
 
 namespace robfast {
 
-enum class Tick { GRADIENT, FORWARD, VERIFY, COUNT };
+// The exact kinds are for samples so near the boundary that the search copy's rounding decides.
+enum class Tick { GRADIENT, FORWARD, EXACT_GRADIENT, EXACT_FORWARD, VERIFY, COUNT };
 
 struct Batch {
   // Four rows of equal length: row of the flattened state, label, target, seat.
@@ -27,6 +28,7 @@ using Ended = std::vector<std::pair<int, std::vector<Outcome>>>;
 struct Problem {
   int classes, height, width;
   float eps, low, high;
+  float blur;  // a margin below this share of the largest logit is that near; 0 if none is
   uint64_t seed;
 };
 
@@ -45,6 +47,8 @@ class Scheduler {
   std::array<size_t, size_t(Tick::COUNT)> waiting() const;
   // Takes up to `limit` slots that wait for this kind of tick, and counts their passes.
   Batch select(Tick tick, size_t limit);
+  // Undoes select, when the batch did not fit in memory.
+  void put_back();
   // Ends a gradient or forward tick. The commands must run before those of start_runs.
   std::pair<Ended, std::vector<Command>> observe(const float* logits, const float* losses,
                                                  size_t rows, size_t classes);
@@ -62,6 +66,7 @@ class Scheduler {
     std::vector<bool> stocked;  // which shelves hold a point of this sample
     std::vector<Run> unstarted;
     std::vector<int> slots;
+    bool exact = false;
     int awaited = 0;             // passes left in this round
     float nominated = INFINITE;  // the last candidate's margin; the next must be lower
   };
@@ -73,6 +78,7 @@ class Scheduler {
   };
 
   Seat& idle_seat(int seat);
+  bool selected_gradients() const;
   void end_round(int seat, Ended& ended);
   void next_round(int seat, Ended& ended);
   void vacate(Seat& seat);

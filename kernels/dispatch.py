@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from robfast._core import Stat, check_commands
-from robfast.errors import InputError, RobfastWarning
+from robfast.errors import InputError, RobfastWarning, first_line
 from robfast.kernels.comparison import Backend, compare
 from robfast.kernels.table import COMMAND, Commands, as_words
 
@@ -40,7 +40,7 @@ def checked(name: str, device: torch.device, length: int) -> str:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a compiler or a driver can fail in any way
-        fault = f"failed with {type(error).__name__}: {str(error).strip()[:200]!r}"
+        fault = f"failed: {first_line(error)}"
     if fault is None:
         return name
     warnings.warn(f"On {device} the {name} step {fault}. Using eager.", RobfastWarning, 2)

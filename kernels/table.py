@@ -44,9 +44,9 @@ def as_words(commands: Commands) -> NDArray[np.int32]:
     return np.ascontiguousarray(commands).view(np.int32).reshape(-1, len(COMMAND_FIELDS))
 
 
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+def upload(array: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     """Copy to the device without waiting for it: only a pinned source makes the copy queue."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    if device.type == "cuda":
+    tensor = array if isinstance(array, Tensor) else torch.from_numpy(np.ascontiguousarray(array))
+    if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -11,7 +11,8 @@ from robfast.attacks.pgd import PGD
 from robfast.attacks.race import Race
 from robfast.attacks.square import Square
 from robfast.errors import InputError, RobfastError, RobfastWarning
-from robfast.evaluation import evaluate
+from robfast.evaluation import Evaluator, evaluate
+from robfast.profiling import profile
 from robfast.result import Result
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "APGD",
     "CR",
     "PGD",
+    "Evaluator",
     "InputError",
     "Race",
     "Result",
@@ -27,4 +29,5 @@ __all__ = [
     "Square",
     "evaluate",
     "kernels",
+    "profile",
 ]

@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 COMMAND_FIELDS: list[tuple[str, str]]
+PANEL: int
 
 class Plane(IntEnum):
     CLEAN = ...
@@ -65,6 +66,8 @@ class Judge(IntEnum):
 class Tick(IntEnum):
     GRADIENT = ...
     FORWARD = ...
+    EXACT_GRADIENT = ...
+    EXACT_FORWARD = ...
     VERIFY = ...
 
 def check_commands(
@@ -77,6 +80,20 @@ def step(
     seed: int,
     threads: int,
     stats: NDArray[np.float32],
+) -> None: ...
+def convolve_directly(
+    source: NDArray[np.float32],
+    out: NDArray[np.float32],
+    weights: NDArray[np.float32],
+    bias: NDArray[np.float32],
+    *window_and_threads: int,
+) -> None: ...
+def convolve_winograd(
+    source: NDArray[np.float32],
+    out: NDArray[np.float32],
+    weights: NDArray[np.float32],
+    bias: NDArray[np.float32],
+    threads: int,
 ) -> None: ...
 
 class Step:
@@ -103,6 +120,7 @@ class Plan:
         beta_floor: float,
         inertia: float,
         squares: bool,
+        exact: bool,
         /,
     ) -> None: ...
 
@@ -131,6 +149,7 @@ class Problem:
         eps: float,
         low: float,
         high: float,
+        blur: float,
         seed: int,
         /,
     ) -> None: ...
@@ -142,6 +161,7 @@ class Scheduler:
     def admit(self, seat: int, sample: int, label: int, /) -> None: ...
     def begin(self, seat: int, runs: list[tuple[Plan, int, int, int, int, float]], /) -> None: ...
     def start_runs(self) -> NDArray[np.int32]: ...
+    def put_back(self) -> None: ...
     def waiting(self) -> list[int]: ...
     def select(
         self, tick: Tick, limit: int, /

@@ -12,6 +12,13 @@ from torch import nn
 from robfast.engine.passes import Model
 
 
+def unwrapped(model: Model) -> Model:
+    """Without the wrappers that spread or compile it. DDP's forward waits for the other ranks."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
+
+
 def device_of(model: Model) -> torch.device | None:
     tensors = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
     return next((tensor.device for tensor in tensors), None)

@@ -11,3 +11,8 @@ class InputError(RobfastError, ValueError):
 
 class RobfastWarning(UserWarning):
     """The evaluation goes on, but not as asked, or its figure needs care."""
+
+
+def first_line(error: BaseException) -> str:
+    """Someone else's error, cut down to fit in one of ours."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

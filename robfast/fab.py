@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from robfast import losses
-from robfast.engine.job import Job, Record
-from robfast.engine.passes import Model, gradient_pass, objective
+from robfast.engine.job import Job, Models, Record
+from robfast.engine.passes import Model, Objective, gradient_pass
 from robfast.verdict import is_feasible, judge
 
 TARGETS = 9
@@ -28,9 +28,9 @@ def fab_run(model: Model, images: Tensor, labels: Tensor, rank: int) -> tuple[Te
     def gradient(x: Tensor, y: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal backwards
         backwards += len(x)
-        goal = objective([(losses.targeted_margin, len(x))], y, targets)
-        _, margins, slopes = gradient_pass(predict, x.detach(), goal)
-        return margins[:, None], slopes[:, None]
+        goal = Objective([(losses.targeted_margin, len(x))], y, targets)
+        _, margins, backward = gradient_pass(predict, x.detach(), goal)
+        return margins[:, None], backward()[:, None]
 
     attack = FABAttack_PT(predict, norm="Linf", n_iter=100, device=images.device)
     attack.get_diff_logits_grads_batch_targeted = gradient
@@ -41,10 +41,11 @@ def fab_run(model: Model, images: Tensor, labels: Tensor, rank: int) -> tuple[Te
 
 
 def fab_targeted(
-    model: Model, images: Tensor, labels: Tensor, logits: Tensor, ids: list[int], job: Job
+    models: Models, images: Tensor, labels: Tensor, logits: Tensor, ids: list[int], job: Job
 ) -> Iterator[list[Record]]:
-    for start in range(0, len(ids), job.batch_size):
-        records = [Record(i) for i in ids[start : start + job.batch_size]]
+    model, size = models.own, job.batch.rows
+    for start in range(0, len(ids), size):
+        records = [Record(i) for i in ids[start : start + size]]
         for rank in range(2, 2 + min(TARGETS, logits.shape[1] - 1)):
             if not (live := [record for record in records if record.adversarial is None]):
                 break

@@ -1,12 +1,14 @@
 """Checks of the user's data and settings, made once, before the engine starts."""
 
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from robfast.errors import InputError
+from robfast.attacks.run import Attack
+from robfast.errors import InputError, first_line
 
 
 def parse_eps(eps: float | str) -> float:
@@ -44,7 +46,7 @@ def parse_device(device: torch.device | str) -> torch.device:
     try:
         return torch.empty(0, device=device).device  # gives "cuda" its index
     except (RuntimeError, AssertionError) as error:
-        reason = str(error).splitlines()[0]
+        reason = first_line(error)
         raise InputError(f"device {device!r} cannot be used: {reason}") from None
 
 
@@ -83,7 +85,7 @@ def check_labels(values: Any, count: int) -> Tensor:
     return labels.long()
 
 
-def check_logits(logits: object, rows: int, labels: Tensor, classes_needed: int) -> None:
+def check_logits(logits: object, rows: int) -> None:
     if not isinstance(logits, Tensor):
         raise InputError(f"the model must return a tensor of logits, not {type(logits).__name__}")
     if logits.ndim != 2 or len(logits) != rows or logits.shape[1] < 2:
@@ -91,12 +93,10 @@ def check_logits(logits: object, rows: int, labels: Tensor, classes_needed: int)
             f"the model must return logits of shape ({rows}, classes) for {rows} images, "
             f"with at least two classes, not {tuple(logits.shape)}"
         )
-    classes, (lowest, highest) = logits.shape[1], labels.aminmax()
-    if lowest < 0 or highest >= classes:
-        raise InputError(
-            f"labels must be from 0 to {classes - 1} for this model, "
-            f"but range from {lowest} to {highest}"
-        )
+
+
+def check_classes(classes: int, attacks: Sequence[Attack]) -> None:
+    classes_needed = max(attack.classes_needed for attack in attacks)
     if classes < classes_needed:
         raise InputError(
             f"this attack's DLR loss needs {classes_needed} classes and the model has {classes}; "

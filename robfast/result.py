@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from robfast.findings import Audit
+from robfast.engine.job import Job, Record
+from robfast.findings import Audit, audit_of, warnings_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,6 +21,7 @@ class Result:
     backwards: Tensor
     audit: Audit
     warnings: list[str]
+    tuning: str  # pass it as `tune` to repeat this run
     eps: float
     seconds: float
     _settings: dict[str, Any]
@@ -56,6 +59,7 @@ class Result:
             "warnings": self.warnings,
             "seconds": self.seconds,
             "eps": self.eps,
+            "tuning": self.tuning,
             **self._settings,
         }
 
@@ -64,3 +68,30 @@ class Result:
             f"Result(n={len(self.clean)}, eps={self.eps:.4g}, "
             f"clean_accuracy={self.clean_accuracy:.4f}, robust_accuracy={self.robust_accuracy:.4f})"
         )
+
+
+def collect(
+    records: list[Record], clean: Tensor, images: Tensor, job: Job, tuning: str, seconds: float
+) -> Result:
+    audit = audit_of(records)
+    return Result(
+        clean=clean,
+        robust=clean & torch.tensor([record.adversarial is None for record in records]),
+        thin=torch.tensor([record.thin for record in records]),
+        forwards=torch.tensor([record.forwards for record in records]),
+        backwards=torch.tensor([record.backwards for record in records]),
+        audit=audit,
+        warnings=warnings_of(records, audit),
+        tuning=tuning,
+        eps=job.eps,
+        seconds=seconds,
+        _settings={
+            "attacks": [repr(attack) for attack in job.attacks],
+            "seed": job.seed,
+            "device": str(job.device),
+            "backend": job.backend,
+            "batch_size": job.batch.rows,
+        },
+        _images=images,
+        _found={r.id: r.adversarial for r in records if r.adversarial is not None},
+    )

@@ -6,13 +6,17 @@ from collections.abc import Callable
 import torch
 
 
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
 def timings(work: Callable[[], object], device: torch.device, repeats: int) -> list[float]:
     """The seconds of each call, after one call to warm up."""
     seconds = []
     for _ in range(1 + repeats):
         started = time.perf_counter()
         work()
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
+        synchronize(device)
         seconds.append(time.perf_counter() - started)
     return seconds[1:]

@@ -38,6 +38,7 @@ def train(
     total = epochs * (len(images) // BATCH)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=total)
+    torch.set_flush_denormal(True)  # dead units breed denormals, which slow a CPU severalfold
     model.train()
     for epoch in range(epochs):
         for rows in torch.split(torch.randperm(len(images)), BATCH)[: total // epochs]:
@@ -49,4 +50,5 @@ def train(
             optimizer.step()
             schedule.step()
         print(f"epoch {epoch + 1}/{epochs}: loss {loss.item():.3f}", flush=True)
+    torch.set_flush_denormal(False)
     return model.eval()

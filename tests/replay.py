@@ -52,7 +52,9 @@ def record(model, image, label, eps, attack, backend, fault=None):
         patch.object(dispatch, "load", lambda _: spy_step),
         patch.object(Pool, "gather", spy_gather),
     ):
-        result = robfast.evaluate(model, image[None], [label], eps, attack, SEED, backend=backend)
+        result = robfast.evaluate(
+            model, image[None], [label], eps, attack, SEED, backend=backend, tune="off"
+        )
     return result, runs
 
 

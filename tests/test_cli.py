@@ -100,3 +100,13 @@ def test_selftest_passes_and_can_fail(run, monkeypatch):
     monkeypatch.setattr(dispatch, "load", lambda _: lambda *a: eager(*a[:3], seed=1))
     status, out, _ = run("selftest")
     assert (status, "WRONG" in out) == (1, True)
+
+
+def test_profile_gives_json_and_a_plot(run, tmp_path):
+    status, out, _ = run(
+        "profile mine.py:build --shape 1,6,6 --batch-sizes 2,4 --tune off --json --plot p.svg"
+    )
+    assert (status, [cost["batch_size"] for cost in json.loads(out)["costs"]]) == (0, [2, 4])
+    assert "batch size" in (tmp_path / "p.svg").read_text()
+    status, _, err = run("profile mine.py:build")
+    assert (status, "failed on images of shape" in err) == (1, True)

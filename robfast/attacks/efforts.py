@@ -20,6 +20,7 @@ class Effort(NamedTuple):
     reach: float  # a target is opened if its clean margin is within this many of the largest gain
     heats: tuple[Heat, ...]
     audited: float  # the share of the samples given up on
+    usual_gradients: int
 
 
 def relaxed(steps: int, start: Move = Move.SHELF) -> Cooling:
@@ -48,6 +49,7 @@ EFFORTS = {
         reach=1.5,
         heats=(Heat(0.15, 0.7, 2, (POLISH,)), Heat(0.02, 0.2, 1, (relaxed(16),))),
         audited=1 / 100,
+        usual_gradients=6,
     ),
     "standard": Effort(
         targets=9,
@@ -59,6 +61,7 @@ EFFORTS = {
             Heat(0.005, 0.05, 2, mixed(50)),
         ),
         audited=1 / 50,
+        usual_gradients=12,
     ),
     "thorough": Effort(
         targets=20,
@@ -72,5 +75,6 @@ EFFORTS = {
             Heat(0.002, 0.015, 1, (relaxed(300, Move.BALL), *[stirred(300)] * 7)),
         ),
         audited=1 / 25,
+        usual_gradients=45,
     ),
 }

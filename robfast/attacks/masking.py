@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator
+from dataclasses import replace
 from functools import cache
 
 from robfast.attacks.cooling import short_plan
@@ -27,7 +28,7 @@ def diagnose(
 ) -> Generator[list[Run], list[Outcome], Note | None]:
     """What is wrong with the gradients, or None if one short step from a random point is as
     promised. A healthy model may be flat at the clean image, or bend within a whole step."""
-    plans = (short_plan((size,), Move.BALL, loss) for size in TRIAL_SIZES)
+    plans = (replace(short_plan((size,), Move.BALL, loss), exact=True) for size in TRIAL_SIZES)
     outcomes = yield [Run(plan, target, shelf) for shelf, plan in enumerate(plans)]
     if any(kept_promise(outcome, 3, scale) for outcome in outcomes):
         return None

@@ -66,6 +66,10 @@ class Race(Attack):
     def budget(self) -> Effort:
         return choose("effort", self.effort, EFFORTS)
 
+    @property
+    def usual_gradients(self) -> int:
+        return self.budget.usual_gradients
+
     def shelves(self, classes: int) -> int:
         widest = max(heat.arms * len(heat.runs) for heat in self.budget.heats)
         return max(min(self.budget.targets + NEWCOMERS, classes - 1), widest, audit.RUNS)

@@ -45,6 +45,7 @@ class Plan:
     beta_floor: float = -math.inf
     inertia: float = 0.0  # APGD's share of the last move
     squares: bool = False  # no gradients: a step tries a window with `size` of the image's area
+    exact: bool = False  # from here on, this sample is searched in full precision
 
     @cached_property
     def compiled(self) -> _core.Plan:
@@ -54,7 +55,7 @@ class Plan:
             raise InputError("checkpoints restore the best judged point: judge the first pass")
         steps = [_core.Step(*step) for step in self.steps]
         settings = (self.start, self.rule, self.beta_scale, self.beta_floor, self.inertia)
-        return _core.Plan(steps, *settings, self.squares)
+        return _core.Plan(steps, *settings, self.squares, self.exact)
 
 
 class Run(NamedTuple):
@@ -104,6 +105,11 @@ class Attack(ABC):
     def shelves(self, classes: int) -> int:
         """How many best points it keeps per sample. Runs that go side by side need one each."""
         return 1
+
+    @property
+    def usual_gradients(self) -> int:
+        """Roughly how many gradient passes a sample takes, to judge what tuning will repay."""
+        return 100
 
     @property
     def classes_needed(self) -> int:

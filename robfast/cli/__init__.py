@@ -6,6 +6,7 @@ import warnings
 import typer
 
 from robfast.cli.evaluate import evaluate
+from robfast.cli.profile import profile
 from robfast.cli.selftest import selftest
 from robfast.errors import RobfastError
 
@@ -16,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(evaluate)
+app.command()(profile)
 app.command()(selftest)
 
 

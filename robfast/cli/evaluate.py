@@ -6,27 +6,24 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
-import torch
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from typer import Argument, Option
+from typer import Option
 
 import robfast
 from robfast import bundled, inputs
 from robfast.attacks import BY_NAME, cascade
+from robfast.cli import options
 from robfast.errors import InputError
 from robfast.files import read_npz
 from robfast.models import load_model
 
 
 def evaluate(
-    model: Annotated[
-        str | None,
-        Argument(help="file.py:callable or package.module:callable. Default: the bundled model."),
-    ] = None,
+    model: options.ModelName = None,
     data: Annotated[Path | None, Option(help="An .npz file of `images` and `labels`.")] = None,
-    weights: Annotated[Path | None, Option(help="A state dict: .safetensors or .pt.")] = None,
+    weights: options.Weights = None,
     eps: Annotated[
         str | None, Option(help="The radius. Default: 8/255, or 0.1 for the bundled model.")
     ] = None,
@@ -42,10 +39,13 @@ def evaluate(
     n: Annotated[int | None, Option("-n", min=1, help="Use only the first n images.")] = None,
     seed: int = 0,
     norm: Annotated[str, Option(help="Only Linf is supported.")] = "Linf",
+    tune: Annotated[
+        str, Option(help="auto, off, or the tuning that an earlier run printed.")
+    ] = "auto",
     batch_size: Annotated[int | None, Option(min=1)] = None,
-    device: Annotated[str | None, Option(help="Default: cuda if there is one, else cpu.")] = None,
+    device: options.Device = None,
     backend: Annotated[str | None, Option(help="triton, cpp or eager.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print only JSON on stdout.")] = False,
+    as_json: options.Json = False,
 ) -> None:
     """Measure a model's clean and robust accuracy."""
     if model is not None and data is None:
@@ -58,15 +58,16 @@ def evaluate(
         images, labels = images[:n], inputs.check_labels(labels, len(images))[:n]
     with redirect_stdout(sys.stderr):  # the user's model may print
         result = robfast.evaluate(
-            load_model(model or "robfast.bundled:model", weights),
+            load_model(model or options.BUNDLED, weights),
             images,
             labels,
             radius,
             attacks,
             seed,
             norm=norm,
+            tune=tune,
             batch_size=batch_size,
-            device=device or ("cuda" if torch.cuda.is_available() else "cpu"),
+            device=options.device_or_default(device),
             backend=backend,
             progress=True,
         )
@@ -91,6 +92,7 @@ def summary_table(result: robfast.Result, model: str, attacks: list[str]) -> Tab
             f"{figures['backwards_per_image']:.1f} backward"
         ),
         "time": f"{result.seconds:.1f} s on {figures['device']} ({figures['backend']} step)",
+        "tuning": f"{result.tuning}, batches of {figures['batch_size']}",
     }
     if result.audit.audited:
         audited, fell, bound = result.audit

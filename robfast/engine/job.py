@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from robfast.attacks.run import Attack, Note
+from robfast.engine.batching import BatchSize
+from robfast.engine.passes import Model
 from robfast.verdict import Verdict
 
 
@@ -16,8 +19,14 @@ class Job:
     eps: float
     seed: int
     device: torch.device
-    batch_size: int
+    batch: BatchSize
     backend: str
+
+
+class Models(NamedTuple):
+    own: Model  # the user's, which verifies
+    search: Model
+    blur: float = 0  # a margin below this share of the largest logit needs `own` to search too
 
 
 @dataclass(slots=True)

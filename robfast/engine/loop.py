@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from robfast._core import Outcome, Problem, Scheduler, Stat, Tick
 from robfast.attacks.run import Attack, Sample, Search
-from robfast.engine.job import Job, Record
-from robfast.engine.passes import Model, forward_pass, gradient_pass, objective
+from robfast.engine.job import Job, Models, Record
+from robfast.engine.passes import Objective, forward_pass, gradient_pass
 from robfast.engine.pool import Pool
+from robfast.engine.transfer import Arrival, download
 from robfast.errors import RobfastError
 from robfast.kernels.table import upload
 from robfast.losses import Loss
@@ -36,18 +39,34 @@ class Engine:
     """Attacks the samples in `ids`, which the model classifies correctly with these `logits`."""
 
     def __init__(
-        self, model: Model, images: Tensor, labels: Tensor, logits: Tensor, ids: list[int], job: Job
+        self,
+        models: Models,
+        images: Tensor,
+        labels: Tensor,
+        logits: Tensor,
+        ids: list[int],
+        job: Job,
     ) -> None:
-        self.model, self.images, self.job = model, images, job
+        self.models, self.images, self.job = models, images, job
         classes = logits.shape[1]
         shelves = max(attack.shelves(classes) for attack in job.attacks)
-        # While samples wait, so many slots leave at least one kind of tick a full batch.
-        slots = max(min(len(ids) * shelves, len(TICKS) * job.batch_size), shelves)
-        self.pool = Pool(slots, images.shape[1:], shelves, job.device, job.backend, job.seed)
+        while True:
+            # While samples wait, a slot per row and kind of tick leaves one kind a full batch.
+            slots = max(
+                min(len(ids) * shelves, (5 if models.blur else 3) * job.batch.rows), shelves
+            )
+            try:
+                self.pool = Pool(
+                    slots, images.shape[1:], shelves, job.device, job.backend, job.seed
+                )
+                break
+            except (RuntimeError, MemoryError) as error:
+                job.batch.halve(error, job.batch.rows)
         height, width = (1, *images.shape[1:])[-2:]
-        problem = Problem(classes, height, width, float32_below(job.eps), 0, 1, job.seed)
+        eps = float32_below(job.eps)
+        problem = Problem(classes, height, width, eps, 0, 1, models.blur, job.seed)
         self.scheduler = Scheduler(slots, shelves, problem)
-        self.stats = torch.empty(0, len(Stat))
+        self.stats = torch.empty(0, len(Stat), device=job.device)
         label_of, logits_of = labels.tolist(), logits.numpy()
         self.waiting = (Sample(i, label_of[i], logits_of[i].tolist(), job.seed, set()) for i in ids)
         self.free_seats = list(range(slots))
@@ -71,7 +90,7 @@ class Engine:
         # A seated sample has or wants a slot, so there is a free seat for each spare slot.
         while samples := list(islice(self.waiting, self.scheduler.spare_slots())):
             seats = [self.free_seats.pop() for _ in samples]
-            ids = torch.tensor([sample.id for sample in samples], device=self.images.device)
+            ids = upload(np.array([sample.id for sample in samples]), self.images.device)
             self.pool.load(seats, self.images.index_select(0, ids))
             for seat, sample in zip(seats, samples, strict=True):
                 self.scheduler.admit(seat, sample.id, sample.label)
@@ -103,33 +122,55 @@ class Engine:
         self.free_seats.append(seat)
 
     def tick(self, kind: Tick) -> Ended:
-        """One batch through the model, and the step that follows from it."""
-        table, groups = self.scheduler.select(kind, self.job.batch_size)
-        rows, labels, targets, seats = upload(table, self.job.device)
-        images = self.pool.gather(rows)
+        """One batch through the model, with one wait for the device, and the step that follows."""
+        table, groups = self.scheduler.select(kind, self.job.batch.rows)
+        try:
+            if kind == Tick.VERIFY:
+                arrival = self.launch_verification(table)
+            else:
+                arrival, gradient = self.launch_search(kind, table, groups)
+        except (RuntimeError, MemoryError) as error:
+            self.job.batch.halve(error, table.shape[1])
+            self.scheduler.put_back()
+            return []
         if kind == Tick.VERIFY:
-            return self.verify(images, self.pool.gather(seats), labels, table[3].tolist())
-        known = list(self.losses)
-        goal = objective([(known[loss], count) for loss, count in groups], labels, targets)
-        gradient = None
-        if kind == Tick.GRADIENT:
-            logits, losses, gradient = gradient_pass(self.model, images, goal)
-        else:
-            logits, losses = forward_pass(self.model, images, goal)
-        on_host = (values.cpu().contiguous().numpy() for values in (logits, losses))
-        self.scheduler.absorb(self.stats.cpu().contiguous().numpy())
-        ended, commands = self.scheduler.observe(*on_host)
+            return self.settle(table[3].tolist(), *arrival())
+        # The backward pass is queued behind this copy, and hides the host's work until the next.
+        logits, losses, stats = arrival()
+        self.scheduler.absorb(stats)
+        ended, commands = self.scheduler.observe(logits, losses)
         self.stats = self.pool.step(commands, gradient)
         return ended
 
-    def verify(self, points: Tensor, clean: Tensor, labels: Tensor, seats: list[int]) -> Ended:
-        """Judge candidates on the user's model. A rejected or thin one's runs go on."""
+    def launch_search(
+        self, kind: Tick, table: NDArray[np.int64], groups: list[tuple[int, int]]
+    ) -> tuple[Arrival, Tensor | None]:
+        rows, labels, targets, _ = upload(table, self.job.device).unbind()
+        known, images = list(self.losses), self.pool.gather(rows)
+        goal = Objective([(known[loss], count) for loss, count in groups], labels, targets)
+        model = self.models.search if kind in (Tick.GRADIENT, Tick.FORWARD) else self.models.own
+        if kind in (Tick.FORWARD, Tick.EXACT_FORWARD):
+            return download(*forward_pass(model, images, goal), self.stats), None
+        logits, losses, backward = gradient_pass(model, images, goal)
+        return download(logits, losses, self.stats), backward()
+
+    def launch_verification(self, table: NDArray[np.int64]) -> Arrival:
+        rows, labels, _, seats = upload(table, self.job.device).unbind()
+        points = self.pool.gather(rows)
         with torch.no_grad():
-            verdicts = judge(self.model(points.clone()), labels).cpu().numpy()
-        if not is_feasible(points, clean, self.job.eps).all():
+            verdicts = judge(self.models.own(points.clone()), labels)
+        return download(
+            verdicts, is_feasible(points, self.pool.gather(seats), self.job.eps), points
+        )
+
+    def settle(
+        self, seats: list[int], verdicts: NDArray[Any], feasible: NDArray[Any], points: NDArray[Any]
+    ) -> Ended:
+        """Keep the verified candidates. The runs of a rejected or thin one go on."""
+        if not feasible.all():
             raise RobfastError("a candidate left the ball; run `robfast selftest` and report it")
-        for seat, verdict, point in zip(seats, verdicts.tolist(), points.cpu(), strict=True):
-            self.seated[seat][1].offer(point, verdict)
+        for seat, verdict, point in zip(seats, verdicts.tolist(), points, strict=True):
+            self.seated[seat][1].offer(torch.from_numpy(point), verdict)
         settled = verdicts == Verdict.BROKEN
         ended = self.scheduler.resume(settled)
         for row in np.flatnonzero(settled):

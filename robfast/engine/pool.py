@@ -28,7 +28,7 @@ class Pool:
 
     def load(self, seats: list[int], images: Tensor) -> None:
         places = upload(np.array(seats, np.int64), self.device)
-        self.state[Plane.CLEAN].index_copy_(0, places, images.flatten(1).to(self.device))
+        self.state[Plane.CLEAN].index_copy_(0, places, upload(images.flatten(1), self.device))
 
     def gather(self, rows: Tensor) -> Tensor:
         """A new batch of images. A seat's clean image is in the row of its own number."""

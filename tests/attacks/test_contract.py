@@ -69,7 +69,8 @@ def test_batch_size_changes_nothing(attack, device):
     model, images, labels = toys.wavy(n=12, device=device)
     model = toys.RowByRow(model)
     first, *others = (
-        robfast.evaluate(model, images, labels, EPS, attack, batch_size=size) for size in (64, 1, 3)
+        robfast.evaluate(model, images, labels, EPS, attack, batch_size=size, tune="off")
+        for size in (64, 1, 3)
     )
     assert all(same(first, other) for other in others)
 

@@ -38,7 +38,7 @@ def climb(sizes, start=Move.CLEAN):
 
 def test_the_order_of_samples_changes_nothing(monkeypatch, device):
     model, images, labels = toys.wavy(n=12, device=device)
-    settings = {"eps": 0.02, "attack": robfast.CR(steps=30), "batch_size": 2}
+    settings = {"eps": 0.02, "attack": robfast.CR(steps=30), "batch_size": 2, "tune": "off"}
     first = robfast.evaluate(toys.RowByRow(model), images, labels, **settings)
     init = loop.Engine.__init__
     monkeypatch.setattr(loop.Engine, "__init__", lambda *a: init(*a[:5], a[5][::-1], *a[6:]))

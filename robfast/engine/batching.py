@@ -1,0 +1,67 @@
+"""The batch size: chosen for the model and the device, and halved when memory runs out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from robfast.engine.passes import Model
+from robfast.errors import RobfastError
+
+CPU_CACHE = 2**24  # bytes of activations that a batch may take and still be fast
+CPU_MEMORY = 2**31  # that it may take at all
+CPU_SIZES = 16, 128  # the first still reuses a large model's weights well
+GPU_SIZE, GPU_SHARE = 1024, 1 / 8  # of free memory: the backward pass and CUDA graphs take more
+POOL_IMAGES = 3 * 24  # that the pool holds per row of a batch
+
+
+@dataclass
+class BatchSize:
+    rows: int
+
+    def halve(self, error: BaseException, tried: int) -> None:
+        """Raises the error again, unless it is a lack of memory that a smaller batch may cure."""
+        on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+            raise error
+        if tried <= 1:
+            raise RobfastError(
+                "out of memory even for one image; free some, or change device"
+            ) from error
+        self.rows = tried // 2
+
+
+def first_batch_size(image: Tensor) -> int:
+    """For the clean pass, before anything is known of the model."""
+    return min(max(2**19 // image.numel(), 1), CPU_SIZES[1])
+
+
+@contextmanager
+def activations(model: Model) -> Iterator[list[int]]:
+    """Collects the bytes that the model's layers put out."""
+    sizes: list[int] = []
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    hooks = [
+        module.register_forward_hook(lambda _, __, out: sizes.append(getattr(out, "nbytes", 0)))
+        for module in modules
+        if not (module._modules or isinstance(module, torch.jit.ScriptModule))
+    ]
+    try:
+        yield sizes
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def best_batch_size(image: Tensor, layer_bytes: int, device: torch.device) -> int:
+    """A power of two. `layer_bytes` is per image, and 0 for a model whose layers are hidden."""
+    layer_bytes = layer_bytes or 100 * image.nbytes
+    memory = layer_bytes + POOL_IMAGES * image.nbytes
+    if device.type == "cuda":
+        rows = min(int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) // memory, GPU_SIZE)
+    else:
+        fewest, most = CPU_SIZES
+        rows = min(max(CPU_CACHE // layer_bytes, fewest), most, CPU_MEMORY // memory)
+    return 1 << (max(rows, 1).bit_length() - 1)

@@ -1,0 +1,147 @@
+"""`profile`: what a forward and a gradient pass cost, by batch size and tuning."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import median, quantiles
+from typing import NamedTuple
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from robfast import inputs, losses
+from robfast.borrowing import borrowed, device_of, on_device, unwrapped
+from robfast.clean import classify
+from robfast.engine.batching import BatchSize
+from robfast.engine.passes import Model, Objective, forward_pass, gradient_pass
+from robfast.errors import InputError, first_line
+from robfast.kernels import dispatch
+from robfast.kernels.comparison import hs_workload
+from robfast.timing import timings
+from robfast.tuning.options import Tuning, parse_tuning, reduced_precisions
+from robfast.tuning.search_copy import SearchCopy
+
+# Forward and backward passes per image, on a model that is robust on about half of them.
+USUAL_PASSES = {"autoattack": (5300, 1300), "cr": (105, 65), "race": (15, 10)}
+
+
+class Cost(NamedTuple):
+    """Median seconds per image. A spread is the interquartile range over the median."""
+
+    tuning: str
+    batch_size: int
+    forward: float
+    forward_spread: float
+    gradient: float  # the forward pass and the input's gradient
+    gradient_spread: float
+    step_share: float  # of a gradient pass and its step
+    peak_bytes: int  # that a gradient pass allocates
+
+    def seconds(self, forwards: float, backwards: float) -> float:
+        return (forwards - backwards) * self.forward + backwards * self.gradient
+
+
+@dataclass(frozen=True)
+class Profile:
+    device: str
+    threads: int
+    costs: list[Cost]
+    skipped: list[str]
+
+    def predict(self, n: int) -> dict[str, float]:
+        """Seconds for n images: the race at its fastest tuning, the others untuned."""
+        untuned = [cost for cost in self.costs if cost.tuning == "off"] or self.costs
+        return {
+            name: n
+            * min(cost.seconds(*passes) for cost in (self.costs if name == "race" else untuned))
+            for name, passes in USUAL_PASSES.items()
+        }
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:  # type: ignore[no-untyped-call]
+        work()
+    changes = [e for e in profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(
+        accumulate(e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())), default=0
+    )
+
+
+def measure(model: Model, batch: Tensor, tuning: Tuning, repeats: int) -> Cost:
+    if tuning:
+        if not isinstance(model, nn.Module):
+            raise TypeError("the model is not an nn.Module")
+        model = SearchCopy(model, batch, tuning)
+    rows, length, device = len(batch), batch[0].numel(), batch.device
+    labels = torch.zeros(rows, dtype=torch.long, device=device)
+    goal = Objective([(losses.targeted_margin, rows)], labels, labels + 1)
+
+    def gradient() -> Tensor:
+        return gradient_pass(model, batch.detach(), goal)[2]()
+
+    def summary(work: Callable[[], object]) -> tuple[float, float]:
+        seconds = timings(work, device, repeats)
+        low, _, high = quantiles(seconds, method="inclusive")
+        return median(seconds) / rows, (high - low) / median(seconds)
+
+    forward, both = summary(lambda: forward_pass(model, batch, goal)), summary(gradient)
+    kernel = dispatch.load(dispatch.resolve(None, device, length))
+    step, _ = summary(hs_workload(kernel, device, rows, length))
+    return Cost(
+        str(tuning), rows, *forward, *both, step / (step + both[0]), peak_bytes(gradient, device)
+    )
+
+
+def usual_tunings(device: torch.device, compiled: bool) -> list[Tuning]:
+    laid_out = Tuning.FROZEN | Tuning.CHANNELS_LAST
+    extras = [Tuning.NATIVE if device.type == "cpu" else Tuning.GRAPHS, *reduced_precisions(device)]
+    fast = [laid_out, *(laid_out | extra for extra in extras)]
+    return [
+        Tuning.OFF,
+        Tuning.FROZEN,
+        *fast,
+        *(tuning | Tuning.COMPILE for tuning in fast if compiled),
+    ]
+
+
+def profile(
+    model: Model,
+    images: Tensor | ArrayLike,
+    *,
+    batch_sizes: Sequence[int] = (1, 16, 64),
+    tunings: Sequence[str] | None = None,
+    compiled: bool = False,
+    repeats: int = 7,
+    device: torch.device | str | None = None,
+) -> Profile:
+    """Time the model on `images`, which are repeated to fill each batch.
+
+    `tunings` are as `evaluate`'s `tune`. By default they are all that suit the device, and
+    `compiled` adds their compiled forms, each of which can take a minute.
+    """
+    pixels, model = inputs.check_images(images), unwrapped(model)
+    sizes = [inputs.check_whole("a batch size", size, 1, 2**20) for size in batch_sizes]
+    inputs.check_whole("repeats", repeats, 2, 10**6)
+    place = inputs.parse_device(device or device_of(model) or pixels.device)
+    chosen = usual_tunings(place, compiled) if tunings is None else list(map(parse_tuning, tunings))
+    if None in chosen or not chosen or not sizes:
+        raise InputError("give at least one batch size and one tuning, and no tuning of 'auto'")
+    model, costs, skipped = on_device(model, place), [], []
+    with borrowed(model, place):
+        classify(model, pixels[:1], torch.zeros(1, dtype=torch.long), place, BatchSize(1))
+        for tuning in (tuning for tuning in chosen if tuning is not None):
+            for size in sizes:
+                try:
+                    batch = pixels[torch.arange(size) % len(pixels)].to(place)
+                    costs.append(measure(model, batch, tuning, repeats))
+                except Exception as error:  # one setting that fails must not lose the others
+                    skipped.append(f"{tuning} at batch size {size}: {first_line(error)}")
+    if not costs:
+        raise InputError(f"nothing could be timed; {skipped[0]}")
+    return Profile(str(place), torch.get_num_threads(), costs, skipped)

@@ -1,0 +1,55 @@
+"""What can be done to the search copy, and how a choice is written down."""
+
+from enum import Flag, auto
+
+import torch
+
+from robfast.attacks.settings import choose
+from robfast.errors import InputError
+
+
+class Tuning(Flag):
+    OFF = 0
+    FROZEN = auto()  # a copy without weight gradients, with batch norm folded and Swish replaced
+    CHANNELS_LAST = auto()
+    NATIVE = auto()  # robfast's own CPU convolutions
+    BF16 = auto()
+    FP16 = auto()
+    COMPILE = auto()
+    GRAPHS = auto()
+
+    def __str__(self) -> str:
+        return "+".join(word for word, option in WORDS.items() if option in self) or "off"
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The reduced precision, if any."""
+        if Tuning.BF16 in self:
+            return torch.bfloat16
+        return torch.float16 if Tuning.FP16 in self else None
+
+
+WORDS = {str(option.name).lower().replace("_", "-"): option for option in Tuning}
+
+
+def parse_tuning(text: str) -> Tuning | None:
+    """None stands for "auto"."""
+    words = str(text).strip().lower().split("+")
+    if words == ["auto"]:
+        return None
+    if words == ["off"]:
+        return Tuning.OFF
+    tuning = Tuning.FROZEN
+    for word in words:
+        tuning |= choose("tuning (other than auto and off)", word, WORDS)
+    if len(tuning & (Tuning.NATIVE | Tuning.BF16 | Tuning.FP16)) > 1:
+        raise InputError("tune can have only one of native (which is float32), bf16 and fp16")
+    return tuning
+
+
+def reduced_precisions(device: torch.device) -> list[Tuning]:
+    """Those that the hardware has, finest first."""
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return [Tuning.FP16, Tuning.BF16][: max(major - 6, 0)]
+    return [Tuning.BF16] if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else []

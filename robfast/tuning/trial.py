@@ -1,0 +1,65 @@
+"""Checks a search copy against the user's model, and times it."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from robfast import losses
+from robfast.engine.passes import Model, Objective, gradient_pass
+from robfast.timing import synchronize
+
+
+class Unfaithful(Exception):
+    """The copy's logits or gradients are too far from the model's."""
+
+
+@dataclass
+class Trial:
+    """A few images, and the passes made over them."""
+
+    model: Model
+    images: Tensor
+    labels: Tensor
+    eps: float
+    forwards: int = 0
+    backwards: int = 0
+
+    def __post_init__(self) -> None:
+        self.logits, self.gradient = self.run(self.model)
+
+    def run(self, model: Model) -> tuple[Tensor, Tensor]:
+        self.forwards += len(self.images)
+        self.backwards += len(self.images)
+        goal = Objective([(losses.margin, len(self.images))], self.labels, self.labels)
+        logits, _, gradient = gradient_pass(model, self.images.clone(), goal)
+        return logits, gradient().flatten(1)
+
+    def seconds(self, model: Model) -> float:
+        """Of a gradient pass that has run before. A short one is timed twice, against noise."""
+        times: list[float] = []
+        while not times or (len(times) < 2 and times[0] < 0.1):
+            synchronize(self.images.device)
+            started = time.perf_counter()
+            self.run(model)
+            synchronize(self.images.device)
+            times.append(time.perf_counter() - started)
+        return min(times)
+
+    def check(self, copy: Model, is_reduced: bool) -> float:
+        """The copy's largest error in a logit, as a share of its row's largest logit."""
+        logits, gradient = self.run(copy)
+        errors = torch.where(logits == self.logits, 0, logits - self.logits).abs().amax(1)
+        error = (errors / self.logits.nan_to_num(neginf=0).abs().amax(1).clamp(min=1e-30)).max()
+        weights = self.gradient.abs()
+        # The median, since a rounding error can change an image's likeliest wrong class.
+        flipped = (weights * (gradient.sign() != self.gradient.sign())).sum(1)
+        wrong = (flipped / weights.sum(1).clamp(min=1e-30)).median()
+        if not error <= (0.05 if is_reduced else 1e-3):
+            raise Unfaithful(f"its logits differ from the model's by {error:.2%}")
+        if not wrong <= (0.02 if is_reduced else 1e-3):
+            raise Unfaithful(f"{wrong:.1%} of its gradient has the wrong sign")
+        if is_reduced and not errors.median() <= 0.05 * self.eps * weights.sum(1).median():
+            raise Unfaithful("its rounding is too coarse for this eps")
+        return error.item()

@@ -1,0 +1,96 @@
+"""How the engine treats its device: one wait a tick, and smaller batches when memory runs out."""
+
+import numpy as np
+import pytest
+import torch
+
+import robfast
+from robfast import RobfastError
+from robfast.attacks import cascade
+from robfast.engine import loop
+from robfast.engine.batching import BatchSize, best_batch_size
+from robfast.engine.job import Job, Models
+from tests import toys
+
+
+def test_a_tick_reads_from_the_device_once(monkeypatch):
+    """A tensor on the meta device has no values, so any other read of one raises an error."""
+    rng, waits, kinds = np.random.default_rng(0), [], []
+
+    def invented(tensor):
+        if tensor.is_floating_point():
+            return rng.standard_normal(tensor.shape, np.float32)
+        return (
+            np.ones(tensor.shape, bool)
+            if tensor.dtype == torch.bool
+            else rng.choice([0, 3], tensor.shape)
+        )
+
+    def download(*tensors):
+        assert all(tensor.is_meta for tensor in tensors)
+        return lambda: waits.append(1) or list(map(invented, tensors))
+
+    tick = loop.Engine.tick
+    monkeypatch.setattr(loop, "download", download)
+    monkeypatch.setattr(
+        loop.Engine, "tick", lambda self, kind: kinds.append(kind) or tick(self, kind)
+    )
+    model, images, labels = toys.wavy()
+    logits, meta = model(images).detach(), torch.device("meta")
+    attacks = cascade([robfast.ACG(steps=2, runs=1, loss="dlr"), robfast.APGD(steps=2), "race"])
+    job = Job(attacks, 0.02, 0, meta, BatchSize(4), "eager")
+    models = Models(model.to(meta), model, blur=0.5)
+    finished = sum(map(len, loop.Engine(models, images, labels, logits, list(range(24)), job)))
+    assert finished == 24
+    assert len(waits) == len(kinds)
+    assert set(kinds) == set(loop.TICKS)
+
+
+def test_a_tick_has_no_hidden_sync_on_cuda(monkeypatch, device):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    model, images, labels = toys.wavy(device=device)
+    expected, tick = robfast.evaluate(model, images, labels, 0.02), loop.Engine.tick
+
+    def strict(engine, kind):
+        torch.cuda.set_sync_debug_mode("error")  # which does not count waiting for an event
+        try:
+            return tick(engine, kind)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(loop.Engine, "tick", strict)
+    assert torch.equal(robfast.evaluate(model, images, labels, 0.02).robust, expected.robust)
+
+
+def cramped(model, forward_rows, backward_rows):
+    def refuse(gradient):
+        if len(gradient) > backward_rows:
+            torch.empty(2**60, dtype=torch.uint8, device=gradient.device)
+
+    def forward(x):
+        if len(x) > forward_rows:
+            raise torch.OutOfMemoryError
+        if x.requires_grad:
+            x.register_hook(refuse)
+        return model(x)
+
+    return forward
+
+
+def test_out_of_memory_halves_the_batch_and_loses_nothing(device):
+    model, images, labels = toys.wavy(device=device)
+    model = toys.RowByRow(model)
+    roomy = robfast.evaluate(model, images, labels, 0.02, tune="off")
+    tight = robfast.evaluate(cramped(model, 13, 3), images, labels, 0.02, tune="off", batch_size=32)
+    assert tight.summary()["batch_size"] == 3
+    for field in ("adversarial", "forwards", "backwards"):
+        assert torch.equal(getattr(tight, field), getattr(roomy, field))
+    with pytest.raises(RobfastError, match="even for one image"):
+        robfast.evaluate(cramped(model, 13, 0), images, labels, 0.02)
+
+
+def test_larger_models_get_smaller_batches():
+    image, cpu = torch.empty(3, 32, 32), torch.device("cpu")
+    sizes = [best_batch_size(image, size, cpu) for size in (10**4, 5 * 10**5, 10**7, 10**9, 10**10)]
+    assert sizes == [128, 32, 16, 2, 1]

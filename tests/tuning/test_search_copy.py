@@ -1,0 +1,206 @@
+"""The search copy computes what the model does, and the engine uses it safely."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import robfast
+from robfast import InputError, bundled
+from robfast.tuning import tuner
+from robfast.tuning.options import Tuning, parse_tuning
+from robfast.tuning.rewrite import Affine, rewritten
+from robfast.tuning.search_copy import SearchCopy
+from tests import toys
+
+
+class SwishFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return gradient * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+
+
+class Swish(nn.Module):
+    def forward(self, x):
+        return SwishFunction.apply(x)
+
+
+class NearlySwish(nn.Module):
+    def forward(self, x):
+        return x * (1.1 * x).sigmoid()
+
+
+class Tricky(nn.Module):
+    """Only the first batch norm may be folded: the second's input also goes round it."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 32, 3, 2), nn.BatchNorm2d(32), Swish())
+        self.conv, self.norm = nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32)
+        self.head = nn.Sequential(NearlySwish(), nn.Flatten(), nn.Linear(32 * 9, 4))
+
+    def forward(self, x):
+        x = self.conv(self.stem(x))
+        return self.head(self.norm(x) + x)
+
+
+@pytest.fixture
+def tricky(device):
+    torch.manual_seed(0)
+    model, images = Tricky().to(device), torch.rand(24, 3, 8, 8, device=device)
+    for _ in range(20):
+        model(images)  # gives the batch norms their statistics
+    return model.eval(), images, model(images).argmax(1)
+
+
+def gradient(model, images):
+    images = images.clone().requires_grad_()
+    return torch.autograd.grad(model(images)[:, 0].sum(), images)[0]
+
+
+def test_what_is_rewritten(tricky):
+    model, images, _ = tricky
+    copy = rewritten(model, images, Tuning.FROZEN)
+    assert [type(layer) for layer in copy.stem] == [nn.Conv2d, nn.Identity, nn.SiLU]
+    assert (type(copy.norm), type(copy.head[0])) == (Affine, NearlySwish)
+    assert not any(parameter.requires_grad for parameter in copy.parameters())
+    assert [type(layer) for layer in model.stem] == [nn.Conv2d, nn.BatchNorm2d, Swish]
+
+
+def skip_unless_it_runs(tune, device):
+    if ("native" in tune and device.type != "cpu") or ("graphs" in tune and device.type != "cuda"):
+        pytest.skip(f"{tune} is not for {device.type}")
+
+
+@pytest.mark.parametrize(
+    "tune",
+    [
+        "frozen",
+        "channels-last",
+        "native",
+        "bf16",
+        "fp16",
+        "compile",
+        "native+compile",
+        "graphs",
+        "fp16+compile+graphs",
+    ],
+)
+def test_a_pinned_tuning_is_used_repeats_and_finds_what_the_model_does(tricky, tune, device):
+    skip_unless_it_runs(tune, device)
+    model, images, labels = tricky
+    off = robfast.evaluate(model, images, labels, 0.01, tune="off")
+    first = robfast.evaluate(model, images, labels, 0.01, tune=tune, batch_size=16)
+    again = robfast.evaluate(model, images, labels, 0.01, tune=first.tuning, batch_size=16)
+    assert parse_tuning(first.tuning) == parse_tuning(tune)
+    assert torch.equal(first.robust, off.robust)
+    assert 0 < off.robust_accuracy < 1
+    assert not first.warnings
+    if device.type == "cpu":  # cuDNN's backward passes may add in any order
+        assert torch.equal(first.adversarial, again.adversarial)
+
+
+def test_fp16_keeps_the_signs_and_size_of_tiny_gradients(tricky):
+    model, images, _ = tricky
+    model.head[2].weight.data *= 1e-7
+    ours, theirs = gradient(SearchCopy(model, images, Tuning.FP16), images), gradient(model, images)
+    assert (ours - theirs).norm() < 0.01 * theirs.norm()
+
+
+def test_near_the_boundary_the_users_model_searches(tricky):
+    model, images, labels = tricky
+    dtypes = []
+    model.register_forward_pre_hook(
+        lambda net, x: dtypes.append(net.conv.weight.dtype) if x[0].requires_grad else None
+    )
+    robfast.evaluate(model, images, labels, 0.01, "apgd-t", tune="bf16")
+    searched = dtypes[3:]  # after the trial
+    assert searched.count(torch.bfloat16) > 100
+    assert searched.count(torch.float32) > 10
+
+
+def test_buckets_pad_a_batch_and_drop_the_padding(tricky, monkeypatch):
+    model, images, _ = tricky
+    sizes = []
+    monkeypatch.setattr(
+        "robfast.tuning.search_copy.capture", lambda f, _: lambda x: sizes.append(len(x)) or f(x)
+    )
+    copy = SearchCopy(model, images, Tuning.GRAPHS)
+    for count in (1, 12, 13, 24):
+        torch.testing.assert_close(
+            gradient(copy, images[:count]), gradient(model, images[:count]), atol=1e-3, rtol=0
+        )
+    assert sizes == [12, 12, 24, 24]
+
+
+def uncopyable(model):
+    model.lock = threading.Lock()
+    return model
+
+
+def changed_by_copying(model):
+    model.register_forward_hook(lambda net, _, z: z if net is model else -z)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (uncopyable, "cannot pickle"),
+        (changed_by_copying, "logits differ"),
+        (lambda model: model.forward, "not an nn.Module"),
+    ],
+)
+def test_a_model_that_cannot_be_tuned_runs_as_given(tricky, capsys, spoil, reason):
+    model, images, labels = tricky
+    off = robfast.evaluate(model, images, labels, 0.01, tune="off")
+    result = robfast.evaluate(spoil(model), images, labels, 0.01, tune="frozen")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert reason in line
+    assert result.tuning == "off"
+    assert torch.equal(result.adversarial, off.adversarial)
+
+
+def test_a_failed_compilation_keeps_the_rest(tricky, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: 1 / 0)
+    assert robfast.evaluate(*tricky, 0.01, tune="compile").tuning == "frozen"
+    assert "skipped frozen+compile" in capsys.readouterr().err
+
+
+def test_reduced_precision_is_refused_where_it_would_hide_eps(tricky, capsys):
+    assert robfast.evaluate(*tricky, 1e-5, tune="bf16").tuning == "off"
+    assert "too coarse" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("copies_win", [True, False])
+def test_auto_follows_the_trial_and_counts_its_passes(monkeypatch, copies_win):
+    def seconds(trial, model):
+        trial.run(model)
+        return isinstance(model, SearchCopy) != copies_win
+
+    monkeypatch.setattr(tuner.Trial, "seconds", seconds)
+    monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", 0)
+    monkeypatch.setattr(tuner, "COMPILE_SAVING", 0)
+    model, rows = bundled.model(), []
+    model.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
+    result = robfast.evaluate(model, *(part[:20] for part in bundled.data()), bundled.EPS)
+    assert result.tuning == ("frozen+channels-last+native" if copies_win else "off")
+    assert result.forwards.sum() == sum(rows)
+
+
+def test_auto_skips_a_tiny_job(monkeypatch):
+    monkeypatch.undo()
+    assert robfast.evaluate(*toys.wavy(n=4)).tuning == "off"
+
+
+@pytest.mark.parametrize("tune", ["fast", "bf16+fp16", "native+bf16", ""])
+def test_a_bad_tuning_is_refused(tune):
+    with pytest.raises(InputError, match=r"tun(e|ing)"):
+        robfast.evaluate(*toys.wavy(), tune=tune)
