@@ -20,11 +20,13 @@ lint: $(READY)
 	$(PY) -m mypy --strict
 
 bench: $(READY)
+	$(PY) -m pip install --quiet timm
 	$(PY) -m pytest benchmarks $(ARGS)
 
 gpu-check: $(READY)
 	$(PY) -m robfast selftest
-	$(PY) -m pytest --device=cuda tests benchmarks/test_step.py $(ARGS)
+	$(PY) -m pytest --device=cuda tests benchmarks/test_step.py benchmarks/test_passes.py \
+		benchmarks/test_evaluations.py::test_wrn_28_10_on_a_gpu $(ARGS)
 
 .venv/installed: $(SOURCES)
 	test -x $(PY) || $(PYTHON) -m venv .venv

@@ -13,6 +13,9 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where models and kernels run")
     parser.addoption("--testbed", type=Path, help="folder of published models and peers' figures")
     parser.addoption("--cr-code", type=Path, help="a clone of fzjcdt/constraint-relaxation-attack")
+    parser.addoption("--autoattack-batches", type=int, default=0, help="of 250 images, to time")
+    parser.addoption("--resnet-images", type=int, default=200, help="in the whole evaluation")
+    parser.addoption("--compile", action="store_true", help="time compiled passes too")
 
 
 def pytest_configure(config):

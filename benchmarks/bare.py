@@ -1,22 +1,43 @@
-"""The floor under an evaluation's time: its model passes alone, in full batches."""
+"""An evaluation in a process of its own, and the floor under its time: its model passes alone."""
+
+import resource
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import torch
 
+import robfast
 from benchmarks.peers import seconds
 
 
-def bare_loop(model, images, result):
-    size = result.summary()["batch_size"]
-    backwards = int(result.backwards.sum())
-    forwards = int(result.forwards.sum()) - backwards
-    batch = images[torch.arange(size) % len(images)].to(result.summary()["device"])
+def bare_loop(model, batch, forwards, backwards):
+    """In full batches, which no attack can keep up to its last sample."""
+    for done in range(0, backwards, len(batch)):
+        x = batch[: backwards - done].detach().requires_grad_()
+        torch.autograd.grad(model(x)[:, 0].sum(), x)
+    with torch.no_grad():
+        for done in range(0, forwards - backwards, len(batch)):
+            model(batch[: forwards - backwards - done])
 
-    def passes():
-        for done in range(0, backwards, size):
-            x = batch[: backwards - done].detach().requires_grad_()
-            torch.autograd.grad(model(x)[:, 0].sum(), x)
-        with torch.no_grad():
-            for done in range(0, forwards, size):
-                model(batch[: forwards - done])
 
-    return seconds(passes)
+def measure(load, settings, with_bare):
+    model, images, labels, eps = load()
+    model.to(settings["device"])
+    peak_before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    evaluator = robfast.Evaluator(images, labels, eps, **settings)
+    result = evaluator(model)
+    figures = result.summary() | {"robust": int(result.robust.sum())}
+    found = int((result.clean & ~result.robust).sum()) * images[0].nbytes
+    grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_before)
+    figures["working MB"] = (grown - found) / 1e6
+    if with_bare:
+        batch = images[torch.arange(figures["batch_size"]) % len(images)].to(settings["device"])
+        passes = int(result.forwards.sum()), int(result.backwards.sum())
+        figures["bare"] = seconds(lambda: bare_loop(evaluator._tuner.copy or model, batch, *passes))
+    return figures
+
+
+def first_call(load, with_bare=True, **settings):
+    """The figures of a process's first evaluation, with its tuning and cold caches."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(measure, load, settings, with_bare).result()

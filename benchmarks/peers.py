@@ -9,6 +9,7 @@ from importlib import import_module
 import pytest
 import torch
 
+BATCH = 250
 CASES = ("cifar-cnn-mix", "cifar-cnn-adv", "cifar-resnet4b", "cifar-sigmoid", "mnist-cnn-adv")
 
 # Robust count, then forward and backward passes per image, of each attack's authors' code with
@@ -29,12 +30,19 @@ def seconds(work):
     return time.perf_counter() - started
 
 
-def authors_cr(config, model, images, labels, eps):
-    """The seconds that the CR authors' code takes, in batches of 250."""
-    folder = config.getoption("--cr-code")
-    if folder is None:
-        pytest.skip("needs the CR authors' code: pass --cr-code=FOLDER")
+def authors_cr(folder, model, images, labels, eps):
+    """The seconds that the CR authors' code takes."""
     sys.path.append(str(folder))
     attack = import_module("attacks").CRAttack(model, eps=eps)
     with contextlib.redirect_stdout(io.StringIO()):
-        return seconds(lambda: attack.run_standard_evaluation(images, labels, bs=250))
+        return seconds(lambda: attack.run_standard_evaluation(images, labels, bs=BATCH))
+
+
+def autoattack(model, images, labels, eps, batches):
+    """The seconds that pyautoattack takes, scaled up from the first so many batches of images."""
+    device, n = next(model.parameters()).device, min(batches * BATCH, len(images))
+    attack = pytest.importorskip("pyautoattack").AutoAttack(model, eps=eps, seed=0, device=device)
+    taken = seconds(
+        lambda: attack.run_standard_evaluation(images[:n], labels[:n], batch_size=BATCH)
+    )
+    return taken * len(images) / n

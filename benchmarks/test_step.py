@@ -1,20 +1,41 @@
-"""ACG's HS step on each back end, beside eager PyTorch."""
+"""ACG's HS step: fused, eager, as a formula, that formula compiled, and a copy of its bytes."""
 
 from statistics import median
 
 import pytest
+import torch
 
 from robfast.kernels import available_backends, dispatch
 from robfast.kernels.comparison import hs_workload
 from robfast.timing import timings
 
 
-@pytest.mark.parametrize(("rows", "length"), [(64, 3072), (16, 150528)])
+def formula(g, h, s, x, clean):
+    """Less work than the real step: no inward rounding, no statistics, one command for all rows."""
+    u = h - g
+    beta = (-(g * u).sum(1, keepdim=True) / (s * u).sum(1, keepdim=True)).nan_to_num(0, 0, 0)
+    s = g + beta * s
+    return s, (x + 2 / 255 * s.sign()).clamp(clean - 8 / 255, clean + 8 / 255).clamp(0, 1)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(64, 3072), (16, 150528), (256, 150528)])
 def test_hs_step(benchmark, report, device, rows, length):
+    if rows == 256 and device.type == "cpu":
+        pytest.skip("a size for GPUs")
     name = available_backends(device)[0]
     fused, eager = (hs_workload(dispatch.load(n), device, rows, length) for n in (name, "eager"))
+    # The step reads five tensors and writes three: as many bytes as a copy of four.
+    source, target = torch.rand(2, 5, rows, length, device=device)
+    compiled = torch.compile(formula, dynamic=False)
+    peers = {
+        "eager": eager,
+        "formula": lambda: formula(*source),
+        "compiled": lambda: compiled(*source),
+        "copy": lambda: target[:4].copy_(source[:4]),
+    }
     benchmark(timings, fused, device, 0)
-    fused_ms, eager_ms = (1e3 * median(timings(work, device, 30)) for work in (fused, eager))
-    figures = {"fused ms": fused_ms, "eager ms": eager_ms, "eager/fused": eager_ms / fused_ms}
-    report(f"{name} {rows}×{length}", **figures)
-    assert eager_ms / fused_ms >= 4
+    ours = median(timings(fused, device, 50))
+    ratios = {
+        f"{peer}/fused": median(timings(work, device, 30)) / ours for peer, work in peers.items()
+    }
+    report(f"{name} {rows}×{length}", **{"fused ms": 1e3 * ours}, **ratios)

@@ -13,8 +13,8 @@ from robfast.tuning.options import Tuning
 from robfast.tuning.rewrite import rewritten
 
 SMALLEST_BUCKET = 8
-# fp16 loses numbers below 6e-8, so the backward pass starts from this size in every row.
-FP16_GRADIENT = 128
+# fp16 loses numbers below 6e-8, so each row's loss is scaled until Σ|output · slope| is this.
+FP16_LOSS = 1024
 
 
 class Rescaled(torch.autograd.Function):
@@ -33,12 +33,14 @@ class Rescaled(torch.autograd.Function):
 def with_scaled_gradients(model: Model, images: Tensor) -> Tensor:
     scales = []
 
-    def scale(gradient: Tensor) -> Tensor:
-        scales.append(FP16_GRADIENT / gradient.abs().amax(1).clamp(min=1e-30))
+    def scale(slope: Tensor) -> Tensor:
+        scales.append(FP16_LOSS / (slope * sizes).abs().nansum(1).clamp(min=1e-30))
         return scales[0]
 
     rescale: Callable[..., Tensor] = Rescaled.apply
-    return rescale(model(rescale(images, lambda _: 1 / scales[0])), scale)
+    outputs = model(rescale(images, lambda _: 1 / scales[0]))
+    sizes = outputs.detach()
+    return rescale(outputs, scale)
 
 
 def run(network: nn.Module, dtype: torch.dtype | None, images: Tensor) -> Tensor:

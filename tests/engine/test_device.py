@@ -37,9 +37,9 @@ def test_a_tick_reads_from_the_device_once(monkeypatch):
     )
     model, images, labels = toys.wavy()
     logits, meta = model(images).detach(), torch.device("meta")
-    attacks = cascade([robfast.ACG(steps=2, runs=1, loss="dlr"), robfast.APGD(steps=2), "race"])
+    attacks = cascade([robfast.ACG(steps=1, runs=1, loss="dlr"), robfast.APGD(steps=2), "race"])
     job = Job(attacks, 0.02, 0, meta, BatchSize(4), "eager")
-    models = Models(model.to(meta), model, blur=0.5)
+    models = Models(model.to(meta), model, blur=0.01)
     finished = sum(map(len, loop.Engine(models, images, labels, logits, list(range(24)), job)))
     assert finished == 24
     assert len(waits) == len(kinds)

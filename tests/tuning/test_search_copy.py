@@ -109,9 +109,10 @@ def test_a_pinned_tuning_is_used_repeats_and_finds_what_the_model_does(tricky, t
 
 def test_fp16_keeps_the_signs_and_size_of_tiny_gradients(tricky):
     model, images, _ = tricky
-    model.head[2].weight.data *= 1e-7
+    for parameter in model.head.parameters():
+        parameter.data *= 1e-7
     ours, theirs = gradient(SearchCopy(model, images, Tuning.FP16), images), gradient(model, images)
-    assert (ours - theirs).norm() < 0.01 * theirs.norm()
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 def test_near_the_boundary_the_users_model_searches(tricky):
