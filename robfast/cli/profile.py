@@ -1,6 +1,7 @@
 """`robfast profile`."""
 
 import json
+import os
 import re
 import sys
 from contextlib import redirect_stdout
@@ -49,6 +50,7 @@ def profile(
         raise InputError("--plot needs robfast's `plot` extra: pip install matplotlib")
     if plot and not (plot.suffix.lower() in (".png", ".svg", ".pdf") and plot.parent.is_dir()):
         raise InputError(f"--plot needs a .png, .svg or .pdf in a folder that exists, not {plot}")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's memory profiler chatters otherwise
     sides = whole_numbers("--shape", shape or ("3,32,32" if model else "1,28,28"))
     with redirect_stdout(sys.stderr), Console(stderr=True).status("timing"):
         found = profiling.profile(

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from robfast.engine.passes import Model
 from robfast.errors import RobfastError
 
-CPU_CACHE = 2**24  # bytes of activations that a batch may take and still be fast
+CPU_CACHE = 2**22  # bytes of activations per thread that a batch may take and still be fast
 CPU_MEMORY = 2**31  # that it may take at all
-CPU_SIZES = 16, 128  # the first still reuses a large model's weights well
+CPU_SIZES = 16, 256  # the first still reuses a large model's weights well
 GPU_SIZE, GPU_SHARE = 1024, 1 / 8  # of free memory: the backward pass and CUDA graphs take more
 POOL_IMAGES = 3 * 24  # that the pool holds per row of a batch
 
@@ -35,7 +35,7 @@ class BatchSize:
 
 def first_batch_size(image: Tensor) -> int:
     """For the clean pass, before anything is known of the model."""
-    return min(max(2**19 // image.numel(), 1), CPU_SIZES[1])
+    return min(max(2**21 // image.numel(), 1), 64)
 
 
 @contextmanager
@@ -62,6 +62,7 @@ def best_batch_size(image: Tensor, layer_bytes: int, device: torch.device) -> in
     if device.type == "cuda":
         rows = min(int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) // memory, GPU_SIZE)
     else:
-        fewest, most = CPU_SIZES
-        rows = min(max(CPU_CACHE // layer_bytes, fewest), most, CPU_MEMORY // memory)
+        (fewest, most), threads = CPU_SIZES, torch.get_num_threads()
+        cached = threads * CPU_CACHE // layer_bytes
+        rows = min(max(cached, fewest, threads), most, CPU_MEMORY // memory)
     return 1 << (max(rows, 1).bit_length() - 1)

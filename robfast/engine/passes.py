@@ -20,7 +20,7 @@ def value_and_slope(
     with torch.enable_grad():
         logits = logits.detach().requires_grad_()
         values = loss(logits, labels, targets)
-    return values.detach(), torch.autograd.grad(values, logits, torch.ones_like(values))[0]
+        return values.detach(), torch.autograd.grad(values.sum(), logits)[0]
 
 
 class Objective(NamedTuple):
@@ -61,6 +61,9 @@ def gradient_pass(
     def backward() -> Tensor:
         if not output.requires_grad:
             return torch.zeros_like(images)
-        return torch.autograd.grad(output, images, joined(slopes), materialize_grads=True)[0]
+        # A scalar, since `grad_outputs` makes torch import sympy, which takes half a second.
+        with torch.enable_grad():
+            total = (output * joined(slopes)).sum()
+        return torch.autograd.grad(total, images, materialize_grads=True)[0]
 
     return logits, joined(values), backward

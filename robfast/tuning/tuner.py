@@ -17,7 +17,7 @@ SHORTEST_TUNED_JOB = 0.3  # seconds
 FEWEST_TUNED_PASSES = 100
 MOST_NATIVE_WEIGHTS = 10**8  # Winograd's forward and backward filters take eight times the memory
 # What compiling takes in seconds, and the share of a job that it usually saves.
-COMPILE_BASE, COMPILE_PER_LAYER, COMPILE_SAVING = 20, 0.4, 0.15
+COMPILE_BASE, COMPILE_PER_LAYER, COMPILE_SAVING = 10, 0.2, 0.15
 CAPTURE_SECONDS = 2
 
 
@@ -44,12 +44,12 @@ class Tuner:
         if self.copy or wanted:
             self.images = images[torch.arange(job.batch.rows) % len(images)].to(job.device)
             self.labels = labels[torch.arange(job.batch.rows) % len(images)].to(job.device)
-            self.eps, self.trials = job.eps, dict[int, Trial]()
+            self.eps, self.seconds, self.trials = job.eps, seconds, dict[int, Trial]()
             rows = job.batch.rows if job.device.type != "cpu" else max(passes // 200, 2)
             with self.skipping("tuning"):
                 if not isinstance(model, nn.Module):
                     raise TypeError("the model is not an nn.Module, so it cannot be copied")
-                self.tune(model, min(rows, job.batch.rows), seconds)
+                self.tune(model, min(rows, job.batch.rows))
             self.forwards += sum(trial.forwards for trial in self.trials.values())
             self.backwards += sum(trial.backwards for trial in self.trials.values())
             del self.images, self.labels, self.trials
@@ -78,10 +78,11 @@ class Tuner:
             self.forwards += min(len(trial.images), 2)
             copy = SearchCopy(model, trial.images, tuning)
             error = trial.check(copy, tuning.dtype is not None)
-            if not must_win or trial.seconds(copy) < trial.seconds(self.copy or model):
-                self.copy, self.error = copy, error
+            share = trial.seconds(copy) / trial.seconds(self.copy or model) if must_win else 1
+            if share <= 1:
+                self.copy, self.error, self.seconds = copy, error, self.seconds * share
 
-    def tune(self, model: nn.Module, rows: int, seconds: float) -> None:
+    def tune(self, model: nn.Module, rows: int) -> None:
         if kept := self.copy:
             self.copy = None
             with self.skipping("the kept copy"):
@@ -91,7 +92,7 @@ class Tuner:
                 self.error, self.copy = trial.check(kept, kept.tuning.dtype is not None), kept
                 return
         if self.pinned is None:
-            self.choose(model, rows, seconds)
+            self.choose(model, rows)
             self.is_settled = not self.skipped or self.copy is not None
         else:
             self.attempt(model, self.pinned, rows, must_win=False)
@@ -99,7 +100,7 @@ class Tuner:
             if self.copy is None and simpler != self.pinned:
                 self.attempt(model, simpler, rows, must_win=False)
 
-    def choose(self, model: nn.Module, rows: int, seconds: float) -> None:
+    def choose(self, model: nn.Module, rows: int) -> None:
         """Each option in turn joins the best so far, and stays if it wins."""
         device = self.images.device
         laid_out = Tuning.FROZEN | Tuning.CHANNELS_LAST
@@ -114,7 +115,7 @@ class Tuner:
                 layout = (self.tuning or laid_out) & laid_out
                 self.attempt(model, layout | precision, rows, must_win=True)
         layers = sum(1 for _ in model.modules())
-        if seconds * COMPILE_SAVING > COMPILE_BASE + COMPILE_PER_LAYER * layers:
+        if self.seconds * COMPILE_SAVING > COMPILE_BASE + COMPILE_PER_LAYER * layers:
             self.attempt(model, self.tuning | Tuning.FROZEN | Tuning.COMPILE, rows, must_win=True)
-        if device.type == "cuda" and seconds > CAPTURE_SECONDS:
+        if device.type == "cuda" and self.seconds > CAPTURE_SECONDS:
             self.attempt(model, self.tuning | Tuning.FROZEN | Tuning.GRAPHS, rows, must_win=False)

@@ -90,7 +90,8 @@ def test_out_of_memory_halves_the_batch_and_loses_nothing(device):
         robfast.evaluate(cramped(model, 13, 0), images, labels, 0.02)
 
 
-def test_larger_models_get_smaller_batches():
+def test_larger_models_get_smaller_batches(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     image, cpu = torch.empty(3, 32, 32), torch.device("cpu")
     sizes = [best_batch_size(image, size, cpu) for size in (10**4, 5 * 10**5, 10**7, 10**9, 10**10)]
-    assert sizes == [128, 32, 16, 2, 1]
+    assert sizes == [256, 32, 16, 2, 1]

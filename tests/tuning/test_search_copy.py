@@ -184,11 +184,12 @@ def test_reduced_precision_is_refused_where_it_would_hide_eps(tricky, capsys):
 def test_auto_follows_the_trial_and_counts_its_passes(monkeypatch, copies_win):
     def seconds(trial, model):
         trial.run(model)
-        return isinstance(model, SearchCopy) != copies_win
+        return 1 + (isinstance(model, SearchCopy) != copies_win)
 
     monkeypatch.setattr(tuner.Trial, "seconds", seconds)
     monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", 0)
     monkeypatch.setattr(tuner, "COMPILE_SAVING", 0)
+    monkeypatch.setattr(tuner, "reduced_precisions", lambda _: [])
     model, rows = bundled.model(), []
     model.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
     result = robfast.evaluate(model, *(part[:20] for part in bundled.data()), bundled.EPS)
