@@ -56,7 +56,7 @@ def test_ten_times_the_samples(report, request, testbed, device):
 
 def test_resnet_18(report, request, device):
     n = request.config.getoption("--resnet-images")
-    load = partial(load_network, "ResNet-18", n, 0.02 / 255)
+    load = partial(load_network, "ResNet-18", n, 0.25 / 255)
     for tune in ("auto", "off"):
         ours = first_call(load, with_bare=tune == "auto", device=device, tune=tune)
         report(tune, **{name: ours[name] for name in ("n", "robust", "tuning", "seconds")})
@@ -67,7 +67,7 @@ def test_resnet_18(report, request, device):
 def test_wrn_28_10_on_a_gpu(report, device):
     if device.type != "cuda":
         pytest.skip("hours on a CPU")
-    model, images, labels, eps = load_network("WRN-28-10", 250, 0.02 / 255)
+    model, images, labels, eps = load_network("WRN-28-10", 250, 0.25 / 255)
     evaluator = robfast.Evaluator(images, labels, eps)
     first = evaluator(model.to(device))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:

@@ -56,6 +56,12 @@ def warnings_of(records: Sequence[Record], audit: Audit) -> list[str]:
         for note, reason in MASKING.items()
         if counts[note]
     ]
+    blind = (r for r in records if r.backwards and not r.had_slope and r.adversarial is None)
+    if count := sum(record.notes.isdisjoint(MASKING) for record in blind):
+        found.append(
+            f"The gradients are zero or not finite on {count} of the samples left robust, so "
+            "gradient attacks prove nothing of them. The default attack sends those to Square."
+        )
     if audit.fell:
         found.append(
             f"The audit broke {audit.fell} of {audit.audited} samples that the race had given up "

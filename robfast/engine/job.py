@@ -36,6 +36,7 @@ class Record:
     backwards: int = 0
     adversarial: Tensor | None = None  # verified, and on the CPU
     thin: bool = False
+    had_slope: bool = False  # some run began with a usable gradient
     notes: set[Note] = field(default_factory=set)
 
     def offer(self, point: Tensor, verdict: int) -> None:
@@ -48,4 +49,5 @@ class Record:
         self.forwards += later.forwards
         self.backwards += later.backwards
         self.adversarial, self.thin = later.adversarial, later.thin
+        self.had_slope |= later.had_slope
         self.notes |= later.notes

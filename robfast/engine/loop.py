@@ -103,7 +103,9 @@ class Engine:
             self.pool.step(starts)
 
     def next_runs(self, seat: int, outcomes: list[Outcome] | None) -> None:
-        search = self.seated[seat][0]
+        search, record = self.seated[seat]
+        if outcomes and not record.had_slope:
+            record.had_slope = any(outcome.promised > 0 for outcome in outcomes)
         try:
             runs = next(search) if outcomes is None else search.send(outcomes)
         except StopIteration:

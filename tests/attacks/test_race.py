@@ -123,6 +123,13 @@ def test_masked_gradients_go_to_square_with_a_warning(mask, reason, device):
     assert result.robust.sum() <= (worst > 0).sum() + 1 < 35
 
 
+def test_other_attacks_warn_of_a_missing_gradient():
+    model, images, labels, _ = toys.linear()
+    (warning,) = robfast.evaluate(lambda x: model(x.detach()), images, labels, EPS, "cr").warnings
+    assert "zero or not finite" in warning
+    assert not robfast.evaluate(model, images, labels, EPS, "cr").warnings
+
+
 def test_effort_needs_the_race():
     with pytest.raises(InputError, match="a setting of the race"):
         robfast.evaluate(*toys.wavy(), attack="cr", effort="thorough")
