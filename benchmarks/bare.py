@@ -1,8 +1,9 @@
 """An evaluation in a process of its own, and the floor under its time: its model passes alone."""
 
-import resource
+import re
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 
@@ -20,15 +21,21 @@ def bare_loop(model, batch, forwards, backwards):
             model(batch[: forwards - backwards - done])
 
 
+def peak_bytes():
+    """Linux only. Unlike getrusage's figure, it is not inherited, and can be reset."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def measure(load, settings, with_bare):
     model, images, labels, eps = load()
     model.to(settings["device"])
-    peak_before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    Path("/proc/self/clear_refs").write_text("5")
+    peak_before = peak_bytes()
     evaluator = robfast.Evaluator(images, labels, eps, **settings)
     result = evaluator(model)
     figures = result.summary() | {"robust": int(result.robust.sum())}
     found = int((result.clean & ~result.robust).sum()) * images[0].nbytes
-    grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_before)
+    grown = peak_bytes() - peak_before
     figures["working MB"] = (grown - found) / 1e6
     if with_bare:
         batch = images[torch.arange(figures["batch_size"]) % len(images)].to(settings["device"])

@@ -115,7 +115,8 @@ class Tuner:
                 layout = (self.tuning or laid_out) & laid_out
                 self.attempt(model, layout | precision, rows, must_win=True)
         layers = sum(1 for _ in model.modules())
-        if self.seconds * COMPILE_SAVING > COMPILE_BASE + COMPILE_PER_LAYER * layers:
+        repays = self.seconds * COMPILE_SAVING > COMPILE_BASE + COMPILE_PER_LAYER * layers
+        if repays and Tuning.NATIVE not in self.tuning:  # around those kernels it only loses time
             self.attempt(model, self.tuning | Tuning.FROZEN | Tuning.COMPILE, rows, must_win=True)
         if device.type == "cuda" and self.seconds > CAPTURE_SECONDS:
             self.attempt(model, self.tuning | Tuning.FROZEN | Tuning.GRAPHS, rows, must_win=False)
