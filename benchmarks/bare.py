@@ -44,7 +44,11 @@ def measure(load, settings, with_bare):
     return figures
 
 
+def in_new_process(work, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
 def first_call(load, with_bare=True, **settings):
     """The figures of a process's first evaluation, with its tuning and cold caches."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(measure, load, settings, with_bare).result()
+    return in_new_process(measure, load, settings, with_bare)

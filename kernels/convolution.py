@@ -46,7 +46,7 @@ operator.register_fake(new_output)
 def panels(columns: Tensor) -> Tensor:
     """[…, rows, outputs] as […, panel, rows, PANEL], padded with zeros."""
     padded = pad(columns, (0, -columns.shape[-1] % PANEL))
-    return padded.unflatten(-1, (-1, PANEL)).transpose(-3, -2).contiguous()
+    return torch.unflatten(padded, -1, (-1, PANEL)).transpose(-3, -2).contiguous()
 
 
 def pack_directly(weight: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def pack_directly(weight: Tensor) -> Tensor:
 
 def pack_winograd(weight: Tensor) -> Tensor:
     transform = weight.new_tensor(WINOGRAD_FILTER) / 24
-    taps = pack_directly(weight).unflatten(1, (9, -1)).transpose(0, 1)
+    taps = torch.unflatten(pack_directly(weight), 1, (9, -1)).transpose(0, 1)
     return (torch.kron(transform, transform) @ taps.flatten(1)).contiguous()
 
 
@@ -132,4 +132,4 @@ class Convolution(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return Convolve.apply(x, self) if x.requires_grad else self.convolve(x)  # type: ignore[no-untyped-call]
+        return Convolve.apply(x, self) if x.requires_grad else self.convolve(x)

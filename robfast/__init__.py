@@ -13,7 +13,8 @@ from robfast.attacks.square import Square
 from robfast.errors import InputError, RobfastError, RobfastWarning
 from robfast.evaluation import Evaluator, evaluate
 from robfast.profiling import profile
-from robfast.result import Result
+from robfast.results.result import Result
+from robfast.results.stored import load
 
 __all__ = [
     "ACG",
@@ -29,5 +30,6 @@ __all__ = [
     "Square",
     "evaluate",
     "kernels",
+    "load",
     "profile",
 ]

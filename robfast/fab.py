@@ -1,12 +1,13 @@
 """FAB-T from the `pyautoattack` package. It works on whole batches, outside the engine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from robfast import losses
-from robfast.engine.job import Job, Models, Record
+from robfast.data.sources import Source
+from robfast.engine.job import Job, Logits, Models, Record
 from robfast.engine.passes import Model, Objective, gradient_pass
 from robfast.verdict import is_feasible, judge
 
@@ -41,25 +42,23 @@ def fab_run(model: Model, images: Tensor, labels: Tensor, rank: int) -> tuple[Te
 
 
 def fab_targeted(
-    models: Models, images: Tensor, labels: Tensor, logits: Tensor, ids: list[int], job: Job
+    models: Models, source: Source, logits: Logits, ids: Iterable[int], job: Job
 ) -> Iterator[list[Record]]:
-    model, size = models.own, job.batch.rows
-    for start in range(0, len(ids), size):
-        records = [Record(i) for i in ids[start : start + size]]
-        for rank in range(2, 2 + min(TARGETS, logits.shape[1] - 1)):
-            if not (live := [record for record in records if record.adversarial is None]):
+    for batch, images in source.batches(ids, job.batch.rows):
+        records = [Record(index) for index in batch]
+        for rank in range(2, 2 + min(TARGETS, len(logits[batch[0]]) - 1)):
+            if not (live := [row for row, record in enumerate(records) if not record.broken]):
                 break
-            rows = [record.id for record in live]
-            clean, truth = images[rows].to(job.device), labels[rows].to(job.device)
-            points, forwards, backwards = fab_run(model, clean, truth, rank)
-            inside = is_feasible(points, clean, job.eps).tolist()
+            clean, labels = images[live].to(job.device), source.labels[batch][live].to(job.device)
+            points, forwards, backwards = fab_run(models.own, clean, labels, rank)
             with torch.no_grad():
-                verdicts = judge(model(points.clone()), truth).tolist()
-            for record, point, feasible, verdict in zip(
-                live, points, inside, verdicts, strict=True
-            ):
+                outputs = models.own(points.clone())
+            inside, verdicts = is_feasible(points, clean, job.eps), judge(outputs, labels)
+            for i, record in enumerate(records[row] for row in live):
                 record.forwards += forwards + 1
                 record.backwards += backwards
-                if feasible:
-                    record.offer(point.cpu(), verdict)
+                if inside[i]:
+                    found = points[i].cpu(), int(verdicts[i]), outputs[i].tolist(), int(labels[i])
+                    record.offer(*found, "fab-t")
+            yield []
         yield records

@@ -95,6 +95,15 @@ def check_logits(logits: object, rows: int) -> None:
         )
 
 
+def check_label_range(labels: Tensor, classes: int) -> None:
+    lowest, highest = labels.aminmax()
+    if lowest < 0 or highest >= classes:
+        raise InputError(
+            f"labels must be from 0 to {classes - 1} for this model, "
+            f"but range from {lowest} to {highest}"
+        )
+
+
 def check_classes(classes: int, attacks: Sequence[Attack]) -> None:
     classes_needed = max(attack.classes_needed for attack in attacks)
     if classes < classes_needed:

@@ -7,9 +7,9 @@ from types import ModuleType
 
 from torch import nn
 
+from robfast.data.files import read_tensors, require_file
 from robfast.engine.passes import Model
 from robfast.errors import InputError
-from robfast.files import read_weights, require_file
 
 
 def import_source(source: str) -> ModuleType:
@@ -32,12 +32,17 @@ def import_source(source: str) -> ModuleType:
 def load_weights(model: Model, path: Path) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"weights need an nn.Module to go into, not {type(model).__name__}")
-    weights = read_weights(path)
+    weights = read_tensors(path, "weights")
     try:
         model.load_state_dict(weights)
     except (RuntimeError, TypeError) as error:
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"{path} does not fit the model: {reason}") from None
+
+
+def absolute_name(spec: str) -> str:
+    source, colon, name = spec.rpartition(":")
+    return f"{Path(source).expanduser().resolve()}{colon}{name}" if source.endswith(".py") else spec
 
 
 def load_model(spec: str, weights: Path | None = None) -> Model:

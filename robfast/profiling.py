@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from robfast import inputs, losses
 from robfast.borrowing import borrowed, device_of, on_device, unwrapped
-from robfast.clean import classify
+from robfast.clean import first_outputs
 from robfast.engine.batching import BatchSize
 from robfast.engine.passes import Model, Objective, forward_pass, gradient_pass
 from robfast.errors import InputError, first_line
@@ -65,7 +65,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:  # type: ignore[no-untyped-call]
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
         work()
     changes = [e for e in profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(
@@ -134,7 +134,7 @@ def profile(
         raise InputError("give at least one batch size and one tuning, and no tuning of 'auto'")
     model, costs, skipped = on_device(model, place), [], []
     with borrowed(model, place):
-        classify(model, pixels[:1], torch.zeros(1, dtype=torch.long), place, BatchSize(1))
+        first_outputs(model, pixels[:1], place, BatchSize(1))
         for tuning in (tuning for tuning in chosen if tuning is not None):
             for size in sizes:
                 try:

@@ -9,9 +9,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 @contextmanager
 def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function of the samples finished and those not broken so far."""
+    """Yields a function of the samples finished and those found not robust."""
     if not shown:
-        yield lambda finished, standing: None
+        yield lambda finished, fallen: None
         return
     columns = (
         BarColumn(),
@@ -24,6 +24,6 @@ def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int, int], None]
     visible = console.is_terminal or console.is_jupyter
     with Progress(*columns, console=console, transient=True, disable=not visible) as bar:
         task = bar.add_task("", total=total, robust=1.0)
-        yield lambda finished, standing: bar.update(
-            task, completed=finished, robust=standing / total
+        yield lambda finished, fallen: bar.update(
+            task, completed=finished, robust=max(1 - fallen / total, 0)
         )

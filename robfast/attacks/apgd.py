@@ -28,6 +28,11 @@ class APGD(Attack):
         return Plan(checkpointed_steps(self.steps), loss, start=Move.SURFACE, inertia=0.25)
 
     @property
+    def name(self) -> str:
+        loss = self.loss.strip().lower()
+        return "apgd-t" if loss == "dlr-t" else f"apgd-{loss}"
+
+    @property
     def classes_needed(self) -> int:
         return losses.CLASSES_NEEDED.get(self.plan.loss, 2)
 

@@ -102,6 +102,10 @@ class Attack(ABC):
     @abstractmethod
     def search(self, sample: Sample) -> Search: ...
 
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
     def shelves(self, classes: int) -> int:
         """How many best points it keeps per sample. Runs that go side by side need one each."""
         return 1

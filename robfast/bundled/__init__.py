@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from robfast.bundled.network import small_resnet
-from robfast.files import read_npz
+from robfast.data.files import read_npz
 
 EPS = 0.1  # the radius it was trained for
 FOLDER = Path(__file__).parent

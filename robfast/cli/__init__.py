@@ -5,9 +5,12 @@ import warnings
 
 import typer
 
+from robfast.cli.compare import compare
 from robfast.cli.evaluate import evaluate
+from robfast.cli.export import export
 from robfast.cli.profile import profile
 from robfast.cli.selftest import selftest
+from robfast.cli.verify import verify
 from robfast.errors import RobfastError
 
 app = typer.Typer(
@@ -16,9 +19,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(evaluate)
-app.command()(profile)
-app.command()(selftest)
+for command in (evaluate, verify, export, compare, profile, selftest):
+    app.command()(command)
 
 
 def main() -> None:

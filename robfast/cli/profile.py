@@ -6,7 +6,6 @@ import re
 import sys
 from contextlib import redirect_stdout
 from datetime import timedelta
-from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -42,14 +41,11 @@ def profile(
     compiled: Annotated[bool, Option("--compile", help="Add compiled forms. Slow.")] = False,
     n: Annotated[int, Option("-n", min=1, help="Images to predict the time for.")] = 10_000,
     device: options.Device = None,
-    plot: Annotated[Path | None, Option(help="Write a plot: .png, .svg or .pdf.")] = None,
+    plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
     """Time a model's forward and gradient passes, and predict an evaluation's time."""
-    if plot and find_spec("matplotlib") is None:
-        raise InputError("--plot needs robfast's `plot` extra: pip install matplotlib")
-    if plot and not (plot.suffix.lower() in (".png", ".svg", ".pdf") and plot.parent.is_dir()):
-        raise InputError(f"--plot needs a .png, .svg or .pdf in a folder that exists, not {plot}")
+    options.check_plot(plot)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's memory profiler chatters otherwise
     sides = whole_numbers("--shape", shape or ("3,32,32" if model else "1,28,28"))
     with redirect_stdout(sys.stderr), Console(stderr=True).status("timing"):

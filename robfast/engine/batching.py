@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from robfast.engine.passes import Model
 from robfast.errors import RobfastError
 
 CPU_CACHE = 2**22  # bytes of activations per thread that a batch may take and still be fast
 CPU_MEMORY = 2**31  # that it may take at all
-CPU_SIZES = 16, 256  # the first still reuses a large model's weights well
+CPU_SIZES = 32, 256  # below the first, each operation's fixed cost outweighs the cache
 GPU_SIZE, GPU_SHARE = 1024, 1 / 8  # of free memory: the backward pass and CUDA graphs take more
 POOL_IMAGES = 3 * 24  # that the pool holds per row of a batch
 
@@ -33,9 +33,9 @@ class BatchSize:
         self.rows = tried // 2
 
 
-def first_batch_size(image: Tensor) -> int:
+def first_batch_size(length: int) -> int:
     """For the clean pass, before anything is known of the model."""
-    return min(max(2**21 // image.numel(), 1), 64)
+    return min(max(2**21 // length, 1), 64)
 
 
 @contextmanager
@@ -55,10 +55,10 @@ def activations(model: Model) -> Iterator[list[int]]:
             hook.remove()
 
 
-def best_batch_size(image: Tensor, layer_bytes: int, device: torch.device) -> int:
+def best_batch_size(length: int, layer_bytes: int, device: torch.device) -> int:
     """A power of two. `layer_bytes` is per image, and 0 for a model whose layers are hidden."""
-    layer_bytes = layer_bytes or 100 * image.nbytes
-    memory = layer_bytes + POOL_IMAGES * image.nbytes
+    layer_bytes = layer_bytes or 100 * 4 * length
+    memory = layer_bytes + POOL_IMAGES * 4 * length
     if device.type == "cuda":
         rows = min(int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) // memory, GPU_SIZE)
     else:

@@ -1,16 +1,21 @@
 """What the engine is given, and what it gives back for each sample."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from robfast.attacks.run import Attack, Note
 from robfast.engine.batching import BatchSize
 from robfast.engine.passes import Model
 from robfast.verdict import Verdict
+
+Logits: TypeAlias = Mapping[int, NDArray[np.float32]]  # of the clean images, by id
 
 
 @dataclass(frozen=True)
@@ -34,20 +39,38 @@ class Record:
     id: int
     forwards: int = 0
     backwards: int = 0
-    adversarial: Tensor | None = None  # verified, and on the CPU
+    correct: bool = True  # on the clean image
+    broken: bool = False
     thin: bool = False
+    attack: str | None = None  # that broke it
+    target: int | None = None  # the class that the model then chose
+    margin: float = math.inf  # the lowest seen
+    adversarial: Tensor | None = None  # verified, and on the CPU; a results folder takes it away
     had_slope: bool = False  # some run began with a usable gradient
     notes: set[Note] = field(default_factory=set)
 
-    def offer(self, point: Tensor, verdict: int) -> None:
+    @property
+    def verdict(self) -> str:
+        if self.broken:
+            return "thin" if self.thin else "broken"
+        return "robust" if self.correct else "wrong"
+
+    def offer(
+        self, point: Tensor, verdict: int, logits: list[float], label: int, attack: str
+    ) -> None:
         """Keep a point of the ball as the adversarial example, if the user's model got it wrong."""
         if verdict in (Verdict.THIN, Verdict.BROKEN):
-            self.adversarial, self.thin = point.clone(), verdict == Verdict.THIN
+            self.adversarial, self.broken, self.thin = point.clone(), True, verdict == Verdict.THIN
+            self.attack, self.target = attack, logits.index(max(logits))
+            self.margin = logits[label] - logits[self.target]
 
-    def extend(self, later: "Record") -> None:
-        """Add what a later stage of a cascade did to this survivor."""
-        self.forwards += later.forwards
-        self.backwards += later.backwards
-        self.adversarial, self.thin = later.adversarial, later.thin
-        self.had_slope |= later.had_slope
-        self.notes |= later.notes
+    def extend(self, other: "Record") -> None:
+        """Add what another stage of the job did to the same sample."""
+        self.forwards += other.forwards
+        self.backwards += other.backwards
+        self.margin = min(self.margin, other.margin)
+        self.had_slope |= other.had_slope
+        self.notes |= other.notes
+        if other.broken:
+            self.adversarial, self.broken, self.thin = other.adversarial, True, other.thin
+            self.attack, self.target, self.margin = other.attack, other.target, other.margin

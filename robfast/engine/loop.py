@@ -1,6 +1,7 @@
 """The engine's loop: refill the pool, run the fullest kind of tick, hand out what has finished."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from robfast._core import Outcome, Problem, Scheduler, Stat, Tick
 from robfast.attacks.run import Attack, Sample, Search
-from robfast.engine.job import Job, Models, Record
+from robfast.data.sources import Source
+from robfast.engine.job import Job, Logits, Models, Record
 from robfast.engine.passes import Objective, forward_pass, gradient_pass
 from robfast.engine.pool import Pool
 from robfast.engine.transfer import Arrival, download
@@ -24,9 +26,19 @@ TICKS = tuple(Tick)
 Ended = list[tuple[int, list[Outcome]]]
 
 
-def chain(attacks: Sequence[Attack], sample: Sample) -> Search:
-    for attack in attacks:
-        yield from attack.search(sample)
+@dataclass(slots=True)
+class Guest:
+    """A seated sample."""
+
+    sample: Sample
+    record: Record
+    search: Search = field(init=False)
+    attack: str = ""
+
+    def cascade(self, attacks: Sequence[Attack]) -> Search:
+        for attack in attacks:
+            self.attack = attack.name
+            yield from attack.search(self.sample)
 
 
 def float32_below(value: float) -> float:
@@ -39,38 +51,29 @@ class Engine:
     """Attacks the samples in `ids`, which the model classifies correctly with these `logits`."""
 
     def __init__(
-        self,
-        models: Models,
-        images: Tensor,
-        labels: Tensor,
-        logits: Tensor,
-        ids: list[int],
-        job: Job,
+        self, models: Models, source: Source, logits: Logits, ids: Iterable[int], job: Job
     ) -> None:
-        self.models, self.images, self.job = models, images, job
-        classes = logits.shape[1]
+        self.models, self.logits, self.job, shape = models, logits, job, source.shape
+        classes = len(next(iter(logits.values())))
         shelves = max(attack.shelves(classes) for attack in job.attacks)
         while True:
             # While samples wait, a slot per row and kind of tick leaves one kind a full batch.
             slots = max(
-                min(len(ids) * shelves, (5 if models.blur else 3) * job.batch.rows), shelves
+                min(len(logits) * shelves, (5 if models.blur else 3) * job.batch.rows), shelves
             )
             try:
-                self.pool = Pool(
-                    slots, images.shape[1:], shelves, job.device, job.backend, job.seed
-                )
+                self.pool = Pool(slots, shape, shelves, job.device, job.backend, job.seed)
                 break
             except (RuntimeError, MemoryError) as error:
                 job.batch.halve(error, job.batch.rows)
-        height, width = (1, *images.shape[1:])[-2:]
+        height, width = (1, *shape)[-2:]
         eps = float32_below(job.eps)
         problem = Problem(classes, height, width, eps, 0, 1, models.blur, job.seed)
         self.scheduler = Scheduler(slots, shelves, problem)
         self.stats = torch.empty(0, len(Stat), device=job.device)
-        label_of, logits_of = labels.tolist(), logits.numpy()
-        self.waiting = (Sample(i, label_of[i], logits_of[i].tolist(), job.seed, set()) for i in ids)
+        self.labels, self.waiting = source.labels.tolist(), source.stream(ids)
         self.free_seats = list(range(slots))
-        self.seated: dict[int, tuple[Search, Record]] = {}
+        self.seated: dict[int, Guest] = {}
         self.losses: dict[Loss, int] = {}
         self.finished: list[Record] = []
 
@@ -90,22 +93,24 @@ class Engine:
         # A seated sample has or wants a slot, so there is a free seat for each spare slot.
         while samples := list(islice(self.waiting, self.scheduler.spare_slots())):
             seats = [self.free_seats.pop() for _ in samples]
-            ids = upload(np.array([sample.id for sample in samples]), self.images.device)
-            self.pool.load(seats, self.images.index_select(0, ids))
-            for seat, sample in zip(seats, samples, strict=True):
-                self.scheduler.admit(seat, sample.id, sample.label)
-                self.seated[seat] = (
-                    chain(self.job.attacks, sample),
-                    Record(sample.id, notes=sample.notes),
+            self.pool.load(seats, torch.stack([image for _, image in samples]))
+            for seat, (index, _) in zip(seats, samples, strict=True):
+                record, label = Record(index), self.labels[index]
+                sample = Sample(
+                    index, label, self.logits[index].tolist(), self.job.seed, record.notes
                 )
+                guest = self.seated[seat] = Guest(sample, record)
+                guest.search = guest.cascade(self.job.attacks)
+                self.scheduler.admit(seat, index, label)
                 self.next_runs(seat, None)
         if len(starts := self.scheduler.start_runs()):
             self.pool.step(starts)
 
     def next_runs(self, seat: int, outcomes: list[Outcome] | None) -> None:
-        search, record = self.seated[seat]
-        if outcomes and not record.had_slope:
-            record.had_slope = any(outcome.promised > 0 for outcome in outcomes)
+        search, record = self.seated[seat].search, self.seated[seat].record
+        for outcome in outcomes if outcomes and not record.broken else ():
+            record.had_slope |= outcome.promised > 0
+            record.margin = min(record.margin, outcome.margin)
         try:
             runs = next(search) if outcomes is None else search.send(outcomes)
         except StopIteration:
@@ -117,8 +122,9 @@ class Engine:
             )
 
     def release(self, seat: int) -> None:
-        search, record = self.seated.pop(seat)
-        search.close()
+        guest = self.seated.pop(seat)
+        guest.search.close()
+        record = guest.record
         record.forwards, record.backwards = self.scheduler.passes(seat)
         self.finished.append(record)
         self.free_seats.append(seat)
@@ -136,7 +142,7 @@ class Engine:
             self.scheduler.put_back()
             return []
         if kind == Tick.VERIFY:
-            return self.settle(table[3].tolist(), *arrival())
+            return self.settle(table[3].tolist(), arrival())
         # The backward pass is queued behind this copy, and hides the host's work until the next.
         logits, losses, stats = arrival()
         self.scheduler.absorb(stats)
@@ -160,21 +166,20 @@ class Engine:
         rows, labels, _, seats = upload(table, self.job.device).unbind()
         points = self.pool.gather(rows)
         with torch.no_grad():
-            verdicts = judge(self.models.own(points.clone()), labels)
-        return download(
-            verdicts, is_feasible(points, self.pool.gather(seats), self.job.eps), points
-        )
+            logits = self.models.own(points.clone())
+        feasible = is_feasible(points, self.pool.gather(seats), self.job.eps)
+        return download(judge(logits, labels), feasible, points, logits.double())
 
-    def settle(
-        self, seats: list[int], verdicts: NDArray[Any], feasible: NDArray[Any], points: NDArray[Any]
-    ) -> Ended:
+    def settle(self, seats: list[int], arrived: list[NDArray[Any]]) -> Ended:
         """Keep the verified candidates. The runs of a rejected or thin one go on."""
+        verdicts, feasible, points, logits = arrived
         if not feasible.all():
             raise RobfastError("a candidate left the ball; run `robfast selftest` and report it")
-        for seat, verdict, point in zip(seats, verdicts.tolist(), points, strict=True):
-            self.seated[seat][1].offer(torch.from_numpy(point), verdict)
+        for row, guest in enumerate(map(self.seated.__getitem__, seats)):
+            point, label = torch.from_numpy(points[row]), guest.sample.label
+            guest.record.offer(point, int(verdicts[row]), logits[row].tolist(), label, guest.attack)
         settled = verdicts == Verdict.BROKEN
         ended = self.scheduler.resume(settled)
-        for row in np.flatnonzero(settled):
+        for row in np.flatnonzero(settled).tolist():
             self.release(seats[row])
         return ended

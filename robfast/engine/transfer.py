@@ -18,7 +18,7 @@ def download(*tensors: Tensor) -> Arrival:
         return lambda: [tensor.contiguous().cpu().numpy() for tensor in tensors]
     # A non-blocking copy to the host goes to pinned memory.
     copies = [tensor.contiguous().to("cpu", non_blocking=True) for tensor in tensors]
-    arrived = torch.cuda.current_stream(device).record_event()  # type: ignore[no-untyped-call]
+    arrived = torch.cuda.current_stream(device).record_event()
 
     def wait() -> list[NDArray[Any]]:
         arrived.synchronize()

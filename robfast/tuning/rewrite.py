@@ -86,7 +86,7 @@ def is_swish(layer: nn.Module, device: torch.device) -> bool:
         with torch.enable_grad():
             theirs, ours = layer(x.clone()), nn.functional.silu(x)
             slopes = [torch.autograd.grad(y.sum(), x)[0] for y in (theirs, ours)]
-        return torch.allclose(theirs, ours, atol=1e-5) and torch.allclose(*slopes, atol=1e-5)
+        return all(torch.allclose(a, b, atol=1e-5) for a, b in ((theirs, ours), slopes))
     except Exception:  # whatever else it is, it was not made for this input
         return False
 
@@ -123,7 +123,7 @@ def rewritten(model: nn.Module, images: Tensor, tuning: Tuning) -> nn.Module:
             new[original] = convolution.Convolution(layer)
             continue
         if Tuning.CHANNELS_LAST in tuning:
-            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            layer.to(memory_format=torch.channels_last)
         if tuning.dtype:
             new[original] = Float32(layer) if original is weighted[-1] else layer.to(tuning.dtype)
     whole = nn.Sequential(model)  # so that the model itself can be replaced

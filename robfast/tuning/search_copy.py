@@ -44,11 +44,8 @@ def with_scaled_gradients(model: Model, images: Tensor) -> Tensor:
 
 
 def run(network: nn.Module, dtype: torch.dtype | None, images: Tensor) -> Tensor:
-    if dtype is None:
+    with torch.autocast(images.device.type, dtype, dtype is not None, cache_enabled=False):
         logits: Tensor = network(images)
-        return logits
-    with torch.autocast(images.device.type, dtype, cache_enabled=False):
-        logits = network(images)
     return logits.float()
 
 

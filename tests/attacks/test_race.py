@@ -5,7 +5,7 @@ import torch
 
 import robfast
 from robfast import InputError, bundled
-from robfast.findings import upper_bound
+from robfast.results.statistics import upper_bound
 from tests import toys
 
 EPS = 0.02

@@ -7,6 +7,7 @@ import torch
 import robfast
 from robfast import RobfastError
 from robfast.attacks import cascade
+from robfast.data.sources import TensorSource
 from robfast.engine import loop
 from robfast.engine.batching import BatchSize, best_batch_size
 from robfast.engine.job import Job, Models
@@ -36,11 +37,13 @@ def test_a_tick_reads_from_the_device_once(monkeypatch):
         loop.Engine, "tick", lambda self, kind: kinds.append(kind) or tick(self, kind)
     )
     model, images, labels = toys.wavy()
-    logits, meta = model(images).detach(), torch.device("meta")
+    logits, meta = dict(enumerate(model(images).detach().numpy())), torch.device("meta")
     attacks = cascade([robfast.ACG(steps=1, runs=1, loss="dlr"), robfast.APGD(steps=2), "race"])
     job = Job(attacks, 0.02, 0, meta, BatchSize(4), "eager")
     models = Models(model.to(meta), model, blur=0.01)
-    finished = sum(map(len, loop.Engine(models, images, labels, logits, list(range(24)), job)))
+    finished = sum(
+        map(len, loop.Engine(models, TensorSource(images, labels), logits, range(24), job))
+    )
     assert finished == 24
     assert len(waits) == len(kinds)
     assert set(kinds) == set(loop.TICKS)
@@ -92,6 +95,6 @@ def test_out_of_memory_halves_the_batch_and_loses_nothing(device):
 
 def test_larger_models_get_smaller_batches(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    image, cpu = torch.empty(3, 32, 32), torch.device("cpu")
-    sizes = [best_batch_size(image, size, cpu) for size in (10**4, 5 * 10**5, 10**7, 10**9, 10**10)]
-    assert sizes == [256, 32, 16, 2, 1]
+    image, cpu = 3072, torch.device("cpu")
+    sizes = [best_batch_size(image, size, cpu) for size in (10**4, 2 * 10**5, 10**7, 10**9, 10**10)]
+    assert sizes == [256, 64, 32, 2, 1]

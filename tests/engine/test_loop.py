@@ -41,7 +41,7 @@ def test_the_order_of_samples_changes_nothing(monkeypatch, device):
     settings = {"eps": 0.02, "attack": robfast.CR(steps=30), "batch_size": 2, "tune": "off"}
     first = robfast.evaluate(toys.RowByRow(model), images, labels, **settings)
     init = loop.Engine.__init__
-    monkeypatch.setattr(loop.Engine, "__init__", lambda *a: init(*a[:5], a[5][::-1], *a[6:]))
+    monkeypatch.setattr(loop.Engine, "__init__", lambda *a: init(*a[:4], list(a[4])[::-1], a[5]))
     second = robfast.evaluate(toys.RowByRow(model), images, labels, **settings)
     assert torch.equal(first.adversarial, second.adversarial)
     assert torch.equal(first.forwards, second.forwards)

@@ -1,13 +1,15 @@
 """What an evaluation found."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from robfast.engine.job import Job, Record
-from robfast.findings import Audit, audit_of, warnings_of
+from robfast.data.sources import Source
+from robfast.engine.job import Record
+from robfast.results.findings import Audit, audit_of, warnings_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,6 +19,7 @@ class Result:
     clean: Tensor  # classified correctly
     robust: Tensor  # and no adversarial example was found
     thin: Tensor  # broken, but by no more than rounding noise
+    margin: Tensor  # the lowest seen: the label's output minus the highest other
     forwards: Tensor
     backwards: Tensor
     audit: Audit
@@ -25,8 +28,8 @@ class Result:
     eps: float
     seconds: float
     _settings: dict[str, Any]
-    _images: Tensor
-    _found: dict[int, Tensor]
+    _source: Callable[[], Source]
+    _found: Mapping[int, Tensor]
 
     @property
     def clean_accuracy(self) -> float:
@@ -39,7 +42,7 @@ class Result:
     @property
     def adversarial(self) -> Tensor:
         """A new tensor like the input: the example found, or else the clean image."""
-        images = self._images.clone()
+        images = self._source().read(range(len(self.clean)))
         for index, image in self._found.items():
             images[index] = image
         return images
@@ -58,8 +61,6 @@ class Result:
             "audit": self.audit._asdict(),
             "warnings": self.warnings,
             "seconds": self.seconds,
-            "eps": self.eps,
-            "tuning": self.tuning,
             **self._settings,
         }
 
@@ -71,27 +72,26 @@ class Result:
 
 
 def collect(
-    records: list[Record], clean: Tensor, images: Tensor, job: Job, tuning: str, seconds: float
+    records: list[Record],
+    settings: dict[str, Any],
+    seconds: float,
+    source: Callable[[], Source],
+    found: Mapping[int, Tensor],
 ) -> Result:
     audit = audit_of(records)
     return Result(
-        clean=clean,
-        robust=clean & torch.tensor([record.adversarial is None for record in records]),
+        clean=torch.tensor([record.correct for record in records]),
+        robust=torch.tensor([record.verdict == "robust" for record in records]),
         thin=torch.tensor([record.thin for record in records]),
+        margin=torch.tensor([record.margin for record in records]),
         forwards=torch.tensor([record.forwards for record in records]),
         backwards=torch.tensor([record.backwards for record in records]),
         audit=audit,
         warnings=warnings_of(records, audit),
-        tuning=tuning,
-        eps=job.eps,
+        tuning=settings["tuning"],
+        eps=settings["eps"],
         seconds=seconds,
-        _settings={
-            "attacks": [repr(attack) for attack in job.attacks],
-            "seed": job.seed,
-            "device": str(job.device),
-            "backend": job.backend,
-            "batch_size": job.batch.rows,
-        },
-        _images=images,
-        _found={r.id: r.adversarial for r in records if r.adversarial is not None},
+        _settings=settings,
+        _source=source,
+        _found=found,
     )

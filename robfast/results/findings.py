@@ -1,12 +1,12 @@
 """Turns what attacks noted of single samples into the result's audit and warnings."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from robfast.attacks.run import Note
 from robfast.engine.job import Record
+from robfast.results.statistics import upper_bound
 
 MASKING = {
     Note.NO_GRADIENT: "are zero",
@@ -19,27 +19,6 @@ class Audit(NamedTuple):
     audited: int  # samples that the race gave up on, and that got a larger search
     fell: int
     bound: float  # with 95% confidence, that search would break at most this share of all given up
-
-
-def upper_bound(fell: int, audited: int) -> float:
-    """Clopper and Pearson's one-sided bound: the share at which so few falls have a 5% chance."""
-
-    def chance(share: float) -> float:
-        logs = (
-            math.lgamma(audited + 1)
-            - math.lgamma(k + 1)
-            - math.lgamma(audited - k + 1)
-            + k * math.log(share)
-            + (audited - k) * math.log1p(-share)
-            for k in range(fell + 1)
-        )
-        return sum(map(math.exp, logs))
-
-    low, high = 0.0, 1.0
-    for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (middle, high) if chance(middle) > 0.05 else (low, middle)
-    return high
 
 
 def audit_of(records: Sequence[Record]) -> Audit:
@@ -56,7 +35,7 @@ def warnings_of(records: Sequence[Record], audit: Audit) -> list[str]:
         for note, reason in MASKING.items()
         if counts[note]
     ]
-    blind = (r for r in records if r.backwards and not r.had_slope and r.adversarial is None)
+    blind = (r for r in records if r.backwards and not r.had_slope and not r.broken)
     if count := sum(record.notes.isdisjoint(MASKING) for record in blind):
         found.append(
             f"The gradients are zero or not finite on {count} of the samples left robust, so "

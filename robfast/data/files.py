@@ -34,14 +34,34 @@ def read_npz(path: Path) -> tuple[Tensor, Tensor]:
     raise InputError(f"{path} must hold arrays named images and labels, but holds {found}")
 
 
-def read_weights(path: Path) -> Any:
+def read_tensors(path: Path, what: str) -> Any:
     require_file(path)
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
+        is_mappable = zipfile.is_zipfile(path)  # then it need not fit in memory
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mappable)
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError):
         raise InputError(
-            f"{path} is not a whole file of plain weights; "
-            "save the model's state_dict() with safetensors or torch.save"
+            f"{path} is not a whole file of plain {what}; save them with safetensors or torch.save"
         ) from None
+
+
+def read_arrays(path: Path) -> tuple[Tensor, Tensor]:
+    """Images and labels: by those names, or from torch.save as a pair."""
+    if path.suffix.lower() not in (".pt", ".pth", ".safetensors"):
+        return read_npz(path)
+    match read_tensors(path, "tensors"):
+        case {"images": Tensor() as images, "labels": labels} | [Tensor() as images, labels]:
+            return images, labels
+    raise InputError(f"{path} must hold a pair of images and labels, or a dictionary of the two")
+
+
+def read_examples(path: Path) -> Tensor:
+    """Another tool's adversarial images: a tensor, alone or as the only one in a dictionary."""
+    stored = read_tensors(path, "tensors")
+    values = stored.values() if isinstance(stored, dict) else [stored]
+    match [value for value in values if isinstance(value, Tensor) and value.ndim > 1]:
+        case [images] if len(images):
+            return images / 255 if images.dtype == torch.uint8 else images.detach().float()
+    raise InputError(f"{path} must hold one tensor of images")

@@ -1,0 +1,75 @@
+"""Results on a terminal, and as a curve."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from robfast.results.result import Result
+
+
+def radius_text(eps: float) -> str:
+    in_255ths = eps * 255
+    is_fraction = eps > 0 and abs(in_255ths - round(in_255ths)) < 1e-9
+    return f"{in_255ths:.0f}/255" if is_fraction else f"{eps:g}"
+
+
+def share(count: int, total: int) -> str:
+    return f"{count / total:.2%}  ({count} of {total})"
+
+
+def print_rows(rows: Mapping[str, str]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        table.add_row(
+            Text(name), Text(value), style="bold" if name.startswith("robust a") else None
+        )
+    Console().print(table)
+
+
+def summary_rows(result: Result) -> dict[str, str]:
+    figures = result.summary()
+    rows = {
+        "clean accuracy": share(int(result.clean.sum()), figures["n"]),
+        "robust accuracy": share(int(result.robust.sum()), figures["n"]),
+        "passes per image": (
+            f"{figures['forwards_per_image']:.1f} forward + "
+            f"{figures['backwards_per_image']:.1f} backward"
+        ),
+        "time": f"{result.seconds:.1f} s on {figures['device']} ({figures['backend']} step)",
+        "tuning": f"{result.tuning}, batches of {figures['batch_size']}",
+    }
+    if result.audit.audited:
+        audited, fell, bound = result.audit
+        rows["audit"] = (
+            f"{fell} of {audited} survivors fell; misses ≤ {bound:.0%} at 95% confidence"
+        )
+    if figures["thin"]:
+        rows["thin successes"] = f"{figures['thin']}, broken by no more than rounding noise"
+    return rows
+
+
+def curve_rows(results: Sequence[Result]) -> dict[str, str]:
+    n = len(results[0].clean)
+    rows = {"clean accuracy": share(int(results[0].clean.sum()), n)}
+    return rows | {
+        f"robust at {radius_text(r.eps)}": share(int(r.robust.sum()), n) for r in results
+    }
+
+
+def draw_curve(results: Sequence[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    points = {0.0: results[0].clean_accuracy} | {r.eps: r.robust_accuracy for r in results}
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    ax = figure.subplots()
+    ax.plot(list(points), [100 * accuracy for accuracy in points.values()], "o-", clip_on=False)
+    ax.set(xlabel="L∞ radius ε", ylabel="accuracy, %", ylim=(0, 100))
+    ax.set_xticks(list(points), map(radius_text, points))
+    ax.set_title(f"{len(results[0].clean):,} images")
+    ax.grid(alpha=0.3)
+    figure.savefig(path)

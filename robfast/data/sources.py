@@ -1,0 +1,154 @@
+"""Samples by index, from memory or from a data set that decodes them on demand."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from hashlib import sha256
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from robfast import inputs
+from robfast.errors import InputError
+from robfast.workers import Workers
+
+DECODED_AHEAD = 32
+
+
+def digest_of(image: Tensor) -> bytes:
+    return sha256(image.cpu().contiguous().numpy().data).digest()
+
+
+class Source(ABC):
+    labels: Tensor
+    shape: torch.Size  # of one float32 image
+    device = torch.device("cpu")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def stream(self, ids: Iterable[int]) -> Iterator[tuple[int, Tensor]]: ...
+
+    @abstractmethod
+    def image_digests(self) -> Iterable[bytes]: ...
+
+    def read(self, ids: Iterable[int]) -> Tensor:
+        return torch.stack([image for _, image in self.stream(ids)])
+
+    def batches(self, ids: Iterable[int], size: int) -> Iterator[tuple[list[int], Tensor]]:
+        samples = self.stream(ids)
+        while batch := list(islice(samples, size)):
+            yield [index for index, _ in batch], torch.stack([image for _, image in batch])
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the pixels and labels, whatever they were read from."""
+        labels = self.labels.numpy().astype("<i8").tobytes()
+        return sha256(b"".join(self.image_digests()) + labels).hexdigest()
+
+
+class TensorSource(Source):
+    def __init__(self, images: Any, labels: Any) -> None:
+        self.images = inputs.check_images(images)
+        self.labels = inputs.check_labels(labels, len(self.images))
+        self.shape, self.device = self.images.shape[1:], self.images.device
+
+    def stream(self, ids: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
+        return ((index, self.images[index]) for index in ids)
+
+    def image_digests(self) -> Iterable[bytes]:
+        return map(digest_of, self.images)
+
+
+class DatasetSource(Source):
+    """Reads every sample once at the start, to check it and to learn its label and digest.
+
+    One thread decodes by default, since a data set may not be safe to share between several.
+    """
+
+    def __init__(self, dataset: Any, workers: Workers, threads: int = 1) -> None:
+        self.dataset, self.threads = dataset, threads
+        if len(dataset) == 0:
+            raise InputError("the data set is empty")
+        self.refuse_randomness()
+        self.shape = self.decode(0)[0].shape
+        mine = self.decoded(workers.share(range(len(dataset))))
+        shares = workers.gather(lambda: [(i, label, digest) for i, _, label, digest in mine])
+        _, labels, self.digests = zip(
+            *sorted(row for share in shares for row in share), strict=True
+        )
+        self.labels = inputs.check_labels(labels, len(dataset))
+
+    def decode(self, index: int) -> tuple[Tensor, Any, bytes]:
+        item = self.dataset[index]
+        if not (isinstance(item, tuple | list) and len(item) >= 2):
+            raise InputError(
+                f"the data set must give (image, label) pairs, not {type(item).__name__}"
+            )
+        image = inputs.check_images(inputs.as_tensor("each image", item[0])[None])[0].cpu()
+        return image, inputs.as_tensor("each label", item[1]).tolist(), digest_of(image)
+
+    def refuse_randomness(self) -> None:
+        with torch.random.fork_rng([]):
+            before = torch.get_rng_state()
+            first = range(min(len(self.dataset), 3))
+            readings = {tuple(self.decode(i)[2] for i in first) for _ in range(5)}
+            if len(readings) > 1 or not torch.equal(before, torch.get_rng_state()):
+                raise InputError("the data set has a random transform; use its test transform")
+
+    def decoded(self, ids: Iterable[int]) -> Iterator[tuple[int, Tensor, Any, bytes]]:
+        waiting = iter(ids)
+        ahead: deque[tuple[int, Future[tuple[Tensor, Any, bytes]]]] = deque()
+        with ThreadPoolExecutor(self.threads) as pool:
+            while True:
+                more = islice(waiting, DECODED_AHEAD - len(ahead))
+                ahead.extend((index, pool.submit(self.decode, index)) for index in more)
+                if not ahead:
+                    return
+                index, future = ahead.popleft()
+                image, label, digest = future.result()
+                if image.shape != self.shape:
+                    raise InputError(
+                        f"image {index} has shape {tuple(image.shape)} and image 0 has "
+                        f"{tuple(self.shape)}; resize and crop them to one size"
+                    )
+                yield index, image, label, digest
+
+    def stream(self, ids: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
+        for index, image, _, digest in self.decoded(ids):
+            if digest != self.digests[index]:
+                raise InputError(
+                    f"image {index} changed between two readings; is a transform random?"
+                )
+            yield index, image
+
+    def image_digests(self) -> Iterable[bytes]:
+        return list(self.digests)
+
+
+def as_source(images: Any, labels: Any, workers: Workers) -> Source:
+    if isinstance(images, Source):
+        return images
+    if isinstance(images, Iterator) or isinstance(
+        getattr(images, "dataset", images), IterableDataset
+    ):
+        raise InputError(
+            "samples are read by index, more than once: pass a Dataset, not an iterator"
+        )
+    if isinstance(images, DataLoader):
+        loader, images = images, images.dataset
+        if len(loader.sampler) != len(images):  # type: ignore[arg-type]
+            raise InputError("the DataLoader samples a part of its data set; pass a Subset instead")
+    if labels is not None:
+        return TensorSource(images, labels)
+    if hasattr(images, "shape") or not (
+        hasattr(images, "__getitem__") and hasattr(images, "__len__")
+    ):
+        raise InputError("give labels with the images, or a Dataset of (image, label) pairs")
+    return DatasetSource(images, workers)

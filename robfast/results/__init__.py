@@ -1,0 +1,1 @@
+"""What an evaluation leaves behind. See docs/results.md."""

@@ -1,0 +1,44 @@
+"""A result as a tensor file, or as a table with a row per sample."""
+
+import csv
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+
+from robfast.data.sources import Source
+from robfast.engine.job import Record
+
+FIELDS = ("id", "verdict", "attack", "target", "margin", "forwards", "backwards")
+
+
+def write_tensor(path: Path, source: Source, found: Mapping[int, Tensor]) -> None:
+    """Through a file on the same disk, so that the tensor need not fit in memory."""
+    with TemporaryDirectory(dir=path.parent) as scratch:
+        raw, draft = Path(scratch, "raw"), Path(scratch, "draft")
+        with raw.open("wb") as file:
+            for index, clean in source.stream(range(len(source))):
+                file.write(found.get(index, clean).numpy().tobytes())
+        mapped = torch.from_file(
+            str(raw), True, len(source) * source.shape.numel(), dtype=torch.float32
+        )
+        with draft.open("wb") as file:
+            torch.save(mapped.view(-1, *source.shape), file)
+        draft.replace(path)
+
+
+def as_text(value: object) -> object:
+    """A spreadsheet would run text that begins like a formula."""
+    return (
+        f"'{value}"
+        if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
+        else value
+    )
+
+
+def write_csv(path: Path, records: Mapping[int, Record]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        rows = ([as_text(getattr(records[i], name)) for name in FIELDS] for i in sorted(records))
+        csv.writer(file).writerows([FIELDS, *rows])

@@ -1,0 +1,30 @@
+"""Exact binomial tests."""
+
+import math
+
+
+def at_most(count: int, trials: int, share: float) -> float:
+    """The chance of no more than `count` successes."""
+    logs = (
+        math.lgamma(trials + 1)
+        - math.lgamma(k + 1)
+        - math.lgamma(trials - k + 1)
+        + k * math.log(share)
+        + (trials - k) * math.log1p(-share)
+        for k in range(count + 1)
+    )
+    return sum(map(math.exp, logs))
+
+
+def upper_bound(count: int, trials: int) -> float:
+    """Clopper and Pearson's one-sided bound: the share at which so few have a 5% chance."""
+    low, high = 0.0, 1.0
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (middle, high) if at_most(count, trials, middle) > 0.05 else (low, middle)
+    return high
+
+
+def mcnemar(only_first: int, only_second: int) -> float:
+    """The two-sided p-value for paired verdicts, from the samples on which they differ."""
+    return min(2 * at_most(min(only_first, only_second), only_first + only_second, 0.5), 1.0)

@@ -1,0 +1,121 @@
+import hashlib
+import json
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+import robfast
+from robfast import InputError
+from robfast.data.recipe import DataRecipe
+from robfast.workers import Workers
+from tests import toys
+
+MODEL, IMAGES, LABELS = toys.wavy()
+DATASET = TensorDataset(IMAGES, LABELS)
+
+
+class Changed(Subset):
+    def __init__(self, change):
+        super().__init__(DATASET, range(len(DATASET)))
+        self.change = change
+
+    def __getitem__(self, index):
+        return self.change(index, IMAGES[index]), int(LABELS[index])
+
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+@pytest.mark.parametrize("data", [DATASET, DataLoader(DATASET, 5, shuffle=True), list(DATASET)])
+def test_a_data_set_is_the_same_job_as_its_tensors(data, tmp_path):
+    expected = robfast.evaluate(MODEL, IMAGES, LABELS, 0.02, out=tmp_path)
+    state = torch.get_rng_state()
+    assert torch.equal(robfast.evaluate(MODEL, data, eps=0.02).adversarial, expected.adversarial)
+    assert torch.equal(state, torch.get_rng_state())
+    assert robfast.evaluate(MODEL, data, eps=0.02, out=tmp_path).summary() == expected.summary()
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (iter(DATASET), "not an iterator"),
+        (DataLoader(DATASET, sampler=[1, 2]), "pass a Subset"),
+        (Changed(lambda _, x: x.flip(2) if torch.rand(()) < 1e-9 else x), "random transform"),
+        (
+            Changed(lambda i, x: x * np.random.default_rng().random() if i == 9 else x),
+            "image 9 changed",
+        ),
+        (Changed(lambda i, x: x[:, :2] if i == 9 else x), "image 9 has shape"),
+        (Changed(lambda _, x: x - 0.5), "normalisation"),
+        (IMAGES, "give labels"),
+        ([], "empty"),
+    ],
+)
+def test_refusals(data, message):
+    with pytest.raises(InputError, match=message):
+        robfast.evaluate(MODEL, data)
+
+
+def write_picture(path, level, size=(8, 6), mode="RGB"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pytest.importorskip("PIL.Image").new("L", size, level).convert(mode).save(path, "PNG")
+
+
+def opened(**recipe):
+    pytest.importorskip("torchvision")
+    source = DataRecipe(**recipe).open(Workers())
+    levels = (255 * source.read(range(len(source))).flatten(1)[:, 0]).round().int().tolist()
+    return tuple(source.shape), levels, source.labels.tolist()
+
+
+def test_an_image_folder_with_numbered_classes(tmp_path):
+    write_picture(tmp_path / "10" / "a.PNG", 1, mode="L")
+    write_picture(tmp_path / "2" / "b.png", 2, size=(12, 9))
+    (tmp_path / "2" / "notes.txt").touch()
+    (tmp_path / "2" / "._b.png").touch()
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    assert opened(path=str(tmp_path), resize=6, crop=4, grey=True) == ((1, 4, 4), [1, 2], [10, 2])
+    with pytest.raises(InputError, match="resize and crop"):
+        opened(path=str(tmp_path))
+
+
+def test_imagenet_keeps_robustbenchs_order_and_the_full_class_numbers(tmp_path, monkeypatch):
+    helpers = tmp_path / "robustbench" / "helper_files"
+    helpers.mkdir(parents=True)
+    (helpers.parent / "__init__.py").write_text("raise ImportError")
+    (helpers / "imagenet_test_image_ids.txt").write_text(
+        "n00000009/b.JPEG\nn00000004/a.JPEG\nn00000001/c.JPEG\n"
+    )
+    classes = {"n00000001": 0, "n00000004": 3, "n00000009": 8}
+    (helpers / "imagenet_class_to_id_map.json").write_text(json.dumps(classes))
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    write_picture(tmp_path / "val" / "n00000009" / "b.JPEG", 7)
+    write_picture(tmp_path / "val" / "n00000004" / "a.JPEG", 5)
+    assert opened(dataset="ImageNet", path=str(tmp_path), n=2) == ((3, 224, 224), [7, 5], [8, 3])
+    assert opened(path=str(tmp_path / "val"))[2] == [3, 8]
+    with pytest.raises(
+        InputError, match=r"1 of the 3 ImageNet images are missing, such as .*c\.JPEG"
+    ):
+        opened(dataset="imagenet", path=str(tmp_path))
+
+
+@pytest.mark.parametrize(("name", "key"), [("cifar10", "labels"), ("cifar100", "fine_labels")])
+def test_cifar_in_its_real_layout(tmp_path, monkeypatch, name, key):
+    reader = getattr(pytest.importorskip("torchvision").datasets, name.upper())
+    with pytest.raises(InputError, match=f"unpack https.* so that .*{reader.base_folder} exists"):
+        opened(dataset=name, path=str(tmp_path))
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 3072), np.uint8)
+    content = pickle.dumps({"data": pixels, key: [4, 0, 9], reader.meta["key"]: ["x"]})
+    (tmp_path / reader.base_folder).mkdir()
+    (tmp_path / reader.base_folder / "test").write_bytes(content)
+    digest = hashlib.md5(content).hexdigest()
+    monkeypatch.setattr(reader, "train_list", [])
+    monkeypatch.setattr(reader, "test_list", [["test", digest]])
+    monkeypatch.setattr(reader, "meta", reader.meta | {"filename": "test", "md5": digest})
+    source = DataRecipe(name, str(tmp_path), n=2).open(Workers())
+    assert torch.equal(source.read([0, 1]), torch.from_numpy(pixels[:2]).view(2, 3, 32, 32) / 255)
+    assert source.labels.tolist() == [4, 0]

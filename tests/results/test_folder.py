@@ -1,0 +1,122 @@
+"""Results folders from Python: resuming, identity, and carrying a result over."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+import robfast
+from robfast import InputError, bundled
+from robfast.results.folder import Folder
+from tests import toys
+
+EPS = 0.02
+VERSION_1 = Path(__file__).with_name("version-1")
+
+
+def test_a_record_says_what_broke_the_sample(tmp_path):
+    model, images, labels = toys.wavy()
+    labels[0] = (labels[0] + 1) % 5
+    cascade = [robfast.PGD(steps=1), "apgd-t"]
+    result = robfast.evaluate(model, images, labels, EPS, cascade, out=tmp_path)
+    records, logits = Folder(tmp_path).records, model(result.adversarial)
+    assert {(r.verdict, r.attack) for r in records.values()} == {
+        ("wrong", None),
+        ("robust", None),
+        ("broken", "pgd"),
+        ("broken", "apgd-t"),
+    }
+    for index, record in records.items():
+        assert (record.margin > 0) == (record.verdict == "robust")
+        if record.broken:
+            assert record.target == logits[index].argmax()
+            lead = logits[index, labels[index]] - logits[index].max()
+            assert record.margin == pytest.approx(lead.item(), abs=1e-5)
+
+
+def test_a_committed_sample_is_not_run_again(tmp_path):
+    model, images, labels = toys.wavy()
+    rows, budget = [], 80
+
+    def count(_, inputs):
+        rows.append(len(inputs[0]))
+        if sum(rows) > budget:
+            raise KeyboardInterrupt
+
+    model.register_forward_pre_hook(count)
+    with pytest.raises(KeyboardInterrupt):
+        robfast.evaluate(model, images, labels, EPS, batch_size=1, out=tmp_path)
+    committed = list(Folder(tmp_path).records)
+    with pytest.raises(InputError, match=f"only {len(committed)} of 24"):
+        robfast.load(tmp_path)
+    rows, budget = [], 10**9
+    result = robfast.evaluate(model, images, labels, EPS, out=tmp_path)
+    assert committed
+    assert sum(rows) == result.forwards.sum() - result.forwards[committed].sum()
+    rows = []
+    assert robfast.evaluate(model, images, labels, EPS, out=tmp_path).summary() == result.summary()
+    assert not rows
+
+
+@pytest.mark.parametrize("what", ["eps", "seed", "attacks", "weights", "data"])
+def test_another_identity_is_refused_by_name(tmp_path, what):
+    model, images, labels = toys.wavy()
+    robfast.evaluate(model, images, labels, EPS, out=tmp_path)
+    changes = {"eps": {"eps": 0.03}, "seed": {"seed": 1}, "attacks": {"effort": "fast"}}
+    model.first.data[0, 0] += 1e-6 * (what == "weights")
+    labels[3] = (labels[3] + (what == "data")) % 5
+    with pytest.raises(InputError, match=rf"another job \({what} [^;]+ there, [^;]+ here\)"):
+        robfast.evaluate(
+            model, images, labels, **{"eps": EPS} | changes.get(what, {}), out=tmp_path
+        )
+
+
+def test_a_second_job_is_refused_and_without_locks_would_do_no_harm(tmp_path):
+    one, two = tmp_path / "one", tmp_path / "two"
+    expected = robfast.evaluate(*toys.wavy(), EPS, out=one)
+    with FileLock(one / ".lock"), pytest.raises(InputError, match="another job is writing"):
+        robfast.evaluate(*toys.wavy(), EPS, out=one)
+    robfast.evaluate(*toys.wavy(), EPS, out=two)
+    shutil.copytree(two, one, dirs_exist_ok=True)
+    (one / "records-0-killed.sqlite").touch()
+    assert torch.equal(robfast.load(one, *toys.wavy()[1:]).adversarial, expected.adversarial)
+
+
+def test_only_survivors_are_attacked_and_the_worst_case_is_reported(tmp_path):
+    job, weak = (*toys.wavy(), EPS), tmp_path / "weak"
+    first = robfast.evaluate(*job, robfast.PGD(steps=1), out=weak)
+    second = robfast.evaluate(*job, survivors_of=weak, out=tmp_path / "both")
+    alone, fell = robfast.evaluate(*job), ~first.robust
+    assert torch.equal(second.robust, first.robust & alone.robust)
+    assert torch.equal(second.adversarial[fell], first.adversarial[fell])
+    assert torch.equal(second.forwards, first.forwards + alone.forwards * first.robust)
+    with pytest.raises(InputError, match="larger eps"):
+        robfast.evaluate(*toys.wavy(), EPS / 2, survivors_of=weak)
+
+
+def test_without_images_there_are_only_verdicts(tmp_path):
+    result = robfast.evaluate(*toys.wavy(), EPS, out=tmp_path, keep_images=False)
+    assert torch.equal(result.robust, robfast.evaluate(*toys.wavy(), EPS).robust)
+    with pytest.raises(InputError, match="without its adversarial images"):
+        _ = result.adversarial
+
+
+def test_a_damaged_or_newer_folder_is_named(tmp_path):
+    robfast.evaluate(*toys.wavy(), EPS, out=tmp_path)
+    next(tmp_path.glob("records-*")).write_text("not a database" * 99)
+    with pytest.raises(InputError, match="is damaged"):
+        robfast.load(tmp_path)
+    (tmp_path / "job.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(InputError, match="upgrade robfast"):
+        robfast.load(tmp_path)
+
+
+def test_a_folder_of_version_1_opens_whole():
+    result = robfast.load(VERSION_1)
+    images, labels = (part[:30] for part in bundled.data())
+    assert (result.clean.sum(), result.robust.sum(), result.eps) == (23, 20, 0.1)
+    assert torch.equal(bundled.model()(result.adversarial).argmax(1) == labels, result.robust)
+    assert (result.adversarial.double() - images).abs().max() <= 0.1
