@@ -20,7 +20,7 @@ lint: $(READY)
 	$(PY) -m mypy --strict
 
 bench: $(READY)
-	$(PY) -m pip install --quiet timm
+	$(PY) -m pip install --quiet --editable ".[bench]"
 	$(PY) -m pytest benchmarks $(ARGS)
 
 gpu-check: $(READY)

@@ -55,7 +55,9 @@ def command_line(*arguments, launcher=(), threads=None):
 
 def stream(pictures, n, out):
     source = DataRecipe(path=str(pictures), n=n).open(Workers())
-    result = robfast.evaluate(pooling_model(), source, attack=robfast.PGD(steps=3), out=out)
+    result = robfast.evaluate(
+        pooling_model(), source, attack=robfast.PGD(steps=3), tune="off", out=out
+    )
     return {
         "peak MB": peak_bytes() / 1e6,
         "examples stored": int((result.clean & ~result.robust).sum()),
@@ -63,16 +65,13 @@ def stream(pictures, n, out):
 
 
 def test_streaming_memory(report, tmp_path):
-    from torchvision.io import write_jpeg
+    from torchvision.transforms.functional import to_pil_image
 
     (tmp_path / "pictures" / "0").mkdir(parents=True)
     torch.manual_seed(0)
     for i in range(5000):
         blocks = torch.randint(118, 138, (3, 7, 7), dtype=torch.uint8)
-        write_jpeg(
-            blocks.repeat_interleave(32, 1).repeat_interleave(32, 2),
-            tmp_path / f"pictures/0/{i}.jpg",
-        )
+        to_pil_image(blocks).resize((224, 224)).save(tmp_path / f"pictures/0/{i}.jpg")
     for n in (500, 5000):
         report(f"{n} images", **in_new_process(stream, tmp_path / "pictures", n, tmp_path / str(n)))
 

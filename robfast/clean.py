@@ -56,23 +56,24 @@ def first_outputs(
 def classify(
     model: Model, source: Source, ids: Sequence[int], device: torch.device, size: BatchSize
 ) -> CleanPass:
-    parts: list[Tensor] = []
-    verdicts, layer_bytes, seconds = [], 0, math.inf
+    # Filled in place: small tensors kept between large ones would fragment the heap without bound.
+    logits, correct = torch.empty(0, dtype=torch.float32), torch.empty(len(ids), dtype=torch.bool)
+    done, layer_bytes, seconds = 0, 0, math.inf
     for rows, images in source.batches(ids, size.rows):
         started = time.perf_counter()
-        if parts:
-            logits = outputs(model, images, device, size)
+        if done:
+            output = outputs(model, images, device, size)
         else:
-            logits, layer_bytes = first_outputs(model, images, device, size)
-            check_label_range(source.labels, logits.shape[1])
+            output, layer_bytes = first_outputs(model, images, device, size)
+            check_label_range(source.labels, output.shape[1])
+            logits = logits.new_empty(len(ids), output.shape[1])
         seconds = min(seconds, (time.perf_counter() - started) / len(rows))
-        parts.append(logits.float())
-        verdicts.append(judge(logits, source.labels[rows]))
-        if (invalid := verdicts[-1] == Verdict.INVALID).any():
+        verdicts = judge(output, source.labels[rows])
+        if (invalid := verdicts == Verdict.INVALID).any():
             raise InputError(
                 f"the model's logits are NaN or infinite on clean image "
                 f"{rows[int(invalid.nonzero()[0])]}; check its weights and normalisation"
             )
-    if not parts:  # more workers than samples
-        return CleanPass(torch.empty(0), torch.empty(0, dtype=torch.bool), 0, math.inf)
-    return CleanPass(torch.cat(parts), torch.cat(verdicts) <= Verdict.TIED, layer_bytes, seconds)
+        here = slice(done, done + len(rows))
+        logits[here], correct[here], done = output, verdicts <= Verdict.TIED, here.stop
+    return CleanPass(logits, correct, layer_bytes, seconds)

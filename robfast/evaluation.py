@@ -154,8 +154,9 @@ class Evaluator:
             yield from ([earlier.settled(index)] for index in self._workers.share(settled))
             todo = [index for index in todo if not earlier.is_settled(index)]
         for records in sitting.run(todo) if todo else ():
-            for record in records if earlier else ():
-                earlier.add_to(record)  # type: ignore[union-attr]
+            if earlier:
+                for record in records:
+                    record.extend(earlier.record(record.id))
             yield records
 
     def _settings(self) -> dict[str, Any]:

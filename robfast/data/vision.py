@@ -76,14 +76,14 @@ def imagenet_files(folder: Path, n: int | None) -> list[tuple[Path, int]]:
     files = [(folder / "val" / name, classes[name.partition("/")[0]]) for name in names]
     if missing := [path for path, _ in files if not path.is_file()]:
         raise InputError(
-            f"{len(missing)} of the {len(files)} ImageNet images are missing, such as {missing[0]}; "
+            f"{len(missing)} of the {len(files)} ImageNet images are missing, as is {missing[0]}; "
             "put the validation set there, or name val's parent with --data-dir"
         )
     return files
 
 
 def folder_files(folder: Path) -> list[tuple[Path, int]]:
-    """A subfolder per class. Numbers and WordNet ids keep their meaning if some are missing."""
+    """A subfolder per class. Numbers and WordNet ids keep their meaning in a subset."""
     readers = torchvision().datasets.folder
     names = sorted(
         path.name for path in folder.iterdir() if path.is_dir() and path.name[0] not in "._"

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from robfast.attacks.run import Note
 from robfast.engine.job import Record
 from robfast.errors import InputError
 from robfast.results.identity import differences
@@ -28,8 +29,9 @@ class Earlier:
 
     def settled(self, index: int) -> Record:
         image = self.folder[index] if self.keeps_images and index in self.folder else None
-        return replace(self.folder.records[index], adversarial=image)
+        return replace(self.record(index), adversarial=image)
 
-    def add_to(self, record: Record) -> None:
-        """The passes and the margin of a survivor. What was noted of it then is out of date."""
-        record.extend(replace(self.folder.records[record.id], notes=set()))
+    def record(self, index: int) -> Record:
+        """Without its audit, which was of the earlier attack."""
+        record = self.folder.records[index]
+        return replace(record, notes=record.notes - {Note.AUDITED, Note.AUDIT_SURVIVED})

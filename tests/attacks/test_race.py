@@ -77,6 +77,14 @@ def test_the_audit_catches_a_model_built_to_fool_the_pruning(device, capsys):
     assert robfast.evaluate(ambush, images[:20], labels[:20], 0.1, "apgd-t").robust_accuracy == 0
 
 
+def test_a_later_stage_does_not_inherit_the_audit(tmp_path):
+    model, data = torch.nn.Identity(), (torch.full((200, 16), 0.5), [0] * 200, 0.1)
+    model.forward = ambush
+    assert robfast.evaluate(model, *data, out=tmp_path).audit.fell
+    later = robfast.evaluate(model, *data, robfast.PGD(steps=1), survivors_of=tmp_path)
+    assert (later.audit.audited, later.warnings) == (0, [])
+
+
 def test_the_audit_takes_its_share_and_no_verdict_depends_on_another_sample(device):
     model, images, labels, _ = toys.linear(3000, 10, device=device)
     whole = robfast.evaluate(model, images, labels, EPS)

@@ -98,7 +98,7 @@ def test_imagenet_keeps_robustbenchs_order_and_the_full_class_numbers(tmp_path, 
     assert opened(dataset="ImageNet", path=str(tmp_path), n=2) == ((3, 224, 224), [7, 5], [8, 3])
     assert opened(path=str(tmp_path / "val"))[2] == [3, 8]
     with pytest.raises(
-        InputError, match=r"1 of the 3 ImageNet images are missing, such as .*c\.JPEG"
+        InputError, match=r"1 of the 3 ImageNet images are missing, as is .*c\.JPEG"
     ):
         opened(dataset="imagenet", path=str(tmp_path))
 
