@@ -12,6 +12,8 @@ RULES = {
     "ls": lambda d: -d["gu"] / d["sh"],
 }
 
+DENOMINATORS = {"fr": "hh", "pr": "hh", "ls": "sh"}
+
 # A dot product may be off by this share of the sum of its terms' sizes.
 DOT_ERROR = 1e-5
 
@@ -29,6 +31,8 @@ def beta(rule, g, h, s):
         bound = 0.0
         for name, products in terms.items():
             error = DOT_ERROR * np.abs(products).sum()
+            if name == DENOMINATORS.get(rule, "su") and abs(dots[name]) <= error:
+                return value, np.inf  # rounding can take the denominator through zero
             moved = (RULES[rule](dots | {name: dots[name] + e}) for e in (error, -error))
             bound += max(abs(other - value) for other in moved)
     return value, bound
