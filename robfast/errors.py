@@ -1,5 +1,9 @@
 """The errors and warnings that robfast raises on purpose."""
 
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
 
 class RobfastError(Exception):
     """The base of every error with a one-line message that names the cause and the fix."""
@@ -16,3 +20,15 @@ class RobfastWarning(UserWarning):
 def first_line(error: BaseException) -> str:
     """Someone else's error, cut down to fit in one of ours."""
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def one_line(error: BaseException) -> str:
+    """Any error, for a user to read."""
+    is_ours = isinstance(error, RobfastError)
+    return str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"
+
+
+def require_extra(module: str, extra: str, purpose: str) -> Any:
+    if find_spec(module) is None:
+        raise InputError(f"{purpose} needs robfast's `{extra}` extra: pip install {module}")
+    return import_module(module)

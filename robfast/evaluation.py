@@ -64,7 +64,7 @@ class Evaluator:
     ) -> None:
         inputs.check_norm(norm)
         self._eps, self._attacks = inputs.parse_eps(eps), cascade(attack, effort)
-        self._seed = inputs.check_whole("seed", seed, 0, 2**63 - 1)
+        self._seed = inputs.check_seed(seed)
         if batch_size is not None:
             batch_size = inputs.check_whole("batch_size", batch_size, 1, 2**20)
         self._batch_size, self._pinned = batch_size, parse_tuning(tune)

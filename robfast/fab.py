@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from robfast import losses
+from robfast.attacks.fab import FAB
 from robfast.data.sources import Source
 from robfast.engine.job import Job, Logits, Models, Record
 from robfast.engine.passes import Model, Objective, gradient_pass
 from robfast.verdict import is_feasible, judge
 
-TARGETS = 9
 
-
-def fab_run(model: Model, images: Tensor, labels: Tensor, rank: int) -> tuple[Tensor, int, int]:
+def fab_run(
+    model: Model, images: Tensor, labels: Tensor, rank: int, steps: int
+) -> tuple[Tensor, int, int]:
     """The closest points found towards the class of this rank, and the passes for each image."""
     from pyautoattack.fab_pt import FABAttack_PT
 
@@ -33,7 +34,7 @@ def fab_run(model: Model, images: Tensor, labels: Tensor, rank: int) -> tuple[Te
         _, margins, backward = gradient_pass(predict, x.detach(), goal)
         return margins[:, None], backward()[:, None]
 
-    attack = FABAttack_PT(predict, norm="Linf", n_iter=100, device=images.device)
+    attack = FABAttack_PT(predict, norm="Linf", n_iter=steps, device=images.device)
     attack.get_diff_logits_grads_batch_targeted = gradient
     attack.target_class = rank
     with torch.no_grad():
@@ -44,13 +45,15 @@ def fab_run(model: Model, images: Tensor, labels: Tensor, rank: int) -> tuple[Te
 def fab_targeted(
     models: Models, source: Source, logits: Logits, ids: Iterable[int], job: Job
 ) -> Iterator[list[Record]]:
+    fabs = [attack for attack in job.attacks if isinstance(attack, FAB)]
     for batch, images in source.batches(ids, job.batch.rows):
         records = [Record(index) for index in batch]
-        for rank in range(2, 2 + min(TARGETS, len(logits[batch[0]]) - 1)):
+        rivals = len(logits[batch[0]]) - 1
+        for rank, steps in ((2 + i, a.steps) for a in fabs for i in range(min(a.targets, rivals))):
             if not (live := [row for row, record in enumerate(records) if not record.broken]):
                 break
             clean, labels = images[live].to(job.device), source.labels[batch][live].to(job.device)
-            points, forwards, backwards = fab_run(models.own, clean, labels, rank)
+            points, forwards, backwards = fab_run(models.own, clean, labels, rank, steps)
             with torch.no_grad():
                 outputs = models.own(points.clone())
             inside, verdicts = is_feasible(points, clean, job.eps), judge(outputs, labels)

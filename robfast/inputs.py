@@ -42,6 +42,10 @@ def check_whole(name: str, value: int, least: int, most: int) -> int:
     return int(value)
 
 
+def check_seed(seed: int) -> int:
+    return check_whole("seed", seed, 0, 2**63 - 1)
+
+
 def parse_device(device: torch.device | str) -> torch.device:
     try:
         return torch.empty(0, device=device).device  # gives "cuda" its index

@@ -26,7 +26,8 @@ BATCHES_PER_CASCADE = 4
 
 def clean_record(index: int, label: int, logits: Logits, correct: bool) -> Record:
     row = logits[index].tolist()
-    return Record(index, forwards=1, correct=correct, margin=row.pop(label) - max(row))
+    target = None if correct else row.index(max(row))
+    return Record(index, 1, correct=correct, target=target, margin=row.pop(label) - max(row))
 
 
 @dataclass

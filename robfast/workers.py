@@ -1,6 +1,7 @@
 """The processes of one job. They share a work counter, a few results at the start, and a folder."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -64,3 +65,13 @@ class Workers:
                 yield from claimed
 
         return claims()
+
+
+@contextmanager
+def launched_workers() -> Iterator[Workers]:
+    """A command's workers: all the processes of a torchrun, or else this one."""
+    try:
+        yield Workers(dist.is_torchelastic_launched())
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()

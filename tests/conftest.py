@@ -1,3 +1,6 @@
+import hashlib
+import pickle
+import shlex
 import sys
 
 import numpy as np
@@ -6,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from robfast import cli
+from robfast.models import published
 from robfast.tuning import tuner
 from tests import toys
 
@@ -15,6 +19,29 @@ def untimed(request, monkeypatch):
     """What `tune="auto"` picks depends on timings. Only tests that ask for it should."""
     if "testbed" not in request.fixturenames:
         monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", float("inf"))
+
+
+@pytest.fixture
+def cifar(monkeypatch):
+    """Writes uint8 images as a CIFAR test set in its real layout, which torchvision then accepts."""
+    datasets = pytest.importorskip("torchvision").datasets
+
+    def write(folder, images, labels, name="cifar10"):
+        reader, key = (
+            getattr(datasets, name.upper()),
+            "labels" if name == "cifar10" else "fine_labels",
+        )
+        table = {"data": images.flatten(1).numpy(), key: labels, reader.meta["key"]: ["x"]}
+        content = pickle.dumps(table)
+        (folder / reader.base_folder).mkdir(parents=True)
+        (folder / reader.base_folder / "test").write_bytes(content)
+        digest = hashlib.md5(content).hexdigest()
+        monkeypatch.setattr(reader, "train_list", [])
+        monkeypatch.setattr(reader, "test_list", [["test", digest]])
+        monkeypatch.setattr(reader, "meta", reader.meta | {"filename": "test", "md5": digest})
+        monkeypatch.setitem(published.SAMPLES, name, len(images))
+
+    return write
 
 
 MODEL_FILE = """
@@ -40,7 +67,7 @@ def run(monkeypatch, capsys, tmp_path):
     np.savez("other.npz", x=images)
 
     def main(line):
-        monkeypatch.setattr(sys, "argv", ["robfast", *line.split()])
+        monkeypatch.setattr(sys, "argv", ["robfast", *shlex.split(line)])
         with pytest.raises(SystemExit) as stop:
             cli.main()
         return stop.value.code, *capsys.readouterr()

@@ -38,7 +38,7 @@ def cascade(spec: AttackSpec, effort: str | None = None) -> list[Attack]:
     attacks: list[Attack] = []
     for part in parts:
         attacks += [part] if isinstance(part, Attack) else choose("attack", str(part), BY_NAME)
-    if FAB() in attacks and find_spec("pyautoattack") is None:
+    if any(isinstance(attack, FAB) for attack in attacks) and find_spec("pyautoattack") is None:
         raise InputError(
             "FAB-T, a part of autoattack, needs robfast's `autoattack` extra: "
             "pip install pyautoattack"

@@ -29,6 +29,7 @@ class CR(Attack):
     targets: int | None = None  # ⌈ln classes⌉ if None
     form: str = "released"
     relaxation: bool = True
+    random_start: bool = True  # of the opening
 
     def __post_init__(self) -> None:
         check_counts(steps=self.steps, rounds=self.rounds, targets=self.targets)
@@ -64,7 +65,8 @@ class CR(Attack):
     def plans(self) -> tuple[Plan, Plan, Plan]:
         """The opening, a target's run in the first round, and its run in later rounds."""
         sizes = (0.25 if i == self.period // 6 else 0.5 for i in range(self.period // 3))
-        opening = Plan(judged_to_the_end([Step(size) for size in sizes]), losses.cross_entropy)
+        start = Move.BALL if self.random_start else Move.CLEAN
+        opening = Plan(judged_to_the_end(list(map(Step, sizes))), losses.cross_entropy, start)
         if self.is_released:
             plan = Plan([self.released_step(i) for i in range(self.steps)], losses.targeted_margin)
             return opening, plan, plan

@@ -8,7 +8,10 @@ import typer
 from robfast.cli.compare import compare
 from robfast.cli.evaluate import evaluate
 from robfast.cli.export import export
+from robfast.cli.leaderboard import leaderboard
+from robfast.cli.models import models
 from robfast.cli.profile import profile
+from robfast.cli.report import report
 from robfast.cli.selftest import selftest
 from robfast.cli.verify import verify
 from robfast.errors import RobfastError
@@ -19,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (evaluate, verify, export, compare, profile, selftest):
+for command in (evaluate, leaderboard, report, models, verify, export, compare, profile, selftest):
     app.command()(command)
 
 

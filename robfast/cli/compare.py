@@ -12,6 +12,7 @@ from robfast.errors import InputError
 from robfast.results.identity import differences
 from robfast.results.ledger import finished_folder
 from robfast.results.statistics import mcnemar
+from robfast.text import radius_text
 
 
 def compare(
@@ -34,7 +35,7 @@ def compare(
         return
     rows = {
         name: f"{summaries.share(both + only, f.count)} robust at ε = "
-        f"{summaries.radius_text(f.identity['eps'])}: {f.path}"
+        f"{radius_text(f.identity['eps'])}: {f.path}"
         for name, only, f in (("A", only_a, first), ("B", only_b, second))
     }
     names = ("robust in both", "only in A", "only in B", "in neither")

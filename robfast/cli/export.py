@@ -1,6 +1,5 @@
 """`robfast export`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,6 @@ from robfast.results.export import write_csv, write_tensor
 from robfast.results.folder import writing
 from robfast.results.ledger import finished_folder
 from robfast.results.stored import source_of
-from robfast.workers import Workers
 
 
 def export(
@@ -39,8 +37,7 @@ def export(
         print(f"wrote {csv}")
     if tensor:
         recipe = options.data_recipe(data, dataset, data_dir, None, resize, crop, grey)
-        given = replace(recipe, n=folder.count).open(Workers()) if recipe.path else None
-        source = source_of(folder, given)
+        source = source_of(folder, recipe)
         with writing(tensor):
             write_tensor(tensor, source, folder)
         print(f"wrote {tensor}")

@@ -1,23 +1,42 @@
 """The arguments that several commands share."""
 
 import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import torch
 from typer import Argument, Option
 
+from robfast.attacks import BY_NAME
+from robfast.attacks.settings import choose
 from robfast.data.recipe import DATASETS, DataRecipe
 from robfast.errors import InputError
+from robfast.inputs import parse_device
+from robfast.models.recipe import BUNDLED, ModelRecipe, absolute, full_name
 
-BUNDLED = "robfast.bundled:model"
 DATA = "Data"
 
 ModelName = Annotated[
     str | None,
-    Argument(help="file.py:callable or package.module:callable. Default: the bundled model."),
+    Argument(
+        help="file.py:callable, package.module:callable, timm:NAME, or a name from "
+        "`robfast models`. Default: the bundled model."
+    ),
 ]
+ModelDir = Annotated[Path, Option(help="The folder of RobustBench's checkpoints.")]
+Attacks = Annotated[
+    list[str] | None,
+    Option(help=f"{', '.join(BY_NAME)}. Several, with commas, run as a cascade. Default: race."),
+]
+Effort = Annotated[
+    str | None, Option(help="Of the race: fast, standard (the default) or thorough.")
+]
+NoImages = Annotated[bool, Option("--no-images", help="Store no adversarial images.")]
+CleanTolerance = Annotated[
+    float, Option(min=0, help="Points by which clean accuracy may miss its published figure.")
+]
+Tune = Annotated[str, Option(help="auto, off, or the tuning that an earlier run printed.")]
+BatchSize = Annotated[int | None, Option(min=1)]
 Weights = Annotated[Path | None, Option(help="A state dict: .safetensors or .pt.")]
 Device = Annotated[str | None, Option(help="Default: cuda if there is one, else cpu.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
@@ -37,10 +56,13 @@ Crop = Annotated[int | None, Option(min=1, help="Then their central square.", ri
 Grey = Annotated[bool, Option("--grey", help="Pictures with one channel.", rich_help_panel=DATA)]
 
 
-def device_or_default(device: str | None) -> str:
+def use_device(name: str | None) -> torch.device:
     """Under torchrun, each worker on a node has the GPU of its own number."""
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = parse_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+    if device.type == "cuda":  # for models that call .cuda() themselves
+        torch.cuda.set_device(device)
+    return device
 
 
 def data_recipe(
@@ -54,14 +76,21 @@ def data_recipe(
 ) -> DataRecipe:
     if data and dataset:
         raise InputError("give --data or --dataset, not both; a data set's folder is --data-dir")
-    path = data_dir if dataset else data
-    return DataRecipe(
-        dataset, str(path.expanduser().resolve()) if path else None, n, resize, crop, grey
-    )
+    name, path = (choose("dataset", dataset, DATASETS), data_dir) if dataset else (None, data)
+    return DataRecipe(name, absolute(path) if path else None, n, resize, crop, grey)
+
+
+def model_recipe(
+    name: str | None, weights: Path | None, model_dir: Path, dataset: str | None = None
+) -> ModelRecipe:
+    file = absolute(weights) if weights else None
+    return ModelRecipe(full_name(name or BUNDLED, dataset), file, absolute(model_dir))
+
+
+def attack_names(given: list[str] | None) -> list[str]:
+    return ",".join(given or ["race"]).split(",")
 
 
 def check_plot(plot: Path | None) -> None:
-    if plot and find_spec("matplotlib") is None:
-        raise InputError("--plot needs robfast's `plot` extra: pip install matplotlib")
     if plot and not (plot.suffix.lower() in (".png", ".svg", ".pdf") and plot.parent.is_dir()):
         raise InputError(f"--plot needs a .png, .svg or .pdf in a folder that exists, not {plot}")

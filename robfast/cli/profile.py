@@ -18,7 +18,6 @@ from typer import Option
 from robfast import profiling
 from robfast.cli import options
 from robfast.errors import InputError
-from robfast.models import load_model
 
 
 def whole_numbers(option: str, text: str) -> list[int]:
@@ -31,9 +30,10 @@ def whole_numbers(option: str, text: str) -> list[int]:
 def profile(
     model: options.ModelName = None,
     shape: Annotated[
-        str | None, Option(help="Of one image. Default: 3,32,32, or the bundled model's.")
+        str | None, Option(help="Of one image. Default: the model's if known, else 3,32,32.")
     ] = None,
     weights: options.Weights = None,
+    model_dir: options.ModelDir = Path("models"),
     batch_sizes: str = "1,16,64",
     tune: Annotated[
         list[str] | None, Option(help="A tuning to time. Default: all that suit the device.")
@@ -47,15 +47,19 @@ def profile(
     """Time a model's forward and gradient passes, and predict an evaluation's time."""
     options.check_plot(plot)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's memory profiler chatters otherwise
-    sides = whole_numbers("--shape", shape or ("3,32,32" if model else "1,28,28"))
+    recipe, place = options.model_recipe(model, weights, model_dir), options.use_device(device)
+    if shape is None:
+        side = recipe.sizing().crop or recipe.sizing().resize or 32
+        shape = f"3,{side},{side}" if model else "1,28,28"
+    sides = whole_numbers("--shape", shape)
     with redirect_stdout(sys.stderr), Console(stderr=True).status("timing"):
         found = profiling.profile(
-            load_model(model or options.BUNDLED, weights),
+            recipe.load(),
             torch.rand(8, *sides, generator=torch.Generator().manual_seed(0)),
             batch_sizes=whole_numbers("--batch-sizes", batch_sizes),
             tunings=tune,
             compiled=compiled,
-            device=options.device_or_default(device),
+            device=place,
         )
     for line in found.skipped:
         print(f"note: skipped {line}", file=sys.stderr)

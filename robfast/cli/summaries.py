@@ -7,13 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from robfast.leaderboard.entry import Entry
 from robfast.results.result import Result
-
-
-def radius_text(eps: float) -> str:
-    in_255ths = eps * 255
-    is_fraction = eps > 0 and abs(in_255ths - round(in_255ths)) < 1e-9
-    return f"{in_255ths:.0f}/255" if is_fraction else f"{eps:g}"
+from robfast.text import radius_text
 
 
 def share(count: int, total: int) -> str:
@@ -51,6 +47,14 @@ def summary_rows(result: Result) -> dict[str, str]:
     if figures["thin"]:
         rows["thin successes"] = f"{figures['thin']}, broken by no more than rounding noise"
     return rows
+
+
+def published_rows(entry: Entry) -> dict[str, str]:
+    named = zip(("clean", "AutoAttack", "best known"), entry.published, strict=True)
+    figures = ", ".join(f"{figure:.2f}% {name}" for name, figure in named if figure is not None)
+    if entry.model.member and entry.published.autoattack is None:
+        figures += "; " * bool(figures) + "not compared at other weights, samples or ε"
+    return {"published": figures} if figures else {}
 
 
 def curve_rows(results: Sequence[Result]) -> dict[str, str]:

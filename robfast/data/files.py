@@ -1,6 +1,5 @@
 """Reads the files that users name. No data or weights file can run code."""
 
-import pickle
 import zipfile
 import zlib
 from pathlib import Path
@@ -8,11 +7,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from robfast.errors import InputError
+
+# What training scripts save beside the weights: their options, and scores as NumPy numbers.
+BYSTANDERS = (
+    "argparse.Namespace",
+    "numpy.dtype",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+)
+
+
+class Bystander:
+    """Takes the place of each, so that none of their code runs."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
 
 
 def require_file(path: Path) -> None:
@@ -40,8 +56,12 @@ def read_tensors(path: Path, what: str) -> Any:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
         is_mappable = zipfile.is_zipfile(path)  # then it need not fit in memory
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mappable)
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError):
+        with torch.serialization.safe_globals([(Bystander, name) for name in BYSTANDERS]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mappable)
+    except Exception:  # damaged bytes can fail an unpickler in any way
+        with path.open("rb") as file:
+            if file.read(100).lstrip().lower().startswith((b"<!doctype", b"<html")):
+                raise InputError(f"{path} is an HTML page, not {what}; download it again") from None
         raise InputError(
             f"{path} is not a whole file of plain {what}; save them with safetensors or torch.save"
         ) from None

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from robfast import bundled, inputs
-from robfast.attacks.settings import choose
 from robfast.data import vision
 from robfast.data.files import read_arrays
 from robfast.data.sources import DatasetSource, Source, TensorSource
 from robfast.errors import InputError
 from robfast.workers import Workers
 
-DATASETS = ("cifar10", "cifar100", "imagenet")
+DATASETS = {name: name for name in ("cifar10", "cifar100", "imagenet")}
 
 
 @dataclass(frozen=True)
@@ -26,19 +25,44 @@ class DataRecipe:
     resize: int | None = None
     crop: int | None = None
     grey: bool = False
+    interpolation: str = "bilinear"
+    squash: bool = False
+
+    @property
+    def has_pictures(self) -> bool:
+        if self.dataset:
+            return self.dataset == "imagenet"
+        return self.path is not None and Path(self.path).is_dir()
+
+    @property
+    def sizing(self) -> vision.Sizing:
+        return vision.Sizing(self.resize, self.crop, self.interpolation, self.squash)
+
+    @property
+    def title(self) -> str:
+        return self.dataset or Path(self.path or "bundled images").name
+
+    def arguments(self) -> list[str]:
+        """The options that name it. Another interpolation comes only with a model's name."""
+        given: dict[str, Any] = {"--dataset": self.dataset, "-n": self.n}
+        given["--data-dir" if self.dataset else "--data"] = self.path
+        if self.interpolation == "bilinear" and not self.squash:
+            given |= {"--resize": self.resize, "--crop": self.crop}
+        words = [str(word) for pair in given.items() if pair[1] for word in pair]
+        return words + ["--grey"] * self.grey
 
     def open(self, workers: Workers) -> Source:
-        path = Path(self.path or ".")
-        name = self.dataset and choose("dataset", self.dataset, {name: name for name in DATASETS})
+        path, name, sizing = Path(self.path or "."), self.dataset, self.sizing
         if name == "imagenet":
-            sizes = (self.resize, self.crop) if self.resize or self.crop else (256, 224)
-            return self.pictures(vision.imagenet_files(path, self.n), *sizes, workers)
-        if self.path and not name and path.is_dir():
-            return self.pictures(vision.folder_files(path), self.resize, self.crop, workers)
+            sizing = sizing if self.resize or self.crop else vision.PREPROCESSINGS["Res256Crop224"]
+            return self.pictures(vision.imagenet_files(path, self.n), sizing, workers)
+        if self.has_pictures:
+            return self.pictures(vision.folder_files(path), sizing, workers)
         if self.resize or self.crop or self.grey:
             raise InputError("--resize, --crop and --grey are for image folders and ImageNet only")
         if name:
-            return self.arrays(*vision.cifar(name, path))
+            test_set = vision.cifar(name, path)
+            return self.arrays(test_set.data.transpose(0, 3, 1, 2), test_set.targets)
         return self.arrays(*(read_arrays(path) if self.path else bundled.data()))
 
     def check_count(self, count: int) -> None:
@@ -52,8 +76,8 @@ class DataRecipe:
         return TensorSource(images, labels)
 
     def pictures(
-        self, files: list[tuple[Path, int]], resize: int | None, crop: int | None, workers: Workers
+        self, files: list[tuple[Path, int]], sizing: vision.Sizing, workers: Workers
     ) -> Source:
         self.check_count(len(files))
-        dataset = vision.Pictures(files[: self.n], resize, crop, self.grey)
+        dataset = vision.Pictures(files[: self.n], sizing.transform(self.grey))
         return DatasetSource(dataset, workers, threads=min(os.cpu_count() or 1, 8))

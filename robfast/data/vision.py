@@ -2,33 +2,51 @@
 
 import json
 import re
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from robfast.errors import InputError, first_line
+from robfast.errors import InputError, first_line, require_extra
 
 CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
 
 
 def torchvision() -> Any:
-    if find_spec("torchvision") is None:
-        raise InputError("this data needs robfast's `data` extra: pip install torchvision")
-    import torchvision
+    return require_extra("torchvision", "data", "this data")
 
-    return torchvision
+
+class Sizing(NamedTuple):
+    """Scale the shorter side to `resize`, or both if `squash`; then take the central square."""
+
+    resize: int | None = None
+    crop: int | None = None
+    interpolation: str = "bilinear"
+    squash: bool = False
+
+    def transform(self, grey: bool) -> Any:
+        steps = torchvision().transforms
+        size = [self.resize] * (2 if self.squash else 1)
+        wanted = [grey and steps.Grayscale()]
+        wanted += [self.resize and steps.Resize(size, steps.InterpolationMode(self.interpolation))]
+        wanted += [self.crop and steps.CenterCrop(self.crop), steps.PILToTensor()]
+        return steps.Compose([step for step in wanted if step])
+
+
+# RobustBench's names
+PREPROCESSINGS = {
+    "Res256Crop224": Sizing(256, 224),
+    "BicubicRes256Crop224": Sizing(256, 224, "bicubic"),
+    "Crop288": Sizing(None, 288),
+    "Res224": Sizing(224, squash=True),
+}
 
 
 class Pictures:
     """Image files and their labels."""
 
-    def __init__(
-        self, files: list[tuple[Path, int]], resize: int | None, crop: int | None, grey: bool
-    ) -> None:
-        steps = torchvision().transforms
-        wanted = [grey and steps.Grayscale(), resize and steps.Resize(resize)]
-        wanted += [crop and steps.CenterCrop(crop), steps.PILToTensor()]
-        self.files, self.transform = files, steps.Compose([step for step in wanted if step])
+    def __init__(self, files: list[tuple[Path, int]], transform: Callable[[Any], Any]) -> None:
+        self.files, self.transform = files, transform
         self.load = torchvision().datasets.folder.pil_loader
 
     def __len__(self) -> int:
@@ -42,17 +60,16 @@ class Pictures:
             raise InputError(f"{path} cannot be read as a picture: {first_line(error)}") from None
 
 
-def cifar(name: str, folder: Path) -> tuple[Any, Any]:
+def cifar(name: str, folder: Path, **options: Any) -> Any:
     """The test set in its own order, which is RobustBench's."""
     reader = getattr(torchvision().datasets, name.upper())
     try:
-        dataset = reader(folder, train=False)  # checks each file's MD5 before it unpickles it
-    except RuntimeError:
+        return reader(folder, train=False, **options)  # checks a file's MD5 before it unpickles it
+    except (RuntimeError, OSError):
         raise InputError(
             f"{name} is missing or damaged; unpack {reader.url} so that "
             f"{folder / CIFAR_FOLDERS[name]} exists, or name its parent with --data-dir"
         ) from None
-    return dataset.data.transpose(0, 3, 1, 2), dataset.targets
 
 
 def robustbench_file(name: str) -> str:

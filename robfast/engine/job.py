@@ -43,7 +43,7 @@ class Record:
     broken: bool = False
     thin: bool = False
     attack: str | None = None  # that broke it
-    target: int | None = None  # the class that the model then chose
+    target: int | None = None  # the wrong class that the model then chose, or chose when clean
     margin: float = math.inf  # the lowest seen
     adversarial: Tensor | None = None  # verified, and on the CPU; a results folder takes it away
     had_slope: bool = False  # some run began with a usable gradient

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from robfast.data.sources import Source
 from robfast.engine.job import Record
+from robfast.text import spreadsheet_text
 
 FIELDS = ("id", "verdict", "attack", "target", "margin", "forwards", "backwards")
 
@@ -29,16 +30,10 @@ def write_tensor(path: Path, source: Source, found: Mapping[int, Tensor]) -> Non
         draft.replace(path)
 
 
-def as_text(value: object) -> object:
-    """A spreadsheet would run text that begins like a formula."""
-    return (
-        f"'{value}"
-        if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
-        else value
-    )
-
-
 def write_csv(path: Path, records: Mapping[int, Record]) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
-        rows = ([as_text(getattr(records[i], name)) for name in FIELDS] for i in sorted(records))
+        rows = (
+            [spreadsheet_text(getattr(records[i], name)) for name in FIELDS]
+            for i in sorted(records)
+        )
         csv.writer(file).writerows([FIELDS, *rows])

@@ -77,6 +77,17 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Whole or not at all."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with (draft := path.with_name(f".draft-{uuid4().hex}")).open("w") as file:
+            json.dump(content, file, indent=2)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
     """Writable where it may be, so that SQLite can undo the transaction of a killed worker."""
@@ -157,12 +168,7 @@ def start_or_resume(path: Path, identity: dict[str, Any]) -> dict[int, bool]:
     if not (path / "job.json").exists():
         if any(path.glob("records-*.sqlite")):
             raise InputError(f"{path} has records but no job.json; choose another folder")
-        with writing(path):
-            with (draft := path / f".job-{uuid4().hex}").open("w") as file:
-                json.dump({"version": VERSION, "identity": identity}, file, indent=2)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path / "job.json")
+        write_json(path / "job.json", {"version": VERSION, "identity": identity})
     folder = Folder(path)
     if changed := differences(identity, folder.identity, identity):
         raise InputError(f"{path} holds another job ({changed}); choose another folder")

@@ -27,6 +27,7 @@ class Result:
     tuning: str  # pass it as `tune` to repeat this run
     eps: float
     seconds: float
+    _records: list[Record]
     _settings: dict[str, Any]
     _source: Callable[[], Source]
     _found: Mapping[int, Tensor]
@@ -91,6 +92,7 @@ def collect(
         tuning=settings["tuning"],
         eps=settings["eps"],
         seconds=seconds,
+        _records=records,
         _settings=settings,
         _source=source,
         _found=found,

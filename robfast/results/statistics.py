@@ -1,6 +1,7 @@
-"""Exact binomial tests."""
+"""Tests and intervals for shares of samples."""
 
 import math
+from statistics import NormalDist
 
 
 def at_most(count: int, trials: int, share: float) -> float:
@@ -28,3 +29,10 @@ def upper_bound(count: int, trials: int) -> float:
 def mcnemar(only_first: int, only_second: int) -> float:
     """The two-sided p-value for paired verdicts, from the samples on which they differ."""
     return min(2 * at_most(min(only_first, only_second), only_first + only_second, 0.5), 1.0)
+
+
+def wilson(count: int, trials: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a share."""
+    z = NormalDist().inv_cdf(0.975)
+    centre, half = count + z * z / 2, z * math.sqrt(count * (trials - count) / trials + z * z / 4)
+    return max(centre - half, 0) / (trials + z * z), min((centre + half) / (trials + z * z), 1)

@@ -1,6 +1,7 @@
 """A finished folder as a `Result`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -29,15 +30,25 @@ def recorded(folder: Folder, key: str) -> Any:
     return next((sitting[key] for sitting in reversed(folder.sittings) if key in sitting), None)
 
 
-def source_of(folder: Folder, given: Source | None) -> Source:
+def recipe_of(folder: Folder, given: DataRecipe) -> DataRecipe:
+    """What the folder's command named, read from the given place if there is one."""
+    if (fields := recorded(folder, "data")) is None and not given.path:
+        raise InputError(
+            f"{folder.path} does not say where its clean images are; "
+            "give them with --data, or to robfast.load"
+        )
+    stored = DataRecipe(**fields or {})
+    if not given.path:
+        return stored
+    if given.has_pictures and not (given.resize or given.crop):
+        given = replace(given, grey=given.grey or stored.grey, **stored.sizing._asdict())
+    return replace(given, n=folder.count)
+
+
+def source_of(folder: Folder, given: Source | DataRecipe | None) -> Source:
     """The folder's clean images: those given, or else those that its command named."""
-    if given is None:
-        if (recipe := recorded(folder, "data")) is None:
-            raise InputError(
-                f"{folder.path} does not say where its clean images are; "
-                "give them with --data, or to robfast.load"
-            )
-        given = DataRecipe(**recipe).open(Workers())
+    if not isinstance(given, Source):
+        given = recipe_of(folder, given or DataRecipe()).open(Workers())
     if given.digest != folder.identity["data"]:
         raise InputError(f"these are not the images and labels that {folder.path} was made from")
     return given

@@ -1,6 +1,4 @@
-import hashlib
 import json
-import pickle
 import sys
 
 import numpy as np
@@ -103,19 +101,12 @@ def test_imagenet_keeps_robustbenchs_order_and_the_full_class_numbers(tmp_path, 
         opened(dataset="imagenet", path=str(tmp_path))
 
 
-@pytest.mark.parametrize(("name", "key"), [("cifar10", "labels"), ("cifar100", "fine_labels")])
-def test_cifar_in_its_real_layout(tmp_path, monkeypatch, name, key):
-    reader = getattr(pytest.importorskip("torchvision").datasets, name.upper())
-    with pytest.raises(InputError, match=f"unpack https.* so that .*{reader.base_folder} exists"):
+@pytest.mark.parametrize("name", ["cifar10", "cifar100"])
+def test_cifar_in_its_real_layout(tmp_path, cifar, name):
+    with pytest.raises(InputError, match=r"unpack https.* so that .*cifar-10.* exists"):
         opened(dataset=name, path=str(tmp_path))
-    pixels = np.random.default_rng(0).integers(0, 256, (3, 3072), np.uint8)
-    content = pickle.dumps({"data": pixels, key: [4, 0, 9], reader.meta["key"]: ["x"]})
-    (tmp_path / reader.base_folder).mkdir()
-    (tmp_path / reader.base_folder / "test").write_bytes(content)
-    digest = hashlib.md5(content).hexdigest()
-    monkeypatch.setattr(reader, "train_list", [])
-    monkeypatch.setattr(reader, "test_list", [["test", digest]])
-    monkeypatch.setattr(reader, "meta", reader.meta | {"filename": "test", "md5": digest})
+    pixels = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (3, 3, 32, 32), np.uint8))
+    cifar(tmp_path, pixels, [4, 0, 9], name)
     source = DataRecipe(name, str(tmp_path), n=2).open(Workers())
-    assert torch.equal(source.read([0, 1]), torch.from_numpy(pixels[:2]).view(2, 3, 32, 32) / 255)
+    assert torch.equal(source.read([0, 1]), pixels[:2] / 255)
     assert source.labels.tolist() == [4, 0]

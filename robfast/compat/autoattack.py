@@ -1,0 +1,188 @@
+"""The interface of `autoattack.AutoAttack`, over robfast's engine."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robfast.attacks import BY_NAME
+from robfast.attacks.apgd import APGD
+from robfast.attacks.fab import FAB
+from robfast.attacks.race import Race
+from robfast.attacks.run import Attack
+from robfast.attacks.settings import choose
+from robfast.attacks.square import Square
+from robfast.compat.strict import Logger, Strict
+from robfast.engine.passes import Model
+from robfast.errors import InputError
+from robfast.evaluation import FolderName, evaluate
+from robfast.inputs import check_norm
+from robfast.results.result import Result
+
+VERSIONS = {"standard": ["apgd-ce", "apgd-t", "fab-t", "square"], "race": ["race"], "custom": []}
+
+
+class Part(Strict):
+    """The settings of one of the cascade's attacks."""
+
+
+def like(images: Any, found: Tensor) -> Tensor:
+    return found.to(images.device) if isinstance(images, Tensor) else found
+
+
+class AutoAttack(Strict):
+    """`version` is "standard", "custom", or "race" for robfast's default attack."""
+
+    def __init__(
+        self,
+        model: Model,
+        norm: str = "Linf",
+        eps: float = 0.3,
+        seed: int | None = None,
+        verbose: bool = True,
+        attacks_to_run: Sequence[str] = (),
+        version: str = "standard",
+        is_tf_model: bool = False,
+        device: torch.device | str | None = None,
+        log_path: FolderName | None = None,
+    ) -> None:
+        if is_tf_model:
+            raise InputError("robfast evaluates PyTorch models only, so is_tf_model must be False")
+        check_norm(norm)
+        if attacks_to_run and version != "custom":
+            raise InputError("attacks_to_run needs version='custom'")
+        super().__init__(
+            model=model,
+            norm=norm,
+            epsilon=eps,
+            seed=seed,
+            verbose=verbose,
+            attacks_to_run=list(attacks_to_run),
+            version=version,
+            device=device,
+            logger=Logger(log_path),
+            apgd=Part(n_restarts=5, n_iter=100),
+            apgd_targeted=Part(n_restarts=1, n_iter=100, n_target_classes=9),
+            fab=Part(n_restarts=1, n_iter=100, n_target_classes=9),
+            square=Part(n_restarts=1, n_queries=5000),
+        )
+        self.set_version(version)
+
+    def set_version(self, version: str = "standard") -> None:
+        if names := choose("version", version, VERSIONS):
+            self.attacks_to_run = list(names)
+            self.apgd.n_restarts = self.apgd_targeted.n_restarts = self.fab.n_restarts = 1
+            self.apgd_targeted.n_target_classes = self.fab.n_target_classes = 9
+            self.square.n_queries = 5000
+        self.version = version
+
+    def _attacks(self, names: Sequence[str]) -> list[Attack]:
+        apgd, targeted, fab, square = self.apgd, self.apgd_targeted, self.fab, self.square
+        if "fab-t" in names and fab.n_restarts != 1:
+            raise InputError("FAB-T makes one run for each target, so fab.n_restarts must be 1")
+        parts: dict[str, list[Attack]] = {
+            "apgd-ce": [APGD(steps=apgd.n_iter, runs=apgd.n_restarts)],
+            "apgd-dlr": [APGD(steps=apgd.n_iter, runs=apgd.n_restarts, loss="dlr")],
+            "apgd-t": [
+                APGD(
+                    steps=targeted.n_iter,
+                    runs=targeted.n_restarts,
+                    loss="dlr-t",
+                    targets=targeted.n_target_classes,
+                )
+            ],
+            "fab-t": [FAB(steps=fab.n_iter, targets=fab.n_target_classes)],
+            "square": [Square(queries=square.n_queries)] * square.n_restarts,
+            "race": [Race()],
+        }
+        if list(names) == ["race"] and self.version == "race":
+            stages = [attack for name in VERSIONS["standard"] for attack in parts[name]]
+            if stages != BY_NAME["autoattack"]:
+                raise InputError("the race has no APGD, FAB or Square to set; use version='custom'")
+        return [attack for name in names for attack in choose("attack", name, parts)]
+
+    def _log(self, line: str) -> None:
+        if self.verbose:
+            self.logger.log(line)
+
+    def _evaluate(self, images: Any, labels: Any, attack: list[Attack], **more: Any) -> Result:
+        settings = {"norm": self.norm, "device": self.device, "progress": self.verbose}
+        seed = self.seed or 0
+        result = evaluate(
+            self.model, images, labels, self.epsilon, attack, seed, **settings, **more
+        )
+        for warning in result.warnings if self.logger.log_path else ():
+            self.logger.log(f"Warning: {warning}")
+        return result
+
+    def _cascade(self, images: Any, labels: Any, bs: int, state_path: FolderName | None) -> Result:
+        if state_path is not None and Path(state_path).is_file():
+            raise InputError(
+                f"{state_path} is a file, and robfast's state is a folder; name a new path"
+            )
+        attacks = self._attacks(self.attacks_to_run)
+        # Changed settings never run under the standard version's name.
+        known = {"standard": BY_NAME["autoattack"], "race": BY_NAME["race"]}
+        version = next((name for name in known if known[name] == attacks), "custom")
+        self._log(f"using {version} version including {', '.join(self.attacks_to_run)}.")
+        ran = "robfast's race attack, not AutoAttack" if version == "race" else attacks
+        self._log(f"robfast runs {ran}")
+        result = self._evaluate(images, labels, attacks, batch_size=bs, out=state_path)
+        self._log(f"initial accuracy: {result.clean_accuracy:.2%}")
+        broken, left = Counter(record.attack for record in result._records), int(result.clean.sum())
+        for name in dict.fromkeys(attack.name for attack in attacks):
+            left -= broken[name]
+            self._log(f"robust accuracy after {name.upper()}: {left / len(result.clean):.2%}")
+        return result
+
+    def _answer(self, result: Result, images: Any, return_labels: bool) -> Any:
+        found = like(images, result.adversarial)
+        pairs = zip(result._records, result._source().labels.tolist(), strict=True)
+        chosen = [label if record.target is None else record.target for record, label in pairs]
+        return (found, like(images, torch.tensor(chosen))) if return_labels else found
+
+    def run_standard_evaluation(
+        self,
+        x_orig: Tensor,
+        y_orig: Tensor,
+        bs: int = 250,
+        return_labels: bool = False,
+        state_path: FolderName | None = None,
+    ) -> Any:
+        result = self._cascade(x_orig, y_orig, bs, state_path)
+        if self.verbose:
+            found, clean = result.adversarial, result._source().read(range(len(result.clean)))
+            self._log(
+                f"max Linf perturbation: {(found - clean).abs().max():.5f}, nan in tensor: "
+                f"{found.isnan().sum()}, max: {found.max():.5f}, min: {found.min():.5f}"
+            )
+        self._log(f"robust accuracy: {result.robust_accuracy:.2%}")
+        return self._answer(result, x_orig, return_labels)
+
+    def run_standard_evaluation_individual(
+        self, x_orig: Tensor, y_orig: Tensor, bs: int = 250, return_labels: bool = False
+    ) -> dict[str, Any]:
+        answers, each = {}, {name: self._attacks([name]) for name in self.attacks_to_run}
+        self._log(f"running each alone: {', '.join(each)}")
+        for name, attacks in each.items():
+            started = time.perf_counter()
+            result = self._evaluate(x_orig, y_orig, attacks, batch_size=bs)
+            answers[name] = self._answer(result, x_orig, return_labels)
+            self._log(
+                f"robust accuracy by {name.upper()} \t {result.robust_accuracy:.2%} \t "
+                f"(time attack: {time.perf_counter() - started:.1f} s)"
+            )
+        return answers
+
+    def clean_accuracy(self, x_orig: Tensor, y_orig: Tensor, bs: int = 250) -> float:
+        result = evaluate(self.model, x_orig, y_orig, 0, batch_size=bs, device=self.device)
+        if self.verbose:
+            print(f"clean accuracy: {result.clean_accuracy:.2%}")
+        return result.clean_accuracy
+
+    def get_logits(self, x: Tensor) -> Any:
+        return self.model(x)

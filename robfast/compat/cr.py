@@ -1,0 +1,69 @@
+"""The interface of the CR authors' `CRAttack`, over robfast's engine."""
+
+from torch import Tensor
+
+from robfast.attacks.cr import CR
+from robfast.compat.autoattack import like
+from robfast.compat.strict import Logger, Strict
+from robfast.engine.passes import Model
+from robfast.evaluation import FolderName, evaluate
+from robfast.results.result import Result
+
+
+class CRAttack(Strict):
+    def __init__(
+        self,
+        model: Model,
+        eps: float = 8 / 255,
+        max_iter: int = 150,
+        decay_steps: int = 30,
+        target_numbers: int = 3,
+        restart: int = 5,
+        random_start: bool = True,
+        seed: int = 0,
+        log_path: FolderName | None = None,
+    ) -> None:
+        super().__init__(
+            model=model,
+            eps=eps,
+            max_iter=max_iter,
+            decay_steps=decay_steps,
+            target_num=target_numbers,
+            restart=restart,
+            random_start=random_start,
+            seed=seed,
+            logger=Logger(log_path),
+        )
+
+    def _attack(self) -> CR:
+        return CR(
+            steps=self.max_iter,
+            period=self.decay_steps,
+            rounds=self.restart,
+            targets=self.target_num,
+            random_start=self.random_start,
+        )
+
+    def _evaluate(self, images: Tensor, labels: Tensor, bs: int | None) -> Result:
+        return evaluate(
+            self.model, images, labels, self.eps, self._attack(), self.seed, batch_size=bs
+        )
+
+    def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        """The adversarial images, and each one's forward and backward passes."""
+        result = self._evaluate(images, labels, None)
+        parts = result.adversarial, result.forwards.float(), result.backwards.float()
+        return tuple(like(images, part) for part in parts)
+
+    __call__ = forward
+
+    def run_standard_evaluation(self, x_orig: Tensor, y_orig: Tensor, bs: int = 100) -> Tensor:
+        log = self.logger.log
+        log(f"robfast runs {self._attack()}")
+        result = self._evaluate(x_orig, y_orig, bs)
+        for warning in result.warnings if self.logger.log_path else ():
+            log(f"Warning: {warning}")
+        log(f"Robust accuracy: {round(100 * result.robust_accuracy, 2)}%")
+        forwards, backwards = float(result.forwards.sum()), float(result.backwards.sum())
+        log(f"Total forward: {forwards}, Total backward: {backwards}")
+        return like(x_orig, result.adversarial)

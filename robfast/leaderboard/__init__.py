@@ -1,0 +1,1 @@
+"""Many models, each held against its published figures. See docs/leaderboard.md."""

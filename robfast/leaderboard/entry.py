@@ -1,0 +1,86 @@
+"""One line of a leaderboard: a model, its data, its radius, and what was published for those."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from robfast import bundled
+from robfast.data.recipe import DataRecipe
+from robfast.errors import InputError, first_line
+from robfast.inputs import parse_eps
+from robfast.models.published import SAMPLES
+from robfast.models.recipe import BUNDLED, ModelRecipe
+from robfast.results.folder import write_json
+
+VERSION = 1
+FILE = "entry.json"
+
+
+class Published(NamedTuple):
+    """Accuracies in per cent. Each is None unless it is for the entry's own samples and radius."""
+
+    clean: float | None = None
+    autoattack: float | None = None
+    best_known: float | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    model: ModelRecipe
+    data: DataRecipe
+    eps: float
+    published: Published
+    error: str | None = None  # why its last evaluation stopped
+
+    def at(self, eps: float | None, n: int | None = None) -> "Entry":
+        """With another radius or number of samples, and without the figures that then lapse."""
+        entry = self
+        if eps is not None and eps != self.eps:
+            entry = replace(entry, eps=eps, published=Published(self.published.clean))
+        if n is not None and n != (self.data.n or SAMPLES.get(self.data.dataset or "")):
+            entry = replace(entry, data=replace(self.data, n=n), published=Published())
+        return entry
+
+    def provenance(self) -> dict[str, Any]:
+        model = asdict(self.model)
+        return {"model": model.pop("name"), **model, "data": asdict(self.data)}
+
+    def save(self, folder: Path) -> None:
+        fields = asdict(self) | {"published": self.published._asdict()}
+        write_json(folder / FILE, {"version": VERSION, **fields})
+
+
+def read_entry(folder: Path) -> Entry | None:
+    if not (path := folder / FILE).is_file():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := fields.pop("version")) != VERSION:
+            raise ValueError(f"it has format {version}; upgrade robfast")
+        parts = {"model": ModelRecipe, "data": DataRecipe, "published": Published}
+        return Entry(**fields | {key: kind(**fields[key]) for key, kind in parts.items()})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}") from None
+
+
+def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
+    """Fills in what the model's name implies. Zoo weights in a file of another name are the
+    user's own, and have no published figures."""
+    member = model.member
+    if member and data.dataset not in (None, member.dataset):
+        raise InputError(f"{member.full_name} is not a {data.dataset} model; leave out --dataset")
+    if member and not data.path:
+        data = replace(data, dataset=member.dataset, path=data_dir)
+    if not data.path and model.name != BUNDLED:
+        raise InputError(f"give {model.title}'s test images with --data or --dataset")
+    if data.has_pictures and not (data.resize or data.crop):
+        data = replace(data, **model.sizing()._asdict())
+    if member is None:
+        eps = bundled.EPS if model.name == BUNDLED else 8 / 255
+        return Entry(model.title, model, data, eps, Published())
+    is_same = data.dataset and data.n in (None, SAMPLES[member.dataset]) and not data.grey
+    is_same = is_same and model.title == member.name and data.sizing == model.sizing()
+    figures = Published(*member[-3:]) if is_same else Published()
+    return Entry(model.title, model, data, parse_eps(member.eps), figures)

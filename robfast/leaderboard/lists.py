@@ -1,0 +1,149 @@
+"""Turns names, patterns, folders of checkpoints and TOML files into entries."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from robfast.attacks.settings import choose
+from robfast.data.recipe import DATASETS, DataRecipe
+from robfast.errors import InputError
+from robfast.inputs import check_whole, parse_eps
+from robfast.leaderboard.entry import Entry, Published, new_entry
+from robfast.models import published
+from robfast.models.recipe import ModelRecipe, absolute, full_name
+
+CHECKPOINTS = (".pt", ".pth", ".safetensors", ".ckpt", ".tar")
+TEXTS = ("name", "model", "weights", "data", "dataset", "data_dir", "model_dir")
+COUNTS = ("n", "resize", "crop")
+KEYS = (*TEXTS, *COUNTS, "grey", "eps", *Published._fields)
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What the command line says of every model."""
+
+    model: ModelRecipe
+    data: DataRecipe  # without -n, which overrides a list's own
+    data_dir: str
+    architecture: str | None
+
+    def entry(self, name: str, weights: str | None = None, base: Path = Path()) -> Entry:
+        model = replace(self.model, name=full_name(name, self.data.dataset, base), weights=weights)
+        return new_entry(model, self.data, self.data_dir)
+
+    def named(self, name: str, weights: str | None = None, base: Path = Path()) -> list[Entry]:
+        if ":" in name or not any(wildcard in name for wildcard in "*?["):
+            return [self.entry(name, weights, base)]
+        members = published.matching(name, self.data.dataset)
+        return [self.entry(member.full_name, weights) for member in members]
+
+
+def from_checkpoint(path: Path, defaults: Defaults) -> Iterator[Entry]:
+    if defaults.architecture:
+        yield defaults.entry(defaults.architecture, absolute(path))
+        return
+    name, is_part, part = path.name.partition(".pt_m")  # how the zoo stores an ensemble
+    name, folders = name if is_part else path.stem, Path(absolute(path)).parents
+    is_laid_out = folders[0].name == "Linf" and folders[1].name in DATASETS
+    try:
+        member = published.member(name, folders[1].name if is_laid_out else defaults.data.dataset)
+    except InputError as error:
+        raise InputError(f"{error} (for checkpoints of your own, give --architecture)") from None
+    if not is_laid_out or path.suffix != ".pt":
+        yield defaults.entry(member.full_name, absolute(path))
+    elif part in ("", "0.pt"):
+        model = replace(defaults.model, model_dir=str(folders[2]))
+        yield replace(defaults, model=model).entry(member.full_name)
+
+
+def from_folder(folder: Path, defaults: Defaults) -> list[Entry]:
+    """Its own checkpoints, or else those of a zoo's folder below it."""
+    for pattern in ("*", "Linf/*", f"{defaults.data.dataset or '*'}/Linf/*"):
+        files = (path for path in folder.glob(pattern) if not path.name.startswith("."))
+        if found := sorted(path for path in files if path.suffix.lower() in CHECKPOINTS):
+            return [entry for path in found for entry in from_checkpoint(path, defaults)]
+    raise InputError(f"{folder} has no checkpoint ({', '.join(CHECKPOINTS)})")
+
+
+def checked(table: Any) -> dict[str, Any]:
+    if not isinstance(table, Mapping):
+        table = {"model": table}
+    fields, names = {}, {key: key for key in KEYS}
+    for spelling, value in table.items():
+        key = choose("key", spelling.replace("-", "_"), names)
+        if key in fields:
+            raise InputError(f"{key} is given twice")
+        if key in TEXTS and not (isinstance(value, str) and value.strip()):
+            raise InputError(f"{key} must be text in quotes, not {value!r}")
+        if key in COUNTS:
+            check_whole(key, value, 1, 10**9)
+        if key == "grey" and not isinstance(value, bool):
+            raise InputError(f"grey must be true or false, not {value!r}")
+        if key in Published._fields and not (type(value) in (int, float) and 0 <= value <= 100):
+            raise InputError(f"{key} must be a number in per cent, such as 67.31, not {value!r}")
+        fields[key] = value
+    return fields
+
+
+def from_table(shared: dict[str, Any], table: Any, base: Path, defaults: Defaults) -> list[Entry]:
+    own = checked(table)
+    if own.keys() & {"data", "dataset"}:
+        shared = {key: value for key, value in shared.items() if key not in ("data", "dataset")}
+    fields = shared | own
+    if "model" not in fields:
+        raise InputError("it needs a `model`")
+    if fields.keys() >= {"data", "dataset"}:
+        raise InputError("give data or dataset, not both")
+    paths = {key: absolute(fields[key], base) for key in fields if key.endswith(("data", "_dir"))}
+    data, data_dir = defaults.data, paths.get("data_dir", defaults.data_dir)
+    if "data" in fields:
+        data = replace(data, dataset=None, path=paths["data"])
+    elif dataset := fields.get("dataset", data.dataset):
+        data = replace(data, dataset=choose("dataset", dataset, DATASETS), path=data_dir)
+    data = replace(data, **{key: fields[key] for key in (*COUNTS, "grey") if key in fields})
+    model = replace(defaults.model, model_dir=paths.get("model_dir", defaults.model.model_dir))
+    weights = absolute(fields["weights"], base) if "weights" in fields else None
+    figures = {key: float(fields[key]) for key in Published._fields if key in fields}
+    if "autoattack" in figures:
+        figures.setdefault("best_known", figures["autoattack"])
+    entries = []
+    for entry in Defaults(model, data, data_dir, None).named(fields["model"], weights, base):
+        entry = entry.at(parse_eps(fields["eps"]) if "eps" in fields else None)
+        name = fields.get("name", entry.name)
+        entries.append(replace(entry, name=name, published=entry.published._replace(**figures)))
+    return entries
+
+
+def from_toml(path: Path, defaults: Defaults) -> list[Entry]:
+    where, entries = str(path), []
+    try:
+        text = path.read_text("utf-8-sig")
+        top = {key.lower(): value for key, value in tomllib.loads(text).items()}
+        if (version := top.pop("version", 1)) != 1:
+            raise InputError(f"it has format {version!r}; upgrade robfast to read it")
+        if not (isinstance(tables := top.pop("models", None), list) and tables):
+            raise InputError("it needs a [[models]] table for each model")
+        shared = checked(top)
+        for number, table in enumerate(tables, 1):
+            where = f"{path}, model {number}"
+            entries += from_table(shared, table, path.parent, defaults)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, as TOML must be; save it so") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f'{path} is not TOML: {error}; text needs quotes, as in "8/255"') from None
+    except (InputError, OSError) as error:
+        raise InputError(f"{where}: {error}") from None
+    return entries
+
+
+def entries_of(word: str, defaults: Defaults) -> list[Entry]:
+    path = Path(word).expanduser()
+    if path.suffix.lower() == ".toml":
+        return from_toml(path, defaults)
+    if path.is_dir():
+        return from_folder(path, defaults)
+    if path.is_file() and path.suffix.lower() in CHECKPOINTS:
+        return list(from_checkpoint(path, defaults))
+    return defaults.named(word)

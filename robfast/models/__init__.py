@@ -1,0 +1,1 @@
+"""Models as the command line names them. See docs/models.md."""

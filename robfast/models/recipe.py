@@ -1,0 +1,64 @@
+"""A model as the command line names it. A results folder keeps this, to build it again."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from robfast.data.vision import Sizing
+from robfast.engine.passes import Model
+from robfast.models import code, published, timm_hub, zoo
+from robfast.models.weights import load_weights
+
+BUNDLED = "robfast.bundled:model"
+TIMM = "timm:"
+
+
+def absolute(path: Path | str, base: Path = Path()) -> str:
+    return str((base / Path(path).expanduser()).resolve())
+
+
+def full_name(name: str, dataset: str | None = None, base: Path = Path()) -> str:
+    """A name that means the same from any folder, and with any data."""
+    source, _, last = (name := name.strip()).rpartition(":")
+    if name.startswith(TIMM):
+        return TIMM + name.removeprefix(TIMM).removeprefix("timm/")
+    if not source:
+        return published.member(name, dataset).full_name
+    return f"{absolute(source, base)}:{last}" if source.endswith(".py") else name
+
+
+@dataclass(frozen=True)
+class ModelRecipe:
+    name: str = BUNDLED  # a `full_name`
+    weights: str | None = None
+    model_dir: str = "models"
+
+    @property
+    def member(self) -> published.Member | None:
+        return published.zoo().get(self.name)
+
+    @property
+    def title(self) -> str:
+        if self.weights:
+            return Path(self.weights).stem
+        return "bundled" if self.name == BUNDLED else Path(self.name).name
+
+    def sizing(self) -> Sizing:
+        """How its pictures are to be scaled and cropped, if that is known."""
+        if self.name.startswith(TIMM):
+            return timm_hub.sizing(self.name.removeprefix(TIMM))
+        return zoo.sizing(self.member) if self.member else Sizing()
+
+    def load(self) -> Model:
+        weights = Path(self.weights) if self.weights else None
+        if self.member:
+            return zoo.load(self.member, Path(self.model_dir), weights)
+        if self.name.startswith(TIMM):
+            return timm_hub.load(self.name.removeprefix(TIMM), weights)
+        model = code.build(self.name)
+        if weights:
+            load_weights(model, weights)
+        return model
+
+    def arguments(self) -> list[str]:
+        words = [self.name, *(["--weights", self.weights] if self.weights else [])]
+        return words + (["--model-dir", self.model_dir] if self.member else [])

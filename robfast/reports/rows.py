@@ -1,0 +1,141 @@
+"""Reads results folders into ranked tables, one for each set of samples and radius."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from robfast.errors import InputError, RobfastError
+from robfast.leaderboard.entry import FILE, Entry, Published, read_entry
+from robfast.leaderboard.guards import weakness
+from robfast.results.folder import Folder
+from robfast.results.ledger import finished_folder
+from robfast.results.result import Result
+from robfast.results.statistics import wilson
+from robfast.results.stored import result_of, source_of
+from robfast.text import radius_text
+
+
+@dataclass
+class Row:
+    name: str
+    path: Path
+    data: str
+    folder: Folder
+    result: Result
+    entry: Entry | None
+    attack: str
+    rank: int = 0
+    rank_change: int | None = None  # places gained, among the models with a published figure
+
+    @property
+    def published(self) -> Published:
+        return self.entry.published if self.entry else Published()
+
+    @property
+    def warnings(self) -> list[str]:
+        images = self.folder.identity["images"]
+        weak = weakness(self.entry, self.result, self.path, images) if self.entry else []
+        return weak + self.result.warnings
+
+    def figures(self) -> dict[str, Any]:
+        """Accuracies are in per cent, as leaderboards have them."""
+        summary, n = self.result.summary(), self.folder.count
+        found = {"name": self.name, "data": self.data, "n": n, "eps": self.result.eps}
+        found |= {"rank": self.rank, "rank_change": self.rank_change}
+        for kind, flags in (("clean", self.result.clean), ("robust", self.result.robust)):
+            shares = int(flags.sum()) / n, *wilson(int(flags.sum()), n)
+            names = kind, f"{kind}_low", f"{kind}_high"
+            found |= {name: round(100 * s, 4) for name, s in zip(names, shares, strict=True)}
+        found["published_clean"] = self.published.clean
+        for kind, figure in zip(Published._fields[1:], self.published[1:], strict=True):
+            ours = 100 * self.result.robust_accuracy
+            found[kind] = figure
+            found[f"minus_{kind}"] = None if figure is None else round(ours - figure, 4) + 0.0
+        for key in ("forwards_per_image", "backwards_per_image", "seconds"):
+            found[key] = round(summary[key], 2)
+        return found | {"attack": self.attack, "warnings": self.warnings}
+
+
+@dataclass
+class Table:
+    title: str
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def has_published(self) -> bool:
+        return any(row.published.best_known is not None for row in self.rows)
+
+    def rank(self) -> None:
+        """Equal figures share a rank."""
+        self.rows.sort(key=lambda row: (-row.result.robust_accuracy, row.name))
+        ours = [row.result.robust_accuracy for row in self.rows]
+        known = [(o, r.published.best_known) for o, r in zip(ours, self.rows, strict=True)]
+        both = [(own, theirs) for own, theirs in known if theirs is not None]
+        for row, (own, theirs) in zip(self.rows, known, strict=True):
+            row.rank = 1 + sum(other > own for other in ours)
+            if theirs is not None:
+                row.rank_change = sum((t > theirs) - (o > own) for o, t in both)
+
+
+@dataclass
+class Report:
+    tables: list[Table]
+    failures: list[tuple[str, str]]  # names and errors
+
+
+def attack_text(identity: dict[str, Any]) -> str:
+    earlier = identity.get("survivors_of")
+    return " → ".join([*([attack_text(earlier)] if earlier else []), *identity["attacks"]])
+
+
+def read_row(path: Path, entry: Entry | None) -> Row:
+    if entry and entry.error:
+        raise InputError(entry.error)
+    folder = finished_folder(path)
+    result = result_of(folder, lambda: source_of(folder, None))
+    name = entry.name if entry else path.resolve().name
+    data = entry.data.title if entry else f"data {folder.identity['data'][:8]}"
+    return Row(name, path, data, folder, result, entry, attack_text(folder.identity))
+
+
+def strongest(rows: list[Row]) -> list[Row]:
+    """A result made `--from` another at the same radius takes its place, name and figures."""
+    replaced: list[Row] = []
+    for row in sorted(rows, key=lambda row: len(row.attack)):
+        for earlier in rows:
+            is_source = earlier.folder.identity == row.folder.identity.get("survivors_of")
+            if is_source and earlier.result.eps == row.result.eps:
+                row.name, row.entry, row.data = earlier.name, earlier.entry, earlier.data
+                seconds = row.result.seconds + earlier.result.seconds
+                row.result = replace(row.result, seconds=seconds)
+                replaced.append(earlier)
+                break
+    return [row for row in rows if not any(row is earlier for earlier in replaced)]
+
+
+def read_report(root: Path) -> Report:
+    """`root` is a results folder, or holds several."""
+    is_single = (root / "job.json").is_file()
+    marks = [] if is_single else [*root.glob("*/job.json"), *root.glob(f"*/{FILE}")]
+    if not (paths := [root] if is_single else sorted({mark.parent for mark in marks})):
+        raise InputError(f"{root} holds no results; give the --out of a leaderboard or evaluation")
+    rows, failures = [], []
+    for path in paths:
+        entry = None
+        try:
+            rows.append(read_row(path, entry := read_entry(path)))
+        except RobfastError as error:
+            if is_single:
+                raise
+            failures.append((entry.name if entry else path.name, str(error)))
+    tables: dict[tuple[str, str, int, float], Table] = {}
+    for row in strongest(rows):
+        # ImageNet's models scale the same pictures differently, so there the name decides.
+        is_named = row.entry and row.entry.data.dataset
+        samples = "" if is_named else row.folder.identity["data"]
+        n, eps = row.folder.count, row.result.eps
+        table = Table(f"{row.data}, {n:,} images, ε = {radius_text(eps)}")
+        tables.setdefault((row.data, samples, n, eps), table).rows.append(row)
+    for table in tables.values():
+        table.rank()
+    return Report([tables[key] for key in sorted(tables)], failures)

@@ -1,0 +1,24 @@
+"""Figures and names as people read them."""
+
+from datetime import timedelta
+
+
+def radius_text(eps: float, exact: bool = False) -> str:
+    if eps > 0 and round(eps * 255) / 255 == eps and eps < 1:
+        return f"{eps * 255:.0f}/255"
+    return repr(eps) if exact else f"{eps:g}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would obey."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def spreadsheet_text(value: object) -> object:
+    """A spreadsheet would run text that begins like a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
+    return f"'{value}" if is_formula else value

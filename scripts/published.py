@@ -1,0 +1,31 @@
+"""Writes robfast/models/published.csv: python -m scripts.published CLONE_OF_ROBUSTBENCH"""
+
+import csv
+import json
+import sys
+from pathlib import Path
+
+from robfast.models import zoo
+from robfast.models.published import SAMPLES, TABLE, Member
+
+
+def member(dataset: str, file: Path) -> Member:
+    info = json.loads(file.read_bytes())
+    best_known = info.get("external") or info["autoattack_acc"]
+    figures = map(float, (info["clean_acc"], info["autoattack_acc"], best_known))
+    return Member(dataset, file.stem, info["architecture"].strip(), info["eps"], *figures)
+
+
+def main(clone: Path) -> None:
+    utils, rows = zoo.package(), list[Member]()
+    for dataset in SAMPLES:
+        names = utils.all_models[utils.BenchmarkDataset(dataset)][utils.ThreatModel.Linf]
+        folder = clone / "model_info" / dataset / "Linf"
+        members = (member(dataset, folder / f"{name}.json") for name in names)
+        rows += sorted(members, key=lambda row: -row.best_known)
+    with TABLE.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, lineterminator="\n").writerows([Member._fields, *rows])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
