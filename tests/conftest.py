@@ -23,7 +23,7 @@ def untimed(request, monkeypatch):
 
 @pytest.fixture
 def cifar(monkeypatch):
-    """Writes uint8 images as a CIFAR test set in its real layout, which torchvision then accepts."""
+    """Writes uint8 images as a CIFAR test set in its real layout, which torchvision accepts."""
     datasets = pytest.importorskip("torchvision").datasets
 
     def write(folder, images, labels, name="cifar10"):

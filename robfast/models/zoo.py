@@ -27,7 +27,7 @@ CONSTANTS = {"mu", "sigma", "mean", "std", "num_batches_tracked"}
 
 def package() -> Any:
     """`robustbench.utils`. The package's `__init__` needs modules that a current install lacks."""
-    missing = "needs robfast's `robustbench` extra: pip install robustbench==1.1.1"
+    missing = "needs the `robustbench` extra: pip install robustbench==1.1.1 'huggingface_hub<2'"
     if "robustbench" not in sys.modules and util.find_spec("robustbench") is None:
         raise InputError(f"the zoo {missing}")
     with warnings.catch_warnings(action="ignore"):

@@ -6,7 +6,6 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from robfast import InputError
 from robfast.models import timm_hub
 
 timm = pytest.importorskip("timm")
@@ -19,9 +18,10 @@ def picture(seed):
 
 def test_the_published_model_agrees_with_timms_own_pipeline():
     try:
-        ours = timm_hub.load(NAME, None)
-    except InputError as error:
-        pytest.skip(str(error))
+        pytest.importorskip("huggingface_hub").hf_hub_download(f"timm/{NAME}", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+    ours = timm_hub.load(NAME, None)
     theirs = timm.create_model(NAME, pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
     pixels = timm_hub.sizing(NAME).transform(grey=False)(picture(0)) / 255
