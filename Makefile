@@ -6,7 +6,7 @@ ARGS ?=
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 READY := $(if $(filter .venv/%,$(PY)),.venv/installed,extension)
 
-.PHONY: run test lint bench gpu-check extension
+.PHONY: run test lint sanitize bench gpu-check extension
 
 run: $(READY)
 	$(PY) -m robfast evaluate $(ARGS)
@@ -18,6 +18,14 @@ lint: $(READY)
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy --strict
+
+# Python is not built with ASan, so the runtime is preloaded, and the C++ library for exceptions.
+sanitize: $(READY)
+	CXXFLAGS="-g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
+		-D_GLIBCXX_ASSERTIONS" $(PY) setup.py --quiet build_ext -b build/sanitize -t build/sanitize
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitize/robfast ROBFAST_CORE=_core \
+		$(PY) -m pytest --noconftest --capture=sys -o filterwarnings= tests/extension
 
 bench: $(READY)
 	$(PY) -m pip install --quiet --editable ".[bench]"

@@ -1,9 +1,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "conv.h"
+#include "step.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -34,6 +36,7 @@ void bind_conv(nb::module_& m) {
          int spread, int shift, int threads) {
         const Images in = images_of(from), out = images_of(to);
         require(size > 0 && stride > 0 && padding >= 0 && shift >= 0 && shift < spread);
+        require(std::max({size, stride, padding, spread}) <= 256 && threads <= MOST_THREADS);
         require(threads > 0 && in.count == out.count && from.size() > 0 && to.size() > 0);
         const size_t depth = (out.channels * spread * spread + PANEL - 1) / PANEL * PANEL;
         require(bias.size() == depth && weights.size() == depth * size * size * in.channels);
@@ -49,6 +52,7 @@ void bind_conv(nb::module_& m) {
         const Images in = images_of(from), out = images_of(to);
         require(in.count == out.count && in.height == out.height && in.width == out.width);
         require(in.channel_stride == 1 && out.channel_stride == 1 && threads > 0);
+        require(threads <= MOST_THREADS && from.size() > 0 && to.size() > 0);
         require(in.channels % PANEL == 0 && out.channels % PANEL == 0);
         require(bias.size() == size_t(out.channels) &&
                 weights.size() == size_t(36 * in.channels * out.channels));

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 #include "scheduler.h"
@@ -88,7 +89,8 @@ void bind_step(nb::module_& m) {
       [](Array<float, nb::ndim<3>> state, Array<const float, nb::ndim<2>> gradient, Commands table,
          uint64_t seed, int threads, Stats stats) {
         const Extent extent{state.shape(0), state.shape(1), state.shape(2), gradient.shape(0)};
-        if (gradient.shape(1) != extent.length || stats.shape(0) != table.shape(0) || threads < 1)
+        if (gradient.shape(1) != extent.length || stats.shape(0) != table.shape(0) || threads < 1 ||
+            threads > MOST_THREADS)
           throw std::invalid_argument("the gradient, the stats or the thread count do not fit");
         check_commands(as_commands(table), table.shape(0), extent);
         nb::gil_scoped_release unlocked;
@@ -106,6 +108,10 @@ void bind_plan(nb::module_& m) {
                      float beta_floor, float inertia, bool squares, bool exact) {
         if (steps.empty() || start < Move::CLEAN)
           throw std::invalid_argument("a plan needs a start and at least one step");
+        for (const Step& s : steps)
+          if (!(s.size >= 0 && s.noise >= 0 && s.shrink >= 0 && s.shrink <= s.radius &&
+                std::isfinite(s.size + s.radius + s.noise + inertia)))
+            throw std::invalid_argument("a step's lengths must be finite, with 0 <= shrink <= radius");
         const bool has_checkpoints =
             std::any_of(steps.begin(), steps.end(), [](const Step& s) { return s.checkpoint; });
         new (self) Plan{std::move(steps), start, rule, beta_scale, beta_floor, inertia, squares,

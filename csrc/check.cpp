@@ -10,6 +10,8 @@ namespace robfast {
 void check_commands(const Command* commands, size_t count, Extent extent) {
   if (extent.planes <= size_t(Plane::SHELF))
     throw std::invalid_argument("the state has too few planes; make it with new_state");
+  if (extent.planes > 1 << 16 || extent.slots > 1 << 26 || extent.length > size_t(1) << 31)
+    throw std::invalid_argument("the state is too large");
   const size_t shelves = extent.planes - size_t(Plane::SHELF);
   std::vector<bool> taken(extent.slots);
   enum Use : char { UNUSED, READ, WRITTEN };
@@ -40,7 +42,8 @@ void check_commands(const Command* commands, size_t count, Extent extent) {
             "no such gradient row");
     require(c.eps >= 0 && c.radius >= 0 && c.shrink >= 0 && c.shrink <= c.radius,
             "eps and radius must be at least 0, and shrink between 0 and radius");
-    require(c.height > 0 && c.width > 0 && extent.length % (size_t(c.height) * c.width) == 0,
+    require(c.height > 0 && c.width > 0 && extent.length > 0 &&
+                extent.length % (size_t(c.height) * c.width) == 0,
             "a row is not a whole number of channels of this height and width");
     require(c.top >= 0 && c.bottom <= c.height && c.left >= 0 && c.right <= c.width,
             "the window is outside the image");

@@ -38,13 +38,14 @@ bool Progress::improves(float loss) {
   return true;
 }
 
-std::pair<Command, float> Progress::observe(const float* logits, float loss) {
+std::pair<Command, float> Progress::observe(const float* logits, float loss, bool valid) {
+  if (!valid) loss = NAN;
   const Plan& plan = *run_.plan;
   if (passes_ == 0) first_loss_ = loss;
   if (passes_++ == 1) outcome_.delivered = loss - first_loss_;
   const bool probed = stage_ == Stage::PROBE;
   const Judge judge = probed ? Judge::MARGIN : plan.steps[step_].judge;
-  const float judged = margin(judge, logits);
+  const float judged = valid ? margin(judge, logits) : INFINITE;
   if (judged < outcome_.margin) outcome_.margin = judged;
   outcome_.last_logits.assign(logits, logits + classes_);
   const bool best = judge != Judge::NONE && improves(loss);

@@ -23,7 +23,8 @@ class Progress {
 
   Command start() const;
   // Takes the pass that `stage` asked for. Returns what to do next, and the margin if it is judged.
-  std::pair<Command, float> observe(const float* logits, float loss);
+  // Logits that are not `valid` have no margin and no loss.
+  std::pair<Command, float> observe(const float* logits, float loss, bool valid);
   // Takes the kernel's stats for the last command.
   void absorb(const float* stats);
 

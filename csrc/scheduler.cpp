@@ -18,6 +18,16 @@ float largest_finite(const float* logits, size_t count) {
   return largest;
 }
 
+// As in verdict.py, a log-probability may be minus infinity, so long as not all are.
+bool is_valid(const float* logits, size_t count) {
+  size_t faults = 0, lowest = 0;
+  for (size_t i = 0; i < count; ++i) {
+    faults += !(logits[i] < INFINITE);
+    lowest += logits[i] == -INFINITE;
+  }
+  return faults == 0 && lowest < count;
+}
+
 }  // namespace
 
 Scheduler::Scheduler(int slots, int shelves, Problem problem)
@@ -25,6 +35,9 @@ Scheduler::Scheduler(int slots, int shelves, Problem problem)
   require(problem.height > 0 && problem.width > 0, "an image needs a height and a width");
   require(problem.classes > 1 && shelves > 0 && slots >= shelves,
           "it takes two classes, a shelf, and a slot for each shelf");
+  require(problem.eps >= 0 && problem.low <= problem.high &&
+              std::isfinite(problem.eps + problem.low + problem.high),
+          "eps and the pixel range must be finite and in order");
   seats_.resize(slots);
   slots_.resize(slots);
   for (int slot = slots; slot-- > 0;) free_slots_.push_back(slot);
@@ -162,7 +175,12 @@ std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, c
   for (size_t row = 0; row < rows; ++row) {
     Slot& slot = slots_[selected_[row]];
     Seat& s = seats_[slot.seat];
-    auto [command, margin] = slot.progress.observe(logits + row * classes, losses[row]);
+    const bool valid = is_valid(logits + row * classes, classes);
+    auto [command, margin] = slot.progress.observe(logits + row * classes, losses[row], valid);
+    // An overflow in reduced precision is not the model's own.
+    const bool reduced = problem_.blur > 0 && selected_tick_ < Tick::EXACT_GRADIENT;
+    if (!valid && reduced) s.exact = true;
+    else if (!valid) ++s.nonfinite;
     command.row = int(row);
     if (problem_.blur > 0)
       s.exact |= margin < problem_.blur * largest_finite(logits + row * classes, classes);
@@ -236,9 +254,9 @@ Ended Scheduler::resume(const bool* settled, size_t rows) {
   return ended;
 }
 
-std::pair<int64_t, int64_t> Scheduler::passes(int seat) const {
+std::array<int64_t, 3> Scheduler::passes(int seat) const {
   const Seat& s = seats_.at(seat);
-  return {s.forwards, s.backwards};
+  return {s.forwards, s.backwards, s.nonfinite};
 }
 
 }  // namespace robfast

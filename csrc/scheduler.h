@@ -57,12 +57,13 @@ class Scheduler {
   // Ends a verification tick. Samples that are not `settled` go on with their runs.
   Ended resume(const bool* settled, size_t rows);
 
-  std::pair<int64_t, int64_t> passes(int seat) const;
+  // Forward and backward passes, and those whose output was not finite.
+  std::array<int64_t, 3> passes(int seat) const;
 
  private:
   struct Seat {
     int sample = 0, label = -1, runs_started = 0;
-    int64_t forwards = 0, backwards = 0;
+    int64_t forwards = 0, backwards = 0, nonfinite = 0;
     std::vector<bool> stocked;  // which shelves hold a point of this sample
     std::vector<Run> unstarted;
     std::vector<int> slots;

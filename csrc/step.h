@@ -7,6 +7,8 @@
 
 namespace robfast {
 
+constexpr int MOST_THREADS = 4096;
+
 struct Extent {
   size_t planes, slots, length, gradient_rows;
 };

@@ -118,6 +118,7 @@ class Convolution(nn.Module):
         if suits_winograd(conv):
             pack, self.window, self.back_window = pack_winograd, [], []
         bias = weight.new_zeros(len(weight)) if conv.bias is None else conv.bias.detach()
+        self.register_buffer("weight", weight)  # some models ask it for their device
         self.register_buffer("weights", pack(weight))
         self.register_buffer("bias", panels(bias[None]))
         self.register_buffer("back_weights", pack(back))

@@ -1,13 +1,18 @@
 """Borrows the user's model and torch's global settings, and gives them back as they were."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import pickle
+import random
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robfast.engine.passes import Model
 
@@ -19,9 +24,12 @@ def unwrapped(model: Model) -> Model:
     return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
 
 
+def tensors_of(model: object) -> Iterator[Tensor]:
+    return chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else iter(())
+
+
 def device_of(model: Model) -> torch.device | None:
-    tensors = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
-    return next((tensor.device for tensor in tensors), None)
+    return next((tensor.device for tensor in tensors_of(model)), None)
 
 
 def on_device(model: Model, device: torch.device) -> Model:
@@ -32,12 +40,13 @@ def on_device(model: Model, device: torch.device) -> Model:
 
 
 @contextmanager
-def eval_mode(model: Model) -> Iterator[None]:
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    modules = [module for module in model.modules() if hasattr(module, "training")]  # not frozen
     modes = [module.training for module in modules]
     try:
-        if modules:
-            modules[0].eval()
+        with suppress(NotImplementedError):  # an exported program has its mode built in
+            if modules:
+                model.eval()
         yield
     finally:
         # `train` reaches a module's children too, so parents go first. A model may override it.
@@ -45,6 +54,28 @@ def eval_mode(model: Model) -> Iterator[None]:
             if module.training != mode:
                 module.train(mode)
                 module.training = mode
+
+
+@contextmanager
+def callees_in_eval_mode(until: ExitStack) -> Iterator[None]:
+    """A function hides its modules. Those that it calls in here stay in eval mode `until` later."""
+    seen, thread = set[nn.Module](), threading.get_ident()
+
+    def borrow(module: nn.Module, _: object) -> None:
+        if module not in seen and threading.get_ident() == thread:
+            seen.update(module.modules())
+            until.enter_context(eval_mode(module))
+
+    with nn.modules.module.register_module_forward_pre_hook(borrow), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*global hooks")  # from a compiled module
+        yield
+
+
+def random_states(device: torch.device) -> bytes:
+    """Of every global generator, to compare."""
+    states = [torch.get_rng_state()]
+    states += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return pickle.dumps([random.getstate(), np.random.get_state(), *(s.numpy() for s in states)])
 
 
 @contextmanager
@@ -81,15 +112,21 @@ def set_precisions(switches: list[Any], precisions: list[str]) -> None:
 
 
 @contextmanager
-def borrowed(model: Model, device: torch.device) -> Iterator[None]:
+def borrowed(
+    model: Model, device: torch.device
+) -> Iterator[Callable[[], AbstractContextManager[None]]]:
     """Eval mode and full precision, whatever the caller has switched on; a random model's draws
-    do not advance the global generators."""
+    do not advance the global generators. Make the first call in the context that it yields."""
     accelerators = [] if device.type == "cpu" else [device]
     with (
         torch.inference_mode(False),
         torch.autocast(device.type, enabled=False),
         torch.random.fork_rng(accelerators, device_type=device.type),
-        eval_mode(model),
         full_precision(),
+        ExitStack() as undo,
     ):
-        yield
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        if isinstance(owner := getattr(model, "__self__", model), nn.Module):  # of a method
+            undo.enter_context(eval_mode(owner))
+        yield nullcontext if isinstance(owner, nn.Module) else lambda: callees_in_eval_mode(undo)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from robfast.checks.outputs import check_finite, check_logits
 from robfast.data.sources import Source
 from robfast.engine.batching import BatchSize, activations
 from robfast.engine.passes import Model
-from robfast.errors import InputError, first_line
-from robfast.inputs import check_label_range, check_logits
 from robfast.verdict import Verdict, judge
 
 
@@ -33,24 +32,9 @@ def outputs(model: Model, images: Tensor, device: torch.device, size: BatchSize)
         except (RuntimeError, MemoryError) as error:
             size.halve(error, len(batch))
             continue
-        check_logits(output, len(batch))
-        parts.append(output.to("cpu", copy=True))
+        parts.append(check_logits(output, len(batch)).to("cpu", copy=True))
         images = images[len(batch) :]
     return torch.cat(parts)
-
-
-def first_outputs(
-    model: Model, images: Tensor, device: torch.device, size: BatchSize
-) -> tuple[Tensor, int]:
-    """The logits, and the bytes that the layers put out for each image."""
-    try:
-        with activations(model) as sizes:
-            return outputs(model, images, device, size), sum(sizes) // len(images)
-    except InputError:
-        raise
-    except (RuntimeError, ValueError) as error:
-        reason, shape = first_line(error), tuple(images.shape)
-        raise InputError(f"the model failed on images of shape {shape}: {reason}") from error
 
 
 def classify(
@@ -64,16 +48,12 @@ def classify(
         if done:
             output = outputs(model, images, device, size)
         else:
-            output, layer_bytes = first_outputs(model, images, device, size)
-            check_label_range(source.labels, output.shape[1])
+            with activations(model) as sizes:
+                output = outputs(model, images, device, size)
+            layer_bytes = sum(sizes) // len(images)
             logits = logits.new_empty(len(ids), output.shape[1])
         seconds = min(seconds, (time.perf_counter() - started) / len(rows))
-        verdicts = judge(output, source.labels[rows])
-        if (invalid := verdicts == Verdict.INVALID).any():
-            raise InputError(
-                f"the model's logits are NaN or infinite on clean image "
-                f"{rows[int(invalid.nonzero()[0])]}; check its weights and normalisation"
-            )
+        check_finite(verdicts := judge(output, source.labels[rows]), rows)
         here = slice(done, done + len(rows))
         logits[here], correct[here], done = output, verdicts <= Verdict.TIED, here.stop
     return CleanPass(logits, correct, layer_bytes, seconds)

@@ -4,7 +4,6 @@ import sys
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,9 +14,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from robfast import inputs
 from robfast.attacks import AttackSpec, cascade
-from robfast.borrowing import borrowed, device_of, on_device, unwrapped
+from robfast.borrowing import device_of, unwrapped
+from robfast.checks import settings
+from robfast.checks.behaviour import examine
+from robfast.checks.interface import adapted
+from robfast.checks.outputs import check_classes
+from robfast.checks.settings import Numbers
 from robfast.data.sources import Source, as_source
 from robfast.engine.batching import BatchSize, first_batch_size
 from robfast.engine.job import Job, Record
@@ -26,8 +29,8 @@ from robfast.errors import InputError
 from robfast.kernels import dispatch
 from robfast.progress import progress_bar
 from robfast.results.carry import Earlier
-from robfast.results.identity import ATTACK_REVISION, environment, weights_digest
-from robfast.results.ledger import Ledger, finished_folder, folder_ledger
+from robfast.results.identity import environment, pixel_settings, stored_identity
+from robfast.results.ledger import finished_folder, folder_ledger, memory_ledger
 from robfast.results.result import Result, collect
 from robfast.results.stored import result_of
 from robfast.sitting import Sitting
@@ -54,6 +57,9 @@ class Evaluator:
         seed: int = 0,
         *,
         effort: str | None = None,
+        mean: Numbers = None,
+        std: Numbers = None,
+        bounds: Numbers = None,
         norm: str = "Linf",
         tune: str = "auto",
         batch_size: int | None = None,
@@ -62,15 +68,19 @@ class Evaluator:
         progress: bool = False,
         distributed: bool = False,
     ) -> None:
-        inputs.check_norm(norm)
-        self._eps, self._attacks = inputs.parse_eps(eps), cascade(attack, effort)
-        self._seed = inputs.check_seed(seed)
+        settings.check_norm(norm)
+        pixels = images.bounds if isinstance(images, Source) else settings.parse_bounds(bounds)
+        self._eps, self._attacks = settings.parse_eps(eps, pixels), cascade(attack, effort)
+        self._seed, self._normalisation = (
+            settings.check_seed(seed),
+            settings.parse_normalisation(mean, std),
+        )
         if batch_size is not None:
-            batch_size = inputs.check_whole("batch_size", batch_size, 1, 2**20)
+            batch_size = settings.check_whole("batch_size", batch_size, 1, 2**20)
         self._batch_size, self._pinned = batch_size, parse_tuning(tune)
-        self._device = None if device is None else inputs.parse_device(device)
+        self._device = None if device is None else settings.parse_device(device)
         self._workers = Workers(distributed)
-        self._source = as_source(images, labels, self._workers)
+        self._source = as_source(images, labels, self._workers, pixels)
         self._backend, self._progress = backend, progress and self._workers.rank == 0
         self.free()
 
@@ -94,47 +104,52 @@ class Evaluator:
             raise InputError(
                 "several workers, or leaving out images, need a results folder (--out)"
             )
-        sitting, source = self._sitting(model), self._source
-        identity = self._settings()
-        if out is not None or survivors_of is not None:
-            identity |= self._stored_identity(sitting.model, keep_images)
-        earlier = None if survivors_of is None else Earlier(Path(survivors_of), identity)
-        identity["survivors_of"] = earlier and earlier.folder.identity
-        described = (provenance or {}) | self._provenance(sitting.job)
-        if out is not None:
-            described |= environment(sitting.job.device)
+        model, source = unwrapped(model), self._source
+        (job, picks_batch_size), rows = self._job(model), min(self._batch_size or 2, 2)
+        folder = None if out is None else Path(out)
+
+        def own_identity() -> dict[str, Any]:
+            return self._settings() | stored_identity(model, source, keep_images)
+
+        earlier = None if survivors_of is None else Earlier(Path(survivors_of), own_identity())
+
+        def identity() -> dict[str, Any]:
+            return own_identity() | {"survivors_of": earlier and earlier.folder.identity}
+
+        with adapted(model, source, job.device, self._normalisation, rows) as (probe, classes):
+            check_classes(classes, source.labels, job.attacks)
+            subject = examine(probe, source.bounds)
+            sitting = Sitting(subject, source, job, self._tuner, self._workers, picks_batch_size)
+            described = (
+                (provenance or {}) | self._provenance(job, classes) | environment(job.device)
+            )
             described["sitting"] = self._workers.lead(lambda: uuid4().hex)
-        opening = (
-            nullcontext(Ledger({}, None))
-            if out is None
-            else folder_ledger(Path(out), identity, described, self._workers)
-        )
-        with opening as ledger, progress_bar(len(source), self._progress) as show:
-            todo = [index for index in range(len(source)) if index not in ledger.finished]
-            with borrowed(sitting.model, sitting.job.device):
+            opening = (
+                folder_ledger(folder, identity(), described, self._workers)
+                if folder
+                else memory_ledger(identity, described)
+            )
+            with opening as ledger, progress_bar(len(source), self._progress) as show:
+                todo = [index for index in range(len(source)) if index not in ledger.finished]
                 for records in self._records(sitting, todo, earlier):
-                    described |= self._provenance(sitting.job)
+                    if records:
+                        described |= self._provenance(job, classes)
                     ledger.add(records)
                     show(*ledger.progress(self._workers.count))
-        if out is None:
+        if folder:
+            result = result_of(finished_folder(folder), lambda: source)
+        else:
             records = sorted(ledger.records, key=lambda record: record.id)
             found = {r.id: r.adversarial for r in records if r.adversarial is not None}
-            settings = self._settings() | self._provenance(sitting.job)
-            result = collect(
-                records, settings, time.perf_counter() - started, lambda: source, found
-            )
-        else:
-            result = result_of(finished_folder(Path(out)), lambda: source)
+            how = self._settings() | self._provenance(job, classes)
+            result = collect(records, how, time.perf_counter() - started, lambda: source, found)
         self._report(result)
         return result
 
-    def _sitting(self, model: Model) -> Sitting:
-        if not callable(model):
-            raise InputError(
-                f"the model must be a module or a function, not {type(model).__name__}"
-            )
-        model, length = unwrapped(model), self._source.shape.numel()
-        device = self._device or device_of(model) or self._source.device
+    def _job(self, model: Model) -> tuple[Job, bool]:
+        """And whether its batch size is still to be chosen."""
+        source, length = self._source, self._source.shape.numel()
+        device = self._device or device_of(model) or source.device
         tuned_for = (weakref.ref(model), device) if isinstance(model, nn.Module) else None
         if tuned_for != self._tuned_for:
             self.free()
@@ -142,9 +157,9 @@ class Evaluator:
         picks_batch_size = self._batch is None
         self._batch = self._batch or BatchSize(first_batch_size(length))
         backend = dispatch.resolve(self._backend, device, length)
-        job = Job(self._attacks, self._eps, self._seed, device, self._batch, backend)
-        model = on_device(model, device)
-        return Sitting(model, self._source, job, self._tuner, self._workers, picks_batch_size)
+        # So that examples are within eps of the images as they were given, too.
+        eps = max(self._eps - source.rounding, 0)
+        return Job(self._attacks, eps, self._seed, device, self._batch, backend), picks_batch_size
 
     def _records(
         self, sitting: Sitting, todo: list[int], earlier: Earlier | None
@@ -160,20 +175,12 @@ class Evaluator:
             yield records
 
     def _settings(self) -> dict[str, Any]:
-        return {"eps": self._eps, "attacks": list(map(repr, self._attacks)), "seed": self._seed}
+        chosen = {"eps": self._eps, "attacks": list(map(repr, self._attacks)), "seed": self._seed}
+        return chosen | pixel_settings(self._normalisation, self._source.bounds)
 
-    def _stored_identity(self, model: Model, keep_images: bool) -> dict[str, Any]:
+    def _provenance(self, job: Job, classes: int) -> dict[str, Any]:
         return {
-            "weights": weights_digest(model),
-            "data": self._source.digest,
-            "n": len(self._source),
-            "shape": list(self._source.shape),
-            "revision": ATTACK_REVISION,
-            "images": keep_images,
-        }
-
-    def _provenance(self, job: Job) -> dict[str, Any]:
-        return {
+            "classes": classes,
             "device": str(job.device),
             "backend": job.backend,
             "batch_size": job.batch.rows,
@@ -196,6 +203,9 @@ def evaluate(
     seed: int = 0,
     *,
     effort: str | None = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+    bounds: Numbers = None,
     norm: str = "Linf",
     tune: str = "auto",
     batch_size: int | None = None,
@@ -209,11 +219,14 @@ def evaluate(
 ) -> Result:
     """Measure the model's accuracy under L∞ perturbations of size `eps`.
 
-    `images` have pixels in [0, 1], and `model` maps a batch of them to logits. A Dataset or a
-    DataLoader needs no `labels`. `attack` is a name, a configured attack, or a list in which each
-    attack gets the survivors of the one before. `effort` is the race's: "fast", "standard" (the
-    default) or "thorough". `tune` is "auto", "off" or an earlier result's `tuning`. `device`
-    defaults to the model's, and `backend` and `batch_size` to the fastest there.
+    `images` have pixels in [0, 1], or within `bounds`, and `eps` is in the same units. `model` maps
+    a batch of them to logits; with `mean` and `std`, it is given (pixels − mean) / std. A Dataset
+    or a DataLoader needs no `labels`.
+
+    `attack` is a name, a configured attack, or a list in which each attack gets the survivors of
+    the one before. `effort` is the race's: "fast", "standard" (the default) or "thorough". `tune`
+    is "auto", "off" or an earlier result's `tuning`. `device` defaults to the model's, and
+    `backend` and `batch_size` to the fastest there.
 
     With `out`, records go to that folder as they finish, and the same call resumes there.
     `survivors_of` is an earlier folder, whose successes stand. `distributed` shares the job among
@@ -226,6 +239,9 @@ def evaluate(
         attack,
         seed,
         effort=effort,
+        mean=mean,
+        std=std,
+        bounds=bounds,
         norm=norm,
         tune=tune,
         batch_size=batch_size,

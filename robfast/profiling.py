@@ -10,10 +10,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from robfast import inputs, losses
-from robfast.borrowing import borrowed, device_of, on_device, unwrapped
-from robfast.clean import first_outputs
-from robfast.engine.batching import BatchSize
+from robfast import losses
+from robfast.borrowing import device_of
+from robfast.checks.interface import adapted
+from robfast.checks.samples import as_tensor
+from robfast.checks.settings import check_whole, parse_device
+from robfast.data.sources import TensorSource
 from robfast.engine.passes import Model, Objective, forward_pass, gradient_pass
 from robfast.errors import InputError, first_line
 from robfast.kernels import dispatch
@@ -125,21 +127,21 @@ def profile(
     `tunings` are as `evaluate`'s `tune`. By default they are all that suit the device, and
     `compiled` adds their compiled forms, each of which can take a minute.
     """
-    pixels, model = inputs.check_images(images), unwrapped(model)
-    sizes = [inputs.check_whole("a batch size", size, 1, 2**20) for size in batch_sizes]
-    inputs.check_whole("repeats", repeats, 2, 10**6)
-    place = inputs.parse_device(device or device_of(model) or pixels.device)
+    pixels = as_tensor("images", images)
+    source = TensorSource(pixels, torch.zeros(pixels.shape[:1]))
+    sizes = [check_whole("a batch size", size, 1, 2**20) for size in batch_sizes]
+    check_whole("repeats", repeats, 2, 10**6)
+    place = parse_device(device or device_of(model) or pixels.device)
     chosen = usual_tunings(place, compiled) if tunings is None else list(map(parse_tuning, tunings))
     if None in chosen or not chosen or not sizes:
         raise InputError("give at least one batch size and one tuning, and no tuning of 'auto'")
-    model, costs, skipped = on_device(model, place), [], []
-    with borrowed(model, place):
-        first_outputs(model, pixels[:1], place, BatchSize(1))
+    costs, skipped = [], []
+    with adapted(model, source, place, None) as (probe, _):
         for tuning in (tuning for tuning in chosen if tuning is not None):
             for size in sizes:
                 try:
-                    batch = pixels[torch.arange(size) % len(pixels)].to(place)
-                    costs.append(measure(model, batch, tuning, repeats))
+                    batch = source.read(row % len(source) for row in range(size)).to(place)
+                    costs.append(measure(probe.adapter.as_given(), batch, tuning, repeats))
                 except Exception as error:  # one setting that fails must not lose the others
                     skipped.append(f"{tuning} at batch size {size}: {first_line(error)}")
     if not costs:

@@ -1,20 +1,23 @@
 """One sitting of a job: classify the unfinished samples, tune, and attack the correct ones."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 
 import numpy as np
 import torch
 
-from robfast import inputs
 from robfast.attacks.fab import FAB
+from robfast.attacks.masking import LastResort
+from robfast.attacks.race import Race
+from robfast.attacks.run import Attack
+from robfast.attacks.square import Square
+from robfast.checks.behaviour import Subject
 from robfast.clean import classify
 from robfast.data.sources import Source
 from robfast.engine.batching import best_batch_size
 from robfast.engine.job import Job, Logits, Models, Record
 from robfast.engine.loop import Engine
-from robfast.engine.passes import Model
 from robfast.fab import fab_targeted
 from robfast.tuning.tuner import Tuner
 from robfast.workers import Workers
@@ -30,9 +33,23 @@ def clean_record(index: int, label: int, logits: Logits, correct: bool) -> Recor
     return Record(index, 1, correct=correct, target=target, margin=row.pop(label) - max(row))
 
 
+def without_gradients(attacks: Sequence[Attack]) -> list[Attack]:
+    """The race turns to Square by itself, and FAB-T cannot start without a slope."""
+    kept = [attack for attack in attacks if not isinstance(attack, FAB)]
+    if any(isinstance(attack, Race) for attack in kept):
+        return kept
+    if any(isinstance(attack, Square) for attack in kept):
+        needs_none = all(isinstance(attack, Square) for attack in attacks)
+        return [
+            LastResort(queries=a.queries) if isinstance(a, Square) and not needs_none else a
+            for a in kept
+        ]
+    return [*kept, LastResort()]
+
+
 @dataclass
 class Sitting:
-    model: Model
+    subject: Subject
     source: Source
     job: Job
     tuner: Tuner
@@ -41,10 +58,19 @@ class Sitting:
 
     def run(self, todo: list[int]) -> Iterator[list[Record]]:
         """Yields this worker's finished records, after every tick."""
+        if not self.subject.has_gradient:
+            self.job = replace(self.job, attacks=without_gradients(self.job.attacks))
+        for finished in self.attack(todo):
+            for record in finished:
+                if record.id == 0:  # it pays for the checks, whichever sitting finishes it
+                    record.extend(self.subject.probed)
+            yield finished
+
+    def attack(self, todo: list[int]) -> Iterator[list[Record]]:
         job, workers, labels = self.job, self.workers, self.source.labels.tolist()
         mine = workers.share(todo)
         shares = workers.gather(
-            lambda: (mine, classify(self.model, self.source, mine, job.device, job.batch))
+            lambda: (mine, classify(self.subject.own, self.source, mine, job.device, job.batch))
         )
         logits: dict[int, np.typing.NDArray[np.float32]] = {}
         correct: dict[int, bool] = {}
@@ -52,7 +78,6 @@ class Sitting:
             logits.update(zip(share, clean.logits.numpy(), strict=True))
             correct.update(zip(share, clean.correct.tolist(), strict=True))
         first = shares[0][1]
-        inputs.check_classes(first.logits.shape[1], job.attacks)
         if self.picks_batch_size:
             job.batch.rows = best_batch_size(
                 self.source.shape.numel(), first.layer_bytes, job.device
@@ -79,7 +104,8 @@ class Sitting:
         passes = len(ids) * sum(a.usual_gradients for a in self.job.attacks) // self.workers.count
         seconds, rows = passes * FORWARDS_PER_GRADIENT * forward_seconds, ids[: self.job.batch.rows]
         images, labels = self.source.read(rows), self.source.labels[torch.tensor(rows)]
-        return self.tuner.models(self.model, images, labels, self.job, passes, seconds)
+        models = self.tuner.models(self.subject.exact, images, labels, self.job, passes, seconds)
+        return models._replace(own=self.subject.own)
 
     def cascade(self, models: Models, logits: Logits, ids: Iterator[int]) -> Iterator[list[Record]]:
         stages = [

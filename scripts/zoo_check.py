@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 
 import robfast
+from robfast.checks.settings import parse_eps
 from robfast.data.vision import torchvision
 from robfast.errors import InputError, one_line, require_extra
-from robfast.inputs import parse_eps
 from robfast.models import published, timm_hub, zoo
 from robfast.models.published import Member
 

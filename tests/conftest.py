@@ -2,6 +2,7 @@ import hashlib
 import pickle
 import shlex
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -19,6 +20,12 @@ def untimed(request, monkeypatch):
     """What `tune="auto"` picks depends on timings. Only tests that ask for it should."""
     if "testbed" not in request.fixturenames:
         monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", float("inf"))
+
+
+@pytest.fixture(autouse=True)
+def tidy(monkeypatch, tmp_path_factory):
+    """A job that is cut short leaves its finished samples in the temporary folder."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.getbasetemp()))
 
 
 @pytest.fixture

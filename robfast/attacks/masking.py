@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from robfast.attacks.cooling import short_plan
-from robfast.attacks.run import Move, Note, Outcome, Plan, Run
+from robfast.attacks.run import Move, Note, Outcome, Plan, Run, Sample, Search
 from robfast.attacks.square import Square, square_plan
 from robfast.losses import Loss
 from robfast.verdict import ROUNDING
@@ -42,3 +42,13 @@ def diagnose(
 @cache
 def fallback_plan(loss: Loss) -> Plan:
     return square_plan(Square.queries, loss)
+
+
+class LastResort(Square):
+    """Follows gradient attacks on a model that has no gradient at all."""
+
+    name = "square"
+
+    def search(self, sample: Sample) -> Search:
+        sample.notes.add(Note.NO_GRADIENT)
+        yield from super().search(sample)

@@ -55,7 +55,10 @@ class Plan:
             raise InputError("checkpoints restore the best judged point: judge the first pass")
         steps = [_core.Step(*step) for step in self.steps]
         settings = (self.start, self.rule, self.beta_scale, self.beta_floor, self.inertia)
-        return _core.Plan(steps, *settings, self.squares, self.exact)
+        try:
+            return _core.Plan(steps, *settings, self.squares, self.exact)
+        except ValueError as error:
+            raise InputError(str(error)) from None
 
 
 class Run(NamedTuple):
@@ -72,13 +75,15 @@ class Run(NamedTuple):
 
 
 class Note(Enum):
-    """What an attack may say of a sample, for the result to count."""
+    """What an attack or a check may say of a sample, for the result to count."""
 
     AUDITED = auto()
     AUDIT_SURVIVED = auto()
     NO_GRADIENT = auto()
     NONFINITE_GRADIENT = auto()
     MISLEADING_GRADIENT = auto()
+    NONFINITE_OUTPUT = auto()
+    RANDOM_MODEL = auto()
 
 
 class Sample(NamedTuple):

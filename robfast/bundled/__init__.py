@@ -10,6 +10,7 @@ from robfast.data.files import read_npz
 
 EPS = 0.1  # the radius it was trained for
 FOLDER = Path(__file__).parent
+IMAGES = FOLDER / "images.npz"
 
 
 def model() -> nn.Module:
@@ -19,5 +20,5 @@ def model() -> nn.Module:
 
 
 def data() -> tuple[Tensor, Tensor]:
-    images, labels = read_npz(FOLDER / "images.npz")
+    images, labels = read_npz(IMAGES)
     return images / 255, labels

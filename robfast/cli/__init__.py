@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
@@ -14,11 +15,11 @@ from robfast.cli.profile import profile
 from robfast.cli.report import report
 from robfast.cli.selftest import selftest
 from robfast.cli.verify import verify
-from robfast.errors import RobfastError
+from robfast.errors import RobfastError, one_line
+from robfast.text import printable
 
 app = typer.Typer(
     help="Fast, verified L∞ robustness evaluation of PyTorch image classifiers.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
@@ -26,10 +27,26 @@ for command in (evaluate, leaderboard, report, models, verify, export, compare, 
     app.command()(command)
 
 
+@app.callback()
+def shared_options(
+    debug: Annotated[bool, typer.Option("--debug", help="Show an error's traceback.")] = False,
+) -> None:
+    """`main` takes --debug out, so that it may stand anywhere. This lists it in the help."""
+
+
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    words = [word for word in sys.argv[1:] if word != "--debug"]
     try:
-        app(prog_name="robfast")
-    except RobfastError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(app(words or ["--help"], prog_name="robfast", standalone_mode=False) or 0)
+    except Exception as error:
+        if "--debug" in sys.argv:
+            raise
+        if is_usage := hasattr(error, "format_message"):
+            line = f"{error.format_message()} See --help."
+        elif isinstance(error, RobfastError):
+            line = str(error)
+        else:
+            line = f"{one_line(error)}; --debug shows where"
+        print(f"error: {printable(line)}", file=sys.stderr)
+        sys.exit(2 if is_usage else 1)

@@ -1,32 +1,49 @@
 """`robfast evaluate`."""
 
 import json
+import shutil
 import sys
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import Annotated
 
 import torch.distributed as dist
 from typer import Option
 
-import robfast
-from robfast import inputs
 from robfast.attacks import cascade
+from robfast.checks.settings import check_norm, parse_eps
 from robfast.cli import options, summaries
 from robfast.errors import InputError
 from robfast.leaderboard import guards
 from robfast.leaderboard.entry import new_entry
 from robfast.models.recipe import absolute
 from robfast.text import radius_text
+from robfast.verdict import Bounds
 from robfast.workers import launched_workers
 
 
-def parse_radii(text: str) -> list[float]:
+def parse_radii(text: str, bounds: Bounds) -> list[float]:
     parts = [part.strip() for part in text.split(",")]
     if len(parts) == 2 and parts[0] == "0" and parts[1].isdecimal():
         raise InputError(f"a comma separates radii; for one, write 0.{parts[1]}")
-    return sorted(set(map(inputs.parse_eps, parts)))
+    return sorted({parse_eps(part, bounds) for part in parts})
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """It stays if the job is cut short."""
+    path = Path(mkdtemp(prefix="robfast-"))
+    try:
+        yield path
+    except BaseException:
+        if any(path.glob("*/records-*")):
+            print(f"note: finished samples are kept; to go on, add --no-images --out {path}")
+            raise
+        shutil.rmtree(path)
+        raise
+    shutil.rmtree(path)
 
 
 def evaluate(
@@ -62,31 +79,34 @@ def evaluate(
     resize: options.Resize = None,
     crop: options.Crop = None,
     grey: options.Grey = False,
+    layout: options.Layout = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    bounds: options.Bounds = None,
 ) -> None:
     """Measure a model's clean and robust accuracy."""
-    recipe = options.data_recipe(data, dataset, data_dir, n, resize, crop, grey)
-    named = options.model_recipe(model, weights, model_dir, recipe.dataset)
+    recipe = options.data_recipe(data, dataset, data_dir, n, resize, crop, grey, layout, bounds)
+    named = options.model_recipe(model, weights, model_dir, recipe.dataset, mean, std)
     first = new_entry(named, recipe, absolute(data_dir))
-    entries = [first] if eps is None else list(map(first.at, parse_radii(eps)))
+    entries = [first] if eps is None else list(map(first.at, parse_radii(eps, recipe.pixel_range)))
     names, is_curve = options.attack_names(attack), len(entries) > 1
     attacks, distributed = cascade(names, effort), dist.is_torchelastic_launched()
     if distributed and not out:
         raise InputError("the workers of a torchrun share a results folder; name one with --out")
-    inputs.check_norm(norm)
+    check_norm(norm)
     options.check_plot(plot)
     place, results = options.use_device(device), []
     # The user's model may print.
     with redirect_stdout(sys.stderr), launched_workers() as workers, ExitStack() as stack:
-        source, network = first.data.open(workers), named.load()
+        network, source = first.load(place, workers)
         guards.check_clean(first, network, source, place, workers, clean_tolerance)
         folders = [out]
         if is_curve:  # each radius takes its survivors from the folder of the one before
-            root = out or Path(stack.enter_context(TemporaryDirectory()))
+            root = out or stack.enter_context(scratch_folder())
             folders = [root / f"eps-{radius_text(e.eps).replace('/', '_')}" for e in entries]
         for entry, folder, before in zip(entries, folders, [earlier, *folders], strict=False):
-            evaluator = robfast.Evaluator(
+            evaluator = entry.evaluator(
                 source,
-                eps=entry.eps,
                 attack=attacks,
                 seed=seed,
                 tune=tune,

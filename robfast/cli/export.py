@@ -5,18 +5,29 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from robfast.checks.interface import adapted
 from robfast.cli import options
+from robfast.cli.stored_model import model_of
 from robfast.errors import InputError
 from robfast.results.export import write_csv, write_tensor
 from robfast.results.folder import writing
 from robfast.results.ledger import finished_folder
-from robfast.results.stored import source_of
+from robfast.results.png import write_pictures
+from robfast.results.stored import normalisation_of, source_of
 
 
 def export(
     results: Annotated[Path, Argument(help="A results folder.")],
+    model: Annotated[str | None, Argument(help="For --png, as for `robfast verify`.")] = None,
     tensor: Annotated[Path | None, Option(help="A .pt of every sample's image, in order.")] = None,
     csv: Annotated[Path | None, Option(help="A table with a row per sample.")] = None,
+    png: Annotated[
+        bool, Option("--png", help="8-bit examples in the folder's png/, checked after rounding.")
+    ] = False,
+    weights: options.Weights = None,
+    model_dir: options.ModelDir = Path("models"),
+    trust: options.Trust = False,
+    device: options.Device = None,
     data: options.Data = None,
     dataset: options.Dataset = None,
     data_dir: options.DataDir = Path("data"),
@@ -24,20 +35,30 @@ def export(
     crop: options.Crop = None,
     grey: options.Grey = False,
 ) -> None:
-    """Write the adversarial tensor and a CSV: by default both, into the folder."""
+    """Write the adversarial tensor, a CSV or pictures: by default the first two."""
     folder = finished_folder(results)
-    if not (tensor or csv):
+    if (model or weights) and not png:
+        raise InputError("only --png needs a model; a file's name follows --tensor or --csv")
+    recipe = options.data_recipe(data, dataset, data_dir, None, resize, crop, grey)
+    if not (tensor or csv or png):
         tensor = results / "adversarial.pt" if folder.identity["images"] else None
         csv = results / "samples.csv"
-    if tensor and not folder.identity["images"]:
+    if (tensor or png) and not folder.identity["images"]:
         raise InputError(f"{results} was written without its adversarial images")
     if csv:
         with writing(csv):
             write_csv(csv, folder.records)
         print(f"wrote {csv}")
     if tensor:
-        recipe = options.data_recipe(data, dataset, data_dir, None, resize, crop, grey)
         source = source_of(folder, recipe)
         with writing(tensor):
             write_tensor(tensor, source, folder)
         print(f"wrote {tensor}")
+    if png:
+        source, place, path = source_of(folder, recipe), options.use_device(device), results / "png"
+        network = model_of(folder, model, weights, model_dir, recipe.dataset, trust)
+        with adapted(network, source, place, normalisation_of(folder)) as (probe, _), writing(path):
+            fooling = write_pictures(
+                path, source, folder, folder.identity["eps"], lambda x: probe.logits(x.to(place))
+            )
+        print(f"wrote {len(folder)} pictures to {path}; {fooling} still fool the model")

@@ -7,15 +7,15 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from robfast import inputs
 from robfast.attacks import cascade
+from robfast.checks.settings import check_seed
 from robfast.cli import options
 from robfast.cli.report import report
 from robfast.errors import RobfastError
 from robfast.leaderboard.board import Board, distinct
 from robfast.leaderboard.guards import CLEAN_TOLERANCE
 from robfast.leaderboard.lists import Defaults, entries_of
-from robfast.models.recipe import ModelRecipe, absolute
+from robfast.models.recipe import absolute
 from robfast.tuning.options import parse_tuning
 from robfast.workers import launched_workers
 
@@ -48,19 +48,22 @@ def leaderboard(
     resize: options.Resize = None,
     crop: options.Crop = None,
     grey: options.Grey = False,
+    layout: options.Layout = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    bounds: options.Bounds = None,
 ) -> None:
     """Evaluate many models, compare them with their published figures, and write the reports."""
-    recipe = options.data_recipe(data, dataset, data_dir, None, resize, crop, grey)
-    shared = ModelRecipe(model_dir=absolute(model_dir))
+    recipe = options.data_recipe(data, dataset, data_dir, None, resize, crop, grey, layout, bounds)
+    shared = options.model_recipe(None, None, model_dir, None, mean, std)
     defaults = Defaults(shared, recipe, absolute(data_dir), architecture)
-    radius = None if eps is None else inputs.parse_eps(eps)
-    entries = distinct(e.at(radius, n) for word in models for e in entries_of(word, defaults))
+    entries = distinct(e.at(eps, n) for word in models for e in entries_of(word, defaults))
     parse_tuning(tune)
     settings: dict[str, Any] = {
         "attack": cascade(options.attack_names(attack), effort),
         "tune": tune,
     }
-    settings |= {"seed": inputs.check_seed(seed), "batch_size": batch_size}
+    settings |= {"seed": check_seed(seed), "batch_size": batch_size}
     place = options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         settings["progress"] = workers.count == 1

@@ -2,16 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from typer import Argument, Option
 
 from robfast.attacks import BY_NAME
 from robfast.attacks.settings import choose
-from robfast.data.recipe import DATASETS, DataRecipe
+from robfast.checks.settings import parse_device
+from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 from robfast.errors import InputError
-from robfast.inputs import parse_device
 from robfast.models.recipe import BUNDLED, ModelRecipe, absolute, full_name
 
 DATA = "Data"
@@ -54,6 +54,25 @@ Count = Annotated[int | None, Option("-n", min=1, help="Only the first n.", rich
 Resize = Annotated[int | None, Option(min=1, help="Pictures' shorter side.", rich_help_panel=DATA)]
 Crop = Annotated[int | None, Option(min=1, help="Then their central square.", rich_help_panel=DATA)]
 Grey = Annotated[bool, Option("--grey", help="Pictures with one channel.", rich_help_panel=DATA)]
+Layout = Annotated[
+    str | None,
+    Option(
+        help="A file's axes, if the model takes several: nchw, nhwc or nhw.", rich_help_panel=DATA
+    ),
+]
+Bounds = Annotated[
+    str | None,
+    Option(help="The pixels' range, if it is not 0,1. ε is in its units.", rich_help_panel=DATA),
+]
+Mean = Annotated[
+    str | None,
+    Option(
+        help="For a model that expects (pixels − mean) / std. One for each channel, with commas.",
+        rich_help_panel=DATA,
+    ),
+]
+Std = Annotated[str | None, Option(help="As --mean.", rich_help_panel=DATA)]
+Trust = Annotated[bool, Option("--trust", help="Import the model that the folder names.")]
 
 
 def use_device(name: str | None) -> torch.device:
@@ -73,18 +92,28 @@ def data_recipe(
     resize: int | None,
     crop: int | None,
     grey: bool,
+    layout: str | None = None,
+    bounds: Any = None,
 ) -> DataRecipe:
     if data and dataset:
         raise InputError("give --data or --dataset, not both; a data set's folder is --data-dir")
     name, path = (choose("dataset", dataset, DATASETS), data_dir) if dataset else (None, data)
-    return DataRecipe(name, absolute(path) if path else None, n, resize, crop, grey)
+    layout = layout and choose("layout", layout, LAYOUTS)
+    return DataRecipe(
+        name, absolute(path) if path else None, n, resize, crop, grey, layout=layout, bounds=bounds
+    )
 
 
 def model_recipe(
-    name: str | None, weights: Path | None, model_dir: Path, dataset: str | None = None
+    name: str | None,
+    weights: Path | None,
+    model_dir: Path,
+    dataset: str | None = None,
+    mean: Any = None,
+    std: Any = None,
 ) -> ModelRecipe:
     file = absolute(weights) if weights else None
-    return ModelRecipe(full_name(name or BUNDLED, dataset), file, absolute(model_dir))
+    return ModelRecipe(full_name(name or BUNDLED, dataset), file, absolute(model_dir), mean, std)
 
 
 def attack_names(given: list[str] | None) -> list[str]:

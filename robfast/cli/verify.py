@@ -9,40 +9,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from robfast import inputs
-from robfast.borrowing import on_device, unwrapped
 from robfast.cli import options, summaries
+from robfast.cli.stored_model import model_of
 from robfast.data.files import read_examples
-from robfast.engine.passes import Model
 from robfast.errors import InputError, RobfastError
 from robfast.leaderboard.entry import new_entry
-from robfast.models.recipe import BUNDLED, ModelRecipe, absolute
+from robfast.models.recipe import absolute
 from robfast.results import verification
-from robfast.results.folder import Folder
-from robfast.results.identity import weights_digest
 from robfast.results.ledger import finished_folder
-from robfast.results.stored import recorded, source_of
+from robfast.results.stored import normalisation_of, source_of
 from robfast.text import radius_text
 from robfast.workers import Workers
-
-
-def named_model(folder: Folder, weights: Path | None, trust: bool) -> ModelRecipe:
-    if (name := recorded(folder, "model")) is None:
-        raise InputError(f"{folder.path} does not name its model; give it after the folder")
-    if name != BUNDLED and not trust:
-        raise InputError(
-            f"{folder.path} names the model {name!r}, and importing it runs its code; "
-            "give the model yourself, or pass --trust"
-        )
-    file = absolute(weights) if weights else recorded(folder, "weights")
-    return ModelRecipe(name, file, recorded(folder, "model_dir") or "models")
-
-
-def model_of(folder: Folder, recipe: ModelRecipe) -> Model:
-    model = unwrapped(recipe.load())
-    if weights_digest(model) != folder.identity["weights"]:
-        raise InputError(f"these are not the weights that {folder.path} was made with")
-    return model
 
 
 def verify(
@@ -50,9 +27,7 @@ def verify(
     model: Annotated[str | None, Argument(help="As for `robfast evaluate`.")] = None,
     weights: options.Weights = None,
     model_dir: options.ModelDir = Path("models"),
-    trust: Annotated[
-        bool, Option("--trust", help="Import the model that the folder names.")
-    ] = False,
+    trust: options.Trust = False,
     eps: Annotated[str | None, Option(help="The radius, for a .pt file.")] = None,
     tolerance: Annotated[
         float, Option(min=0, max=1e-6, help="Added to eps, for other tools' float32 rounding.")
@@ -65,38 +40,38 @@ def verify(
     resize: options.Resize = None,
     crop: options.Crop = None,
     grey: options.Grey = False,
+    layout: options.Layout = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    bounds: options.Bounds = None,
 ) -> None:
     """Check every adversarial example again, in plain PyTorch."""
-    recipe = options.data_recipe(data, dataset, data_dir, None, resize, crop, grey)
+    recipe = options.data_recipe(data, dataset, data_dir, None, resize, crop, grey, layout, bounds)
     place = options.use_device(device)
     with redirect_stdout(sys.stderr):
         if results.is_file():
             if eps is None:
                 raise InputError("a file of images needs its model, its clean data and --eps")
-            tensor, radius = read_examples(results), inputs.parse_eps(eps)
-            named = options.model_recipe(model, weights, model_dir, recipe.dataset)
-            entry = new_entry(named, replace(recipe, n=len(tensor)), absolute(data_dir))
-            source = entry.data.open(Workers())
+            tensor = read_examples(results, recipe.pixel_range)
+            named = options.model_recipe(model, weights, model_dir, recipe.dataset, mean, std)
+            entry = new_entry(named, replace(recipe, n=len(tensor)), absolute(data_dir)).at(eps)
+            (network, source), radius = entry.load(place, Workers()), entry.eps
             if tensor.shape[1:] != source.shape:
                 raise InputError(
                     f"{results} has images of {tensor.shape[1:]}, the data {source.shape}"
                 )
-            network = named.load()
-            checked = (dict(enumerate(tensor)), ())
+            checked, normalisation = (dict(enumerate(tensor)), ()), named.normalisation
         else:
-            if eps is not None:
-                raise InputError("a results folder has its own eps; leave out --eps")
+            if eps or mean or std or bounds:
+                raise InputError(
+                    "a results folder has its own eps, mean, std and bounds; leave them out"
+                )
             folder = finished_folder(results)
-            zoo = recipe.dataset or (recorded(folder, "data") or {}).get("dataset")
-            named = (
-                options.model_recipe(model, weights, model_dir, zoo)
-                if model
-                else named_model(folder, weights, trust)
-            )
-            network, radius = model_of(folder, named), folder.identity["eps"]
+            network = model_of(folder, model, weights, model_dir, recipe.dataset, trust)
             source, checked = source_of(folder, recipe), (folder, folder)  # type: ignore[assignment]
+            radius, normalisation = folder.identity["eps"], normalisation_of(folder)
         found = verification.verify(
-            on_device(network, place), source, *checked, radius + tolerance, place
+            network, source, *checked, radius + tolerance, place, normalisation
         )
     robust = found.correct - found.broken
     if as_json:

@@ -16,11 +16,11 @@ from robfast.attacks.race import Race
 from robfast.attacks.run import Attack
 from robfast.attacks.settings import choose
 from robfast.attacks.square import Square
+from robfast.checks.settings import check_norm
 from robfast.compat.strict import Logger, Strict
 from robfast.engine.passes import Model
 from robfast.errors import InputError
 from robfast.evaluation import FolderName, evaluate
-from robfast.inputs import check_norm
 from robfast.results.result import Result
 
 VERSIONS = {"standard": ["apgd-ce", "apgd-t", "fab-t", "square"], "race": ["race"], "custom": []}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from robfast.attacks.settings import choose
+from robfast.checks.settings import check_norm, check_whole
 from robfast.compat.autoattack import AutoAttack
 from robfast.data import vision
 from robfast.data.recipe import DATASETS, DataRecipe
@@ -16,7 +17,6 @@ from robfast.data.sources import DatasetSource, Source
 from robfast.engine.passes import Model
 from robfast.errors import InputError
 from robfast.evaluation import FolderName
-from robfast.inputs import check_norm, check_whole
 from robfast.models import published, zoo
 from robfast.workers import Workers
 

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robfast import bundled, inputs
+from robfast import bundled
+from robfast.checks.samples import check_labels
+from robfast.checks.settings import parse_bounds
 from robfast.data import vision
 from robfast.data.files import read_arrays
 from robfast.data.sources import DatasetSource, Source, TensorSource
 from robfast.errors import InputError
+from robfast.verdict import Bounds
 from robfast.workers import Workers
 
 DATASETS = {name: name for name in ("cifar10", "cifar100", "imagenet")}
+LAYOUTS = {name: name for name in ("nchw", "nhwc", "nhw")}  # the first is "as stored"
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,16 @@ class DataRecipe:
     grey: bool = False
     interpolation: str = "bilinear"
     squash: bool = False
+    layout: str | None = None
+    bounds: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.bounds is not None:  # from text, or from JSON's list
+            object.__setattr__(self, "bounds", tuple(self.pixel_range))
+
+    @property
+    def pixel_range(self) -> Bounds:
+        return parse_bounds(self.bounds)
 
     @property
     def has_pictures(self) -> bool:
@@ -44,26 +58,45 @@ class DataRecipe:
 
     def arguments(self) -> list[str]:
         """The options that name it. Another interpolation comes only with a model's name."""
-        given: dict[str, Any] = {"--dataset": self.dataset, "-n": self.n}
+        given: dict[str, Any] = {"--dataset": self.dataset, "-n": self.n, "--layout": self.layout}
         given["--data-dir" if self.dataset else "--data"] = self.path
         if self.interpolation == "bilinear" and not self.squash:
             given |= {"--resize": self.resize, "--crop": self.crop}
         words = [str(word) for pair in given.items() if pair[1] for word in pair]
+        words += ["--bounds={},{}".format(*self.bounds)] if self.bounds else []
         return words + ["--grey"] * self.grey
 
     def open(self, workers: Workers) -> Source:
+        return next(iter(self.readings(workers).values()))
+
+    def readings(self, workers: Workers) -> dict[str, Source]:
+        """By layout: the images as stored, and then any other way that a file may mean them."""
         path, name, sizing = Path(self.path or "."), self.dataset, self.sizing
+        if self.layout and (name or self.has_pictures):
+            raise InputError("--layout is for files of arrays only")
         if name == "imagenet":
             sizing = sizing if self.resize or self.crop else vision.PREPROCESSINGS["Res256Crop224"]
-            return self.pictures(vision.imagenet_files(path, self.n), sizing, workers)
+            return {"nchw": self.pictures(vision.imagenet_files(path, self.n), sizing, workers)}
         if self.has_pictures:
-            return self.pictures(vision.folder_files(path), sizing, workers)
+            return {"nchw": self.pictures(vision.folder_files(path), sizing, workers)}
         if self.resize or self.crop or self.grey:
             raise InputError("--resize, --crop and --grey are for image folders and ImageNet only")
         if name:
             test_set = vision.cifar(name, path)
-            return self.arrays(test_set.data.transpose(0, 3, 1, 2), test_set.targets)
-        return self.arrays(*(read_arrays(path) if self.path else bundled.data()))
+            return {"nchw": self.arrays(test_set.data.transpose(0, 3, 1, 2), test_set.targets)}
+        images, labels = read_arrays(path if self.path else bundled.IMAGES)
+        views = {"nchw": images}
+        if images.ndim == 4 and (images.shape[3] in (1, 3, 4) or self.layout):
+            views["nhwc"] = images.permute(0, 3, 1, 2)
+        if images.ndim == 3:
+            views["nhw"] = images[:, None]
+        if self.layout not in (None, *views):
+            raise InputError(
+                f"--layout {self.layout} does not fit a shape of {tuple(images.shape)}"
+            )
+        return {
+            k: self.arrays(view, labels) for k, view in views.items() if self.layout in (None, k)
+        }
 
     def check_count(self, count: int) -> None:
         if self.n is not None and self.n > count:
@@ -72,12 +105,12 @@ class DataRecipe:
     def arrays(self, images: Any, labels: Any) -> Source:
         if self.n is not None and images.ndim > 0:
             self.check_count(len(images))
-            images, labels = images[: self.n], inputs.check_labels(labels, len(images))[: self.n]
-        return TensorSource(images, labels)
+            images, labels = images[: self.n], check_labels(labels, len(images))[: self.n]
+        return TensorSource(images, labels, self.pixel_range)
 
     def pictures(
         self, files: list[tuple[Path, int]], sizing: vision.Sizing, workers: Workers
     ) -> Source:
         self.check_count(len(files))
         dataset = vision.Pictures(files[: self.n], sizing.transform(self.grey))
-        return DatasetSource(dataset, workers, threads=min(os.cpu_count() or 1, 8))
+        return DatasetSource(dataset, workers, self.pixel_range, min(os.cpu_count() or 1, 8))

@@ -7,14 +7,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from hashlib import sha256
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from robfast import inputs
+from robfast.checks.limits import check_size
+from robfast.checks.samples import as_pixels, as_tensor, check_labels, check_pixels
 from robfast.errors import InputError
+from robfast.verdict import UNIT, Bounds
 from robfast.workers import Workers
 
 DECODED_AHEAD = 32
@@ -27,6 +29,8 @@ def digest_of(image: Tensor) -> bytes:
 class Source(ABC):
     labels: Tensor
     shape: torch.Size  # of one float32 image
+    bounds: Bounds
+    rounding: float  # the furthest that a pixel moved on its way to float32 and into the bounds
     device = torch.device("cpu")
 
     def __len__(self) -> int:
@@ -54,16 +58,28 @@ class Source(ABC):
 
 
 class TensorSource(Source):
-    def __init__(self, images: Any, labels: Any) -> None:
-        self.images = inputs.check_images(images)
-        self.labels = inputs.check_labels(labels, len(self.images))
+    """Converts images as they are read, so that it takes no memory of its own."""
+
+    def __init__(self, images: Any, labels: Any, bounds: Bounds = UNIT) -> None:
+        self.images, self.bounds = as_tensor("images", images), bounds
+        self.rounding = check_pixels(self.images, bounds)
+        self.labels = check_labels(labels, len(self.images))
         self.shape, self.device = self.images.shape[1:], self.images.device
 
     def stream(self, ids: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
-        return ((index, self.images[index]) for index in ids)
+        if self.images.dtype == torch.float32 and not self.rounding:
+            return ((index, self.images[index]) for index in ids)
+        return ((index, as_pixels(self.images[index], self.bounds)) for index in ids)
 
     def image_digests(self) -> Iterable[bytes]:
-        return map(digest_of, self.images)
+        return (digest_of(image) for _, image in self.stream(range(len(self))))
+
+
+class Decoded(NamedTuple):
+    image: Tensor
+    label: int
+    digest: bytes
+    rounding: float
 
 
 class DatasetSource(Source):
@@ -72,39 +88,46 @@ class DatasetSource(Source):
     One thread decodes by default, since a data set may not be safe to share between several.
     """
 
-    def __init__(self, dataset: Any, workers: Workers, threads: int = 1) -> None:
-        self.dataset, self.threads = dataset, threads
+    def __init__(
+        self, dataset: Any, workers: Workers, bounds: Bounds = UNIT, threads: int = 1
+    ) -> None:
+        self.dataset, self.bounds, self.threads = dataset, bounds, threads
+        check_size([len(dataset)])
         if len(dataset) == 0:
             raise InputError("the data set is empty")
         self.refuse_randomness()
-        self.shape = self.decode(0)[0].shape
+        self.shape = self.decode(0).image.shape
         mine = self.decoded(workers.share(range(len(dataset))))
-        shares = workers.gather(lambda: [(i, label, digest) for i, _, label, digest in mine])
-        _, labels, self.digests = zip(
+        shares = workers.gather(lambda: [(index, *sample[1:]) for index, sample in mine])
+        _, labels, self.digests, roundings = zip(
             *sorted(row for share in shares for row in share), strict=True
         )
-        self.labels = inputs.check_labels(labels, len(dataset))
+        self.labels, self.rounding = torch.tensor(labels), max(roundings)
 
-    def decode(self, index: int) -> tuple[Tensor, Any, bytes]:
+    def decode(self, index: int) -> Decoded:
         item = self.dataset[index]
         if not (isinstance(item, tuple | list) and len(item) >= 2):
             raise InputError(
                 f"the data set must give (image, label) pairs, not {type(item).__name__}"
             )
-        image = inputs.check_images(inputs.as_tensor("each image", item[0])[None])[0].cpu()
-        return image, inputs.as_tensor("each label", item[1]).tolist(), digest_of(image)
+        given, label = as_tensor("each image", item[0]), as_tensor("each label", item[1])
+        rounding, image = (
+            check_pixels(given[None], self.bounds),
+            as_pixels(given, self.bounds).cpu(),
+        )
+        return Decoded(image, int(check_labels(label[None], 1)), digest_of(image), rounding)
 
     def refuse_randomness(self) -> None:
         with torch.random.fork_rng([]):
             before = torch.get_rng_state()
             first = range(min(len(self.dataset), 3))
-            readings = {tuple(self.decode(i)[2] for i in first) for _ in range(5)}
+            readings = {tuple(self.decode(i).digest for i in first) for _ in range(5)}
             if len(readings) > 1 or not torch.equal(before, torch.get_rng_state()):
                 raise InputError("the data set has a random transform; use its test transform")
 
-    def decoded(self, ids: Iterable[int]) -> Iterator[tuple[int, Tensor, Any, bytes]]:
+    def decoded(self, ids: Iterable[int]) -> Iterator[tuple[int, Decoded]]:
         waiting = iter(ids)
-        ahead: deque[tuple[int, Future[tuple[Tensor, Any, bytes]]]] = deque()
+        ahead: deque[tuple[int, Future[Decoded]]] = deque()
         with ThreadPoolExecutor(self.threads) as pool:
             while True:
                 more = islice(waiting, DECODED_AHEAD - len(ahead))
@@ -112,16 +135,15 @@ class DatasetSource(Source):
                 if not ahead:
                     return
                 index, future = ahead.popleft()
-                image, label, digest = future.result()
-                if image.shape != self.shape:
+                if (shape := future.result().image.shape) != self.shape:
                     raise InputError(
-                        f"image {index} has shape {tuple(image.shape)} and image 0 has "
+                        f"image {index} has shape {tuple(shape)} and image 0 has "
                         f"{tuple(self.shape)}; resize and crop them to one size"
                     )
-                yield index, image, label, digest
+                yield index, future.result()
 
     def stream(self, ids: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
-        for index, image, _, digest in self.decoded(ids):
+        for index, (image, _, digest, _) in self.decoded(ids):
             if digest != self.digests[index]:
                 raise InputError(
                     f"image {index} changed between two readings; is a transform random?"
@@ -132,7 +154,7 @@ class DatasetSource(Source):
         return list(self.digests)
 
 
-def as_source(images: Any, labels: Any, workers: Workers) -> Source:
+def as_source(images: Any, labels: Any, workers: Workers, bounds: Bounds = UNIT) -> Source:
     if isinstance(images, Source):
         return images
     if isinstance(images, Iterator) or isinstance(
@@ -146,9 +168,9 @@ def as_source(images: Any, labels: Any, workers: Workers) -> Source:
         if len(loader.sampler) != len(images):  # type: ignore[arg-type]
             raise InputError("the DataLoader samples a part of its data set; pass a Subset instead")
     if labels is not None:
-        return TensorSource(images, labels)
+        return TensorSource(images, labels, bounds)
     if hasattr(images, "shape") or not (
         hasattr(images, "__getitem__") and hasattr(images, "__len__")
     ):
         raise InputError("give labels with the images, or a Dataset of (image, label) pairs")
-    return DatasetSource(images, workers)
+    return DatasetSource(images, workers, bounds)

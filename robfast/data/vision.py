@@ -7,9 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from PIL import Image
+
 from robfast.errors import InputError, first_line, require_extra
 
 CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
+MORE_FORMATS = ".gif", ".jfif", ".avif"  # torchvision would pass over these in silence
 
 
 def torchvision() -> Any:
@@ -47,7 +50,6 @@ class Pictures:
 
     def __init__(self, files: list[tuple[Path, int]], transform: Callable[[Any], Any]) -> None:
         self.files, self.transform = files, transform
-        self.load = torchvision().datasets.folder.pil_loader
 
     def __len__(self) -> int:
         return len(self.files)
@@ -55,8 +57,11 @@ class Pictures:
     def __getitem__(self, index: int) -> tuple[Any, int]:
         path, label = self.files[index]
         try:
-            return self.transform(self.load(path)), label
-        except OSError as error:
+            with Image.open(path) as picture:
+                if picture.mode.startswith(("I", "F")):  # converting would clip it to 255
+                    raise OSError("it has over 8 bits a pixel; store such images as an array")
+                return self.transform(picture.convert("RGB")), label
+        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"{path} cannot be read as a picture: {first_line(error)}") from None
 
 
@@ -99,11 +104,16 @@ def imagenet_files(folder: Path, n: int | None) -> list[tuple[Path, int]]:
     return files
 
 
+def is_hidden(path: Path) -> bool:
+    """What notebooks, macOS and file servers leave among pictures."""
+    return any(part.startswith((".", "__MACOSX", "@eaDir")) for part in path.parts)
+
+
 def folder_files(folder: Path) -> list[tuple[Path, int]]:
     """A subfolder per class. Numbers and WordNet ids keep their meaning in a subset."""
     readers = torchvision().datasets.folder
     names = sorted(
-        path.name for path in folder.iterdir() if path.is_dir() and path.name[0] not in "._"
+        path.name for path in folder.iterdir() if path.is_dir() and not is_hidden(Path(path.name))
     )
     if not names:
         raise InputError(f"{folder} must have a subfolder of pictures for each class")
@@ -114,5 +124,11 @@ def folder_files(folder: Path) -> list[tuple[Path, int]]:
         classes = {name: number for name, number in imagenet_classes().items() if name in names}
         if unknown := set(names) - set(classes):
             raise InputError(f"{min(unknown)} is not an ImageNet class; number the folders instead")
-    files = readers.make_dataset(folder, classes, readers.IMG_EXTENSIONS, allow_empty=True)
-    return [(Path(path), label) for path, label in files if not Path(path).name.startswith(".")]
+    files = readers.make_dataset(
+        folder, classes, (*readers.IMG_EXTENSIONS, *MORE_FORMATS), allow_empty=True
+    )
+    return [
+        (Path(path), label)
+        for path, label in files
+        if not is_hidden(Path(path).relative_to(folder))
+    ]

@@ -30,8 +30,9 @@ class Job:
 
 class Models(NamedTuple):
     own: Model  # the user's, which verifies
+    exact: Model  # the same, or a float32 copy for gradients
     search: Model
-    blur: float = 0  # a margin below this share of the largest logit needs `own` to search too
+    blur: float = 0  # a margin below this share of the largest logit needs `exact` to search
 
 
 @dataclass(slots=True)
@@ -63,6 +64,8 @@ class Record:
             self.adversarial, self.broken, self.thin = point.clone(), True, verdict == Verdict.THIN
             self.attack, self.target = attack, logits.index(max(logits))
             self.margin = logits[label] - logits[self.target]
+        elif verdict == Verdict.INVALID:
+            self.notes.add(Note.NONFINITE_OUTPUT)
 
     def extend(self, other: "Record") -> None:
         """Add what another stage of the job did to the same sample."""

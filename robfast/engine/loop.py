@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robfast._core import Outcome, Problem, Scheduler, Stat, Tick
-from robfast.attacks.run import Attack, Sample, Search
+from robfast.attacks.run import Attack, Note, Sample, Search
 from robfast.data.sources import Source
 from robfast.engine.job import Job, Logits, Models, Record
 from robfast.engine.passes import Objective, forward_pass, gradient_pass
 from robfast.engine.pool import Pool
 from robfast.engine.transfer import Arrival, download
-from robfast.errors import RobfastError
+from robfast.errors import InputError, RobfastError
 from robfast.kernels.table import upload
 from robfast.losses import Loss
-from robfast.verdict import Verdict, is_feasible, judge
+from robfast.verdict import Verdict, float32_below, is_feasible, judge
 
 TICKS = tuple(Tick)
 Ended = list[tuple[int, list[Outcome]]]
@@ -39,12 +39,6 @@ class Guest:
         for attack in attacks:
             self.attack = attack.name
             yield from attack.search(self.sample)
-
-
-def float32_below(value: float) -> float:
-    """The nearest float32 may be above ε, and would let points out of the ball."""
-    rounded = np.float32(value)
-    return float(rounded if float(rounded) <= value else np.nextafter(rounded, np.float32(0)))
 
 
 class Engine:
@@ -67,8 +61,10 @@ class Engine:
             except (RuntimeError, MemoryError) as error:
                 job.batch.halve(error, job.batch.rows)
         height, width = (1, *shape)[-2:]
-        eps = float32_below(job.eps)
-        problem = Problem(classes, height, width, eps, 0, 1, models.blur, job.seed)
+        eps, self.bounds = float32_below(job.eps), source.bounds
+        problem = Problem(
+            classes, height, width, eps, *self.bounds.in_float32, models.blur, job.seed
+        )
         self.scheduler = Scheduler(slots, shelves, problem)
         self.stats = torch.empty(0, len(Stat), device=job.device)
         self.labels, self.waiting = source.labels.tolist(), source.stream(ids)
@@ -117,15 +113,19 @@ class Engine:
             self.release(seat)
         else:
             number, known = self.losses.setdefault, self.losses
-            self.scheduler.begin(
-                seat, [(r.plan.compiled, number(r.plan.loss, len(known)), *r[1:]) for r in runs]
-            )
+            fields = [(r.plan.compiled, number(r.plan.loss, len(known)), *r[1:]) for r in runs]
+            try:
+                self.scheduler.begin(seat, fields)
+            except ValueError as error:
+                raise InputError(f"in the attack {self.seated[seat].attack}, {error}") from None
 
     def release(self, seat: int) -> None:
         guest = self.seated.pop(seat)
         guest.search.close()
         record = guest.record
-        record.forwards, record.backwards = self.scheduler.passes(seat)
+        record.forwards, record.backwards, nonfinite = self.scheduler.passes(seat)
+        if nonfinite:
+            record.notes.add(Note.NONFINITE_OUTPUT)
         self.finished.append(record)
         self.free_seats.append(seat)
 
@@ -156,7 +156,7 @@ class Engine:
         rows, labels, targets, _ = upload(table, self.job.device).unbind()
         known, images = list(self.losses), self.pool.gather(rows)
         goal = Objective([(known[loss], count) for loss, count in groups], labels, targets)
-        model = self.models.search if kind in (Tick.GRADIENT, Tick.FORWARD) else self.models.own
+        model = self.models.search if kind in (Tick.GRADIENT, Tick.FORWARD) else self.models.exact
         if kind in (Tick.FORWARD, Tick.EXACT_FORWARD):
             return download(*forward_pass(model, images, goal), self.stats), None
         logits, losses, backward = gradient_pass(model, images, goal)
@@ -167,7 +167,7 @@ class Engine:
         points = self.pool.gather(rows)
         with torch.no_grad():
             logits = self.models.own(points.clone())
-        feasible = is_feasible(points, self.pool.gather(seats), self.job.eps)
+        feasible = is_feasible(points, self.pool.gather(seats), self.job.eps, self.bounds)
         return download(judge(logits, labels), feasible, points, logits.double())
 
     def settle(self, seats: list[int], arrived: list[NDArray[Any]]) -> Ended:

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from robfast.errors import InputError, one_line
-from robfast.evaluation import Evaluator
 from robfast.leaderboard.entry import Entry, read_entry
 from robfast.leaderboard.guards import check_clean
 from robfast.text import printable
@@ -44,13 +43,13 @@ class Board:
     clean_tolerance: float
 
     def evaluate(self, entry: Entry, folder: Path) -> float:
-        source, model = entry.data.open(Workers()), entry.model.load()
+        model, source = entry.load(self.device, Workers())
         before = read_entry(folder)
         if not (before == entry and (folder / "job.json").exists()):  # or else it passed then
             check_clean(entry, model, source, self.device, Workers(), self.clean_tolerance)
         if before is None:  # so that a report on an interrupted board has its name
             entry.save(folder)
-        evaluator = Evaluator(source, eps=entry.eps, device=self.device, **self.settings)
+        evaluator = entry.evaluator(source, device=self.device, **self.settings)
         stored = {"keep_images": self.keeps_images, "provenance": entry.provenance()}
         return evaluator(model, out=folder, **stored).robust_accuracy  # type: ignore[arg-type]
 

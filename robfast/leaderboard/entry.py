@@ -5,13 +5,20 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from robfast import bundled
+from robfast.checks.layout import fitting
+from robfast.checks.settings import parse_eps
 from robfast.data.recipe import DataRecipe
+from robfast.data.sources import Source
+from robfast.engine.passes import Model
 from robfast.errors import InputError, first_line
-from robfast.inputs import parse_eps
+from robfast.evaluation import Evaluator
 from robfast.models.published import SAMPLES
 from robfast.models.recipe import BUNDLED, ModelRecipe
 from robfast.results.folder import write_json
+from robfast.workers import Workers
 
 VERSION = 1
 FILE = "entry.json"
@@ -34,14 +41,21 @@ class Entry:
     published: Published
     error: str | None = None  # why its last evaluation stopped
 
-    def at(self, eps: float | None, n: int | None = None) -> "Entry":
+    def at(self, eps: float | str | None, n: int | None = None) -> "Entry":
         """With another radius or number of samples, and without the figures that then lapse."""
         entry = self
-        if eps is not None and eps != self.eps:
-            entry = replace(entry, eps=eps, published=Published(self.published.clean))
+        if eps is not None and (radius := parse_eps(eps, self.data.pixel_range)) != self.eps:
+            entry = replace(entry, eps=radius, published=Published(self.published.clean))
         if n is not None and n != (self.data.n or SAMPLES.get(self.data.dataset or "")):
             entry = replace(entry, data=replace(self.data, n=n), published=Published())
         return entry
+
+    def load(self, device: torch.device, workers: Workers) -> tuple[Model, Source]:
+        readings, model = self.data.readings(workers), self.model.load()
+        return model, fitting(readings, model, device, self.model.normalisation)
+
+    def evaluator(self, source: Source, **settings: Any) -> Evaluator:
+        return Evaluator(source, eps=self.eps, mean=self.model.mean, std=self.model.std, **settings)
 
     def provenance(self) -> dict[str, Any]:
         model = asdict(self.model)
@@ -71,6 +85,8 @@ def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
     member = model.member
     if member and data.dataset not in (None, member.dataset):
         raise InputError(f"{member.full_name} is not a {data.dataset} model; leave out --dataset")
+    if model.takes_plain_pixels and (model.normalisation or data.bounds):
+        raise InputError(f"{model.title} normalises pixels itself; leave out mean, std and bounds")
     if member and not data.path:
         data = replace(data, dataset=member.dataset, path=data_dir)
     if not data.path and model.name != BUNDLED:
@@ -78,7 +94,7 @@ def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
     if data.has_pictures and not (data.resize or data.crop):
         data = replace(data, **model.sizing()._asdict())
     if member is None:
-        eps = bundled.EPS if model.name == BUNDLED else 8 / 255
+        eps = bundled.EPS if model.name == BUNDLED else 8 * data.pixel_range.span / 255
         return Entry(model.title, model, data, eps, Published())
     is_same = data.dataset and data.n in (None, SAMPLES[member.dataset]) and not data.grey
     is_same = is_same and model.title == member.name and data.sizing == model.sizing()

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from robfast.attacks.race import Race
-from robfast.borrowing import borrowed, on_device, unwrapped
+from robfast.checks.interface import adapted
 from robfast.clean import classify
 from robfast.data.sources import Source
 from robfast.engine.batching import BatchSize, first_batch_size
@@ -31,11 +31,11 @@ def check_clean(
 ) -> None:
     if (published := entry.published.clean) is None:
         return
-    model, mine = on_device(unwrapped(model), device), workers.share(range(len(source)))
+    mine = workers.share(range(len(source)))
     size = BatchSize(first_batch_size(source.shape.numel()))
-    with borrowed(model, device):
+    with adapted(model, source, device, entry.model.normalisation) as (probe, _):
         counts = workers.gather(
-            lambda: int(classify(model, source, mine, device, size).correct.sum())
+            lambda: int(classify(probe.adapter, source, mine, device, size).correct.sum())
         )
     if abs((measured := 100 * sum(counts) / len(source)) - published) > tolerance + ROUNDED:
         raise InputError(

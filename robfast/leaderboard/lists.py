@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from robfast.attacks.settings import choose
-from robfast.data.recipe import DATASETS, DataRecipe
+from robfast.checks.settings import check_whole
+from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 from robfast.errors import InputError
-from robfast.inputs import check_whole, parse_eps
 from robfast.leaderboard.entry import Entry, Published, new_entry
 from robfast.models import published
 from robfast.models.recipe import ModelRecipe, absolute, full_name
@@ -17,7 +17,7 @@ from robfast.models.recipe import ModelRecipe, absolute, full_name
 CHECKPOINTS = (".pt", ".pth", ".safetensors", ".ckpt", ".tar")
 TEXTS = ("name", "model", "weights", "data", "dataset", "data_dir", "model_dir")
 COUNTS = ("n", "resize", "crop")
-KEYS = (*TEXTS, *COUNTS, "grey", "eps", *Published._fields)
+KEYS = (*TEXTS, *COUNTS, "grey", "layout", "eps", "mean", "std", "bounds", *Published._fields)
 
 
 @dataclass(frozen=True)
@@ -102,15 +102,20 @@ def from_table(shared: dict[str, Any], table: Any, base: Path, defaults: Default
         data = replace(data, dataset=None, path=paths["data"])
     elif dataset := fields.get("dataset", data.dataset):
         data = replace(data, dataset=choose("dataset", dataset, DATASETS), path=data_dir)
-    data = replace(data, **{key: fields[key] for key in (*COUNTS, "grey") if key in fields})
+    data = replace(
+        data, **{key: fields[key] for key in (*COUNTS, "grey", "bounds") if key in fields}
+    )
+    if "layout" in fields:
+        data = replace(data, layout=choose("layout", fields["layout"], LAYOUTS))
     model = replace(defaults.model, model_dir=paths.get("model_dir", defaults.model.model_dir))
+    model = replace(model, **{key: fields[key] for key in ("mean", "std") if key in fields})
     weights = absolute(fields["weights"], base) if "weights" in fields else None
     figures = {key: float(fields[key]) for key in Published._fields if key in fields}
     if "autoattack" in figures:
         figures.setdefault("best_known", figures["autoattack"])
     entries = []
     for entry in Defaults(model, data, data_dir, None).named(fields["model"], weights, base):
-        entry = entry.at(parse_eps(fields["eps"]) if "eps" in fields else None)
+        entry = entry.at(fields.get("eps"))
         name = fields.get("name", entry.name)
         entries.append(replace(entry, name=name, published=entry.published._replace(**figures)))
     return entries

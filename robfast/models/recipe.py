@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from robfast.checks.settings import Normalisation, parse_normalisation
 from robfast.data.vision import Sizing
 from robfast.engine.passes import Model
 from robfast.models import code, published, timm_hub, zoo
@@ -31,6 +32,20 @@ class ModelRecipe:
     name: str = BUNDLED  # a `full_name`
     weights: str | None = None
     model_dir: str = "models"
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for key, values in zip(("mean", "std"), self.normalisation or (), strict=False):
+            object.__setattr__(self, key, values)  # from text, or from JSON's lists
+
+    @property
+    def normalisation(self) -> Normalisation | None:
+        return parse_normalisation(self.mean, self.std)
+
+    @property
+    def takes_plain_pixels(self) -> bool:
+        return bool(self.member) or self.name.startswith(TIMM)
 
     @property
     def member(self) -> published.Member | None:
@@ -61,4 +76,6 @@ class ModelRecipe:
 
     def arguments(self) -> list[str]:
         words = [self.name, *(["--weights", self.weights] if self.weights else [])]
+        for key, values in zip(("mean", "std"), self.normalisation or (), strict=False):
+            words.append(f"--{key}={','.join(map(str, values))}")
         return words + (["--model-dir", self.model_dir] if self.member else [])

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from robfast.adapter import Normalise
 from robfast.data.vision import Sizing
 from robfast.errors import InputError, first_line, require_extra
 from robfast.models.weights import load_weights, weights_only
-from robfast.normalise import Normalise
 
 
 def settings(name: str) -> Any:

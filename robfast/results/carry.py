@@ -7,7 +7,7 @@ from typing import Any
 from robfast.attacks.run import Note
 from robfast.engine.job import Record
 from robfast.errors import InputError
-from robfast.results.identity import differences
+from robfast.results.identity import PIXEL_KEYS, differences
 from robfast.results.ledger import finished_folder
 
 
@@ -15,7 +15,7 @@ class Earlier:
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
         self.folder, self.keeps_images = finished_folder(path), identity["images"]
         theirs = self.folder.identity
-        if changed := differences(identity, theirs, ("weights", "data")):
+        if changed := differences(identity, theirs, ("weights", "data", *PIXEL_KEYS)):
             raise InputError(f"{path} is of another model or other data ({changed})")
         if theirs["eps"] > identity["eps"]:
             raise InputError(

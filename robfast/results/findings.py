@@ -1,15 +1,15 @@
-"""Turns what attacks noted of single samples into the result's audit and warnings."""
+"""Turns what was noted of single samples into the result's audit and warnings."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from robfast.attacks.run import Note
 from robfast.engine.job import Record
 from robfast.results.statistics import upper_bound
 
 MASKING = {
-    Note.NO_GRADIENT: "are zero",
+    Note.NO_GRADIENT: "are zero or missing",
     Note.NONFINITE_GRADIENT: "are not finite",
     Note.MISLEADING_GRADIENT: "do not predict the change in the margin",
 }
@@ -27,24 +27,64 @@ def audit_of(records: Sequence[Record]) -> Audit:
     return Audit(len(audited), fell, upper_bound(fell, len(audited)))
 
 
-def warnings_of(records: Sequence[Record], audit: Audit) -> list[str]:
+def model_warnings(records: Sequence[Record], classes: int | None) -> Iterator[str]:
+    n = len(records)
+    if any(Note.RANDOM_MODEL in record.notes for record in records):
+        yield (
+            "The model is random: it gave different outputs for the same image. Do not trust "
+            "this figure. An example may have fooled it by luck, and no attack here averages over "
+            "its noise. If that is not meant, look for dropout that stays on in eval mode."
+        )
+    accuracy = sum(record.correct for record in records) / n
+    if classes and accuracy <= min(2 / classes, 1 / classes + 0.1) + 0.01:
+        yield (
+            f"Clean accuracy is {accuracy:.1%}, and chance is {1 / classes:.1%}. Check that the "
+            "weights were loaded, and the normalisation (mean and std, applied once), the pixel "
+            "range, the order of the channels, and the numbering of the labels."
+        )
+    if faulty := [record for record in records if Note.NONFINITE_OUTPUT in record.notes]:
+        yield (
+            f"The model's output was not finite during the search on {len(faulty)} of {n} "
+            f"samples. That is no success and no proof of robustness, and "
+            f"{sum(r.verdict == 'robust' for r in faulty)} of them are counted as robust."
+        )
+    if tied := [record for record in records if record.margin == 0]:
+        yield (
+            f"The label's logit is tied with the highest other on {len(tied)} of {n} samples. The "
+            f"first class wins, as in argmax, so {sum(r.verdict == 'robust' for r in tied)} of "
+            "them are counted as robust. Look for saturated, rounded or constant output."
+        )
+
+
+def attack_warnings(records: Sequence[Record], audit: Audit) -> Iterator[str]:
     counts = Counter(note for record in records for note in record.notes)
-    found = [
-        f"Gradient masking on {counts[note]} of {len(records)} samples: the gradients {reason}. "
-        "They went to the Square attack, which is weaker, so robust accuracy may be overstated."
-        for note, reason in MASKING.items()
-        if counts[note]
-    ]
-    blind = (r for r in records if r.backwards and not r.had_slope and not r.broken)
+    for note in filter(counts.__contains__, MASKING):
+        yield (
+            f"Gradient masking on {counts[note]} of {len(records)} samples: the gradients "
+            f"{MASKING[note]}. They went to the Square attack, which is weaker, so robust accuracy "
+            "may be overstated."
+        )
+    # Sample 0 may have only the checks' backward pass.
+    blind = (r for r in records if r.backwards > (r.id == 0) and not r.had_slope and not r.broken)
     if count := sum(record.notes.isdisjoint(MASKING) for record in blind):
-        found.append(
+        yield (
             f"The gradients are zero or not finite on {count} of the samples left robust, so "
             "gradient attacks prove nothing of them. The default attack sends those to Square."
         )
     if audit.fell:
-        found.append(
+        yield (
             f"The audit broke {audit.fell} of {audit.audited} samples that the race had given up "
             f"on, so up to {audit.bound:.0%} of the survivors may fall too. Use the effort "
             "'thorough', or add 'autoattack' to it."
+        )
+
+
+def warnings_of(records: Sequence[Record], audit: Audit, settings: Mapping[str, Any]) -> list[str]:
+    found = [*model_warnings(records, settings["classes"]), *attack_warnings(records, audit)]
+    eps, (low, high) = settings["eps"], settings["bounds"] or (0, 1)
+    if high - low >= 10 and 0 < eps < (high - low) / 1000:
+        found.append(
+            f"eps is in the pixels' units, and {eps:.3g} is a tiny part of [{low:g}, {high:g}]. "
+            f"Did you mean {eps * (high - low):.3g}?"
         )
     return found

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from functools import cache
 from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
@@ -10,10 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from robfast.checks.settings import Normalisation
+from robfast.data.sources import Source
 from robfast.errors import InputError
+from robfast.verdict import UNIT, Bounds
 
 # Raise it whenever an attack would give another result for the same settings.
 ATTACK_REVISION = 1
+PIXEL_KEYS = "mean", "std", "bounds"
 
 
 def weights_digest(model: object) -> str:
@@ -24,6 +29,23 @@ def weights_digest(model: object) -> str:
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def pixel_settings(normalisation: Normalisation | None, bounds: Bounds) -> dict[str, Any]:
+    values = *(normalisation or (None, None)), None if bounds == UNIT else bounds
+    return {key: value and list(value) for key, value in zip(PIXEL_KEYS, values, strict=True)}
+
+
+def stored_identity(model: object, source: Source, keeps_images: bool) -> dict[str, Any]:
+    """The part of an identity that only a stored result needs."""
+    return {
+        "weights": weights_digest(model),
+        "data": source.digest,
+        "n": len(source),
+        "shape": list(source.shape),
+        "revision": ATTACK_REVISION,
+        "images": keeps_images,
+    }
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], keys: Iterable[str]) -> str:
@@ -38,10 +60,13 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], keys: Iterab
     )
 
 
+installed = cache(version)  # each look-up searches the disk
+
+
 def environment(device: torch.device) -> dict[str, Any]:
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "robfast": version("robfast"),
+        "robfast": installed("robfast"),
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "hardware": torch.cuda.get_device_name(device)

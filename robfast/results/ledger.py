@@ -1,14 +1,17 @@
 """Where a job's finished records go: to memory, or to a folder that a later sitting resumes."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from robfast.engine.job import Record
-from robfast.errors import InputError
+from robfast.errors import InputError, RobfastError
 from robfast.results.folder import Folder, Writer, start_or_resume, writing
 from robfast.workers import Workers
 
@@ -29,6 +32,27 @@ class Ledger:
         """The samples finished, and those not robust, taking each worker to be like this one."""
         done = len(self.finished) + workers * len(self.records)
         return done, self.fallen_before + workers * self.fallen
+
+
+@contextmanager
+def memory_ledger(
+    identity: Callable[[], dict[str, Any]], provenance: dict[str, Any]
+) -> Iterator[Ledger]:
+    """If the job is cut short, what it had finished goes to a temporary folder to resume from."""
+    ledger, started = Ledger({}, None), time.monotonic()
+    try:
+        yield ledger
+    except BaseException:
+        if any(record.correct for record in ledger.records):  # so an attack has finished some
+            with suppress(RobfastError, OSError):  # a function has no identity; a disk fills up
+                job, path = identity(), Path(mkdtemp(prefix="robfast-"))
+                start_or_resume(path, job)
+                with closing(Writer(path, True, provenance)) as writer:
+                    writer.opened = started
+                    writer.add(ledger.records)
+                kept = f"{len(ledger.records)} finished samples are kept in {path}"
+                print(f"note: {kept}; to go on, give it as out (--out)", file=sys.stderr)
+        raise
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robfast.attacks.run import Note
 from robfast.data.sources import Source
 from robfast.engine.job import Record
 from robfast.results.findings import Audit, audit_of, warnings_of
@@ -19,6 +20,7 @@ class Result:
     clean: Tensor  # classified correctly
     robust: Tensor  # and no adversarial example was found
     thin: Tensor  # broken, but by no more than rounding noise
+    nonfinite: Tensor  # the search met output that was not finite
     margin: Tensor  # the lowest seen: the label's output minus the highest other
     forwards: Tensor
     backwards: Tensor
@@ -57,6 +59,7 @@ class Result:
             "clean_accuracy": self.clean_accuracy,
             "robust_accuracy": self.robust_accuracy,
             "thin": int(self.thin.sum()),
+            "nonfinite": int(self.nonfinite.sum()),
             "forwards_per_image": int(self.forwards.sum()) / count,
             "backwards_per_image": int(self.backwards.sum()) / count,
             "audit": self.audit._asdict(),
@@ -84,11 +87,12 @@ def collect(
         clean=torch.tensor([record.correct for record in records]),
         robust=torch.tensor([record.verdict == "robust" for record in records]),
         thin=torch.tensor([record.thin for record in records]),
+        nonfinite=torch.tensor([Note.NONFINITE_OUTPUT in record.notes for record in records]),
         margin=torch.tensor([record.margin for record in records]),
         forwards=torch.tensor([record.forwards for record in records]),
         backwards=torch.tensor([record.backwards for record in records]),
         audit=audit,
-        warnings=warnings_of(records, audit),
+        warnings=warnings_of(records, audit, settings),
         tuning=settings["tuning"],
         eps=settings["eps"],
         seconds=seconds,

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from robfast.borrowing import borrowed
+from robfast.checks.interface import adapted
+from robfast.checks.outputs import check_logits
+from robfast.checks.settings import Normalisation
 from robfast.data.sources import Source
-from robfast.inputs import check_logits
 from robfast.verdict import Verdict, is_feasible, judge
 
 BATCH = 32
@@ -30,26 +31,30 @@ def verify(
     claimed: Container[int],
     eps: float,
     device: torch.device,
+    normalisation: Normalisation | None,
 ) -> Verification:
     """Every example must be in the ball, and the `claimed` ones must fool the model."""
 
     def verdicts(images: Tensor, ids: list[int]) -> list[int]:
-        logits = model(images.to(device, copy=True))
-        check_logits(logits, len(ids))
+        logits = check_logits(probe.adapter(images.to(device, copy=True)), len(ids))
         return judge(logits.cpu(), source.labels[ids]).tolist()
 
     found = Verification(len(source))
-    with borrowed(model, device), torch.no_grad():
+    with adapted(model, source, device, normalisation) as (probe, _), torch.no_grad():
         for ids, clean in source.batches(range(len(source)), BATCH):
             points = torch.stack([examples.get(i, x) for i, x in zip(ids, clean, strict=True)])
-            inside = is_feasible(points, clean, eps).tolist()
+            inside = is_feasible(points, clean, eps, source.bounds).tolist()
             before, after = verdicts(clean, ids), verdicts(points, ids)
             for row, index in enumerate(ids):
                 was_correct = before[row] <= Verdict.TIED
                 found.correct += was_correct
                 if not inside[row]:
                     excess = (points[row].double() - clean[row]).abs().max() - eps
-                    beyond = f"{excess:.3g} outside the ball" if excess > 0 else "not within [0, 1]"
+                    beyond = (
+                        f"{excess:.3g} outside the ball"
+                        if excess > 0
+                        else f"not within {source.bounds}"
+                    )
                     found.failures[index] = f"is {beyond}"
                 elif after[row] in (Verdict.THIN, Verdict.BROKEN):
                     found.broken += was_correct

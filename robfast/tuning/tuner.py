@@ -54,8 +54,8 @@ class Tuner:
             self.backwards += sum(trial.backwards for trial in self.trials.values())
             del self.images, self.labels, self.trials
         if self.copy is None:
-            return Models(model, model)
-        return Models(model, self.copy, blur=4 * self.error if self.tuning.dtype else 0)
+            return Models(model, model, model)
+        return Models(model, model, self.copy, blur=4 * self.error if self.tuning.dtype else 0)
 
     @contextmanager
     def skipping(self, what: object) -> Iterator[None]:

@@ -40,7 +40,7 @@ def test_a_tick_reads_from_the_device_once(monkeypatch):
     logits, meta = dict(enumerate(model(images).detach().numpy())), torch.device("meta")
     attacks = cascade([robfast.ACG(steps=1, runs=1, loss="dlr"), robfast.APGD(steps=2), "race"])
     job = Job(attacks, 0.02, 0, meta, BatchSize(4), "eager")
-    models = Models(model.to(meta), model, blur=0.01)
+    models = Models(model.to(meta), model, model, blur=0.01)
     finished = sum(
         map(len, loop.Engine(models, TensorSource(images, labels), logits, range(24), job))
     )

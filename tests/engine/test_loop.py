@@ -112,7 +112,7 @@ def test_a_later_run_starts_from_a_shelf_that_a_worse_run_left_alone():
     ],
 )
 def test_a_bad_run_is_refused(runs, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         robfast.evaluate(slope(1), [[0.5]], [0], 0.25, Scripted([runs]))
 
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import robfast
-from robfast.results.export import as_text
 from robfast.results.statistics import mcnemar
+from robfast.text import spreadsheet_text
 from tests import toys
 
 MODEL = "mine.py:build --weights w.pt"
@@ -81,7 +81,7 @@ def test_export_and_verify_as_another_tools_file(run):
 
 
 def test_text_stays_text_in_a_spreadsheet():
-    assert list(map(as_text, ["=1+1", "race", -0.5])) == ["'=1+1", "race", -0.5]
+    assert list(map(spreadsheet_text, ["=1+1", "race", -0.5])) == ["'=1+1", "race", -0.5]
 
 
 def test_a_curve_carries_successes_and_its_folders_compare(run):

@@ -1,10 +1,14 @@
+import re
 import subprocess
 import sys
+from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
 
 import robfast
+from robfast.results.folder import Folder
 from tests import toys
 
 FLAGS = """
@@ -56,9 +60,22 @@ def test_the_callers_mode_changes_nothing(context):
     assert torch.equal(result.adversarial, expected)
 
 
-def test_a_failing_model_is_put_back():
-    model, images, labels = toys.wavy()
-    model.register_forward_hook(lambda *_: 1 / 0 if torch.is_grad_enabled() else None)
-    with pytest.raises(ZeroDivisionError):
-        robfast.evaluate(model, images, labels)
-    assert model.training
+@pytest.mark.parametrize("fault", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_fault_leaves_the_model_as_it_was_and_keeps_what_was_finished(fault, capsys):
+    model, images, labels, worst = toys.linear()
+    calls, settings = count(), {"eps": 0.02, "batch_size": 2}
+
+    def fail_late(*_):
+        if next(calls) == 100:
+            raise fault
+
+    model.register_forward_hook(fail_late)
+    with pytest.raises(fault):
+        robfast.evaluate(model, images, labels, **settings)
+    assert (model.training, model[1].weight.grad) == (True, None)
+    kept, path = re.search(
+        r"(\d+) finished samples are kept in (.*);", capsys.readouterr().err
+    ).groups()
+    assert 0 < len(Folder(Path(path)).records) == int(kept) < len(images)
+    result = robfast.evaluate(model, images, labels, out=path, **settings)
+    assert torch.equal(result.robust, worst > 0)

@@ -1,0 +1,103 @@
+"""Tests, on two images, what every attack assumes: that the model repeats itself, treats each
+image alone, and has a gradient."""
+
+import copy
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from robfast.adapter import Adapter
+from robfast.attacks.run import Note
+from robfast.borrowing import random_states, tensors_of
+from robfast.checks.interface import FAILURES, Probe
+from robfast.engine.batching import BatchSize
+from robfast.engine.job import Record
+from robfast.engine.passes import Model
+from robfast.errors import InputError
+from robfast.verdict import Bounds, rounding
+
+REPEATS = 16  # a coin flip in the model goes unseen once in 65,536 times
+# Of the logits' spread. An ODE solver chooses its steps for the whole batch, and stays below it.
+LEAK = 3e-3
+
+
+class Subject(NamedTuple):
+    """The model, ready for the engine."""
+
+    own: Model
+    exact: Model  # the same, or a float32 copy for gradients
+    has_gradient: bool
+    probed: Record  # the passes that these tests took, and what they noted
+
+
+def differ(a: Tensor, b: Tensor, share: float = 0) -> bool:
+    share = max(share, 4 * rounding(a.dtype))
+    a, b = (logits.double().nan_to_num(0, 0, 0) for logits in (a, b))
+    spread = a.amax(1) - a.amin(1) + 0.01 * a.abs().amax(1)
+    return bool(((a - b).abs().amax(1) > share * spread).any())
+
+
+def is_random(probe: Probe, images: Tensor, logits: Tensor, repeats: int) -> bool:
+    return any(differ(logits, probe.logits(images)) for _ in range(repeats))
+
+
+def check_independence(probe: Probe, bounds: Bounds) -> set[Note]:
+    """Refuses a model whose rows affect each other, unless randomness hides whether they do."""
+    pair, device = probe.pair, probe.pair.device
+    states, logits = random_states(device), probe.logits(pair)
+    # Drawing numbers does not make a model random: some draw and ignore them in eval mode.
+    if is_random(probe, pair, logits, 1 if states == random_states(device) else REPEATS):
+        return {Note.RANDOM_MODEL}
+    noise = torch.rand(pair.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+    for kept in (0, 1):
+        mixed = pair.clone()
+        mixed[1 - kept] = bounds.low + bounds.span * noise
+        if differ(logits[kept, None], (found := probe.logits(mixed))[kept, None], LEAK):
+            if is_random(probe, pair, logits, REPEATS) or is_random(probe, mixed, found, REPEATS):
+                return {Note.RANDOM_MODEL}
+            raise InputError(
+                "the model's output for one image depends on the others in its batch; look for "
+                "batch norm without running statistics or a reduction over axis 0, or use a "
+                "batch size of 1"
+            )
+    return set()
+
+
+def for_gradients(probe: Probe) -> Adapter:
+    """Half precision loses small gradients, and autograd refuses weights from inference mode."""
+    adapter = probe.adapter
+    weights = [tensor for tensor in tensors_of(adapter.model) if tensor.is_floating_point()]
+    if any(tensor.dtype != torch.float32 or tensor.is_inference() for tensor in weights):
+        with suppress(*FAILURES):  # it cannot be copied, or it casts to a type of its own
+            other = copy.deepcopy(adapter).float()
+            other.dtype = torch.float32
+            probe.forwards += probe.rows
+            with torch.no_grad():
+                other(probe.pair[: probe.rows].clone())
+            return other
+    return adapter
+
+
+def has_gradient(model: Model, image: Tensor, probed: Record) -> bool:
+    probed.forwards += 1
+    try:
+        with torch.enable_grad():
+            if not (total := model(image.requires_grad_()).sum()).requires_grad:
+                return False
+            probed.backwards += 1
+            return torch.autograd.grad(total, image, allow_unused=True)[0] is not None
+    except (RuntimeError, MemoryError) as error:
+        if not re.search("grad|derivative|backward", str(error)):
+            BatchSize(1).halve(error, 1)
+        return False
+
+
+def examine(probe: Probe, bounds: Bounds) -> Subject:
+    probed = Record(-1, notes=check_independence(probe, bounds))
+    own, exact = probe.adapter, for_gradients(probe)
+    exact.detaches = not has_gradient(exact, probe.pair[:1].clone(), probed)
+    probed.forwards += probe.forwards
+    return Subject(own.as_given(), exact.as_given(), not exact.detaches, probed)

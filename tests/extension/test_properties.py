@@ -1,0 +1,218 @@
+"""Random calls of the extension, valid and not. `make sanitize` runs them under ASan and UBSan,
+which is why they import no torch."""
+
+import os
+from contextlib import suppress
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+core = import_module(os.environ.get("ROBFAST_CORE", "robfast._core"))
+COMMAND = np.dtype(core.COMMAND_FIELDS)
+WILD_INTEGERS = [-(2**31), -1, 0, 1, 7, 64, 2**16, 2**31 - 1]
+WILD_FLOATS = [np.nan, np.inf, -np.inf, -1, 0, 1e-45, 3e38]
+EPS = 0.125
+REFUSALS = ValueError, IndexError
+
+seeds = pytest.mark.parametrize("seed", range(8))
+
+
+def pick(rng, options):
+    return list(options)[rng.integers(len(options))]
+
+
+def step(state, gradient, words, threads=2):
+    stats = np.empty((len(words), len(core.Stat)), np.float32)
+    core.step(state, gradient, words, 1, threads, stats)
+    return stats
+
+
+def new_state(rng, shelves, slots, length):
+    return rng.integers(0, 9, (core.Plane.SHELF + shelves, slots, length)).astype(np.float32) / 8
+
+
+def command_table(rng, slots, height, width):
+    table = np.zeros(slots, COMMAND)
+    for name in ("slot", "seat", "row"):
+        table[name] = rng.permutation(slots)
+    for name, end in (("move", len(core.Move)), ("rule", len(core.Rule)), ("shelf", 2)):
+        table[name] = rng.integers(0, end, slots)
+    table["flags"] = rng.integers(0, 1 << len(core.Flag), slots) & ~int(core.Flag.SAVE)
+    table["height"], table["width"], table["high"] = height, width, 1
+    table["top"], table["bottom"] = np.sort(rng.integers(0, height + 1, (2, slots)), 0)
+    table["left"], table["right"] = np.sort(rng.integers(0, width + 1, (2, slots)), 0)
+    table["eps"] = table["radius"] = EPS
+    for name in ("size", "inertia", "noise", "beta_scale"):
+        table[name] = rng.choice([0, EPS], slots)
+    return table
+
+
+@seeds
+def test_a_command_table_is_refused_or_stays_in_its_slots(seed):
+    rng, refused = np.random.default_rng(seed), 0
+    for _ in range(300):
+        slots, channels, height, width = rng.integers(2, 6), *rng.integers(1, [4, 9, 40])
+        state = new_state(rng, 2, slots, channels * height * width)
+        table = command_table(rng, slots, height, width)[1:]
+        for name in rng.choice(COMMAND.names, rng.integers(3)):
+            table[name][0] = pick(rng, WILD_INTEGERS if COMMAND[name].kind == "i" else WILD_FLOATS)
+        gradient = rng.choice([-1, 0, 2, np.nan, np.inf], state.shape[1:]).astype(np.float32)
+        before = state.copy()
+        try:
+            step(state, gradient, table.view(np.int32).reshape(len(table), -1))
+        except ValueError:
+            refused += 1
+            assert np.array_equal(state, before)
+            continue
+        idle = np.setdiff1d(range(slots), table["slot"])
+        assert np.array_equal(state[: core.Plane.SHELF, idle], before[: core.Plane.SHELF, idle])
+        assert np.array_equal(state[core.Plane.CLEAN], before[core.Plane.CLEAN])
+    assert 30 < refused < 200
+
+
+def random_plan(rng):
+    squares, has_checkpoints = rng.random() < 0.2, rng.random() < 0.5
+    steps = [
+        core.Step(
+            *(rng.uniform(0, 2), 1.0, pick(rng, [0, 0.5]), pick(rng, [0, 1])),
+            pick(rng, [-np.inf, -np.inf, -1]),
+            pick(rng, core.Judge) if i else core.Judge.MARGIN,
+            bool(rng.integers(2)),
+            bool(has_checkpoints and rng.integers(2)),
+        )
+        for i in range(rng.integers(1, 8))
+    ]
+    start = pick(rng, [move for move in core.Move if move >= core.Move.CLEAN])
+    return core.Plan(steps, start, pick(rng, core.Rule), 1, -np.inf, 0.25, squares, coin(rng))
+
+
+def coin(rng):
+    return bool(rng.integers(2))
+
+
+def random_runs(rng, classes):
+    shelves = rng.permutation(2)[: rng.integers(1, 3)].tolist()
+    return [
+        (random_plan(rng), int(rng.integers(3)), int(rng.integers(classes)), s, s, -np.inf)
+        for s in shelves
+    ]
+
+
+def random_output(rng, rows, classes):
+    values = rng.normal(size=(rows, classes + 1)).astype(np.float32)
+    values[rng.random(values.shape) < 0.03] = pick(rng, WILD_FLOATS)
+    return values[:, 1:].copy(), values[:, 0].copy()
+
+
+def begin(scheduler, rng, seat, classes):
+    while True:
+        try:
+            return scheduler.begin(seat, random_runs(rng, classes))
+        except ValueError as error:
+            if "no earlier run has filled" not in str(error):
+                raise
+
+
+@seeds
+def test_random_runs_end_with_every_pass_counted_and_in_the_ball(seed):
+    rng, slots, classes = np.random.default_rng(seed), 5, 3
+    problem = core.Problem(classes, 2, 3, EPS, 0, 1, pick(rng, [0, 0.1]), seed)
+    scheduler, state = core.Scheduler(slots, 2, problem), new_state(rng, 2, slots, 12)
+    stats, passes = np.empty((0, len(core.Stat)), np.float32), np.zeros(slots, int)
+    lists_left = dict.fromkeys(range(slots), 12)
+    for seat in lists_left:
+        scheduler.admit(seat, seat, seat % classes)
+        begin(scheduler, rng, seat, classes)
+    while lists_left:
+        step(state, state[0, :0], scheduler.start_runs())
+        kind = pick(rng, [tick for tick in core.Tick if scheduler.waiting()[tick]])
+        (rows, _, _, seats), _ = scheduler.select(kind, int(rng.integers(1, 5)))
+        if rng.random() < 0.1:
+            scheduler.put_back()
+            continue
+        np.add.at(passes, seats, 1)
+        assert np.abs(state.reshape(-1, 12)[rows] - state[core.Plane.CLEAN, seats]).max() <= EPS
+        if kind == core.Tick.VERIFY:
+            settled = rng.random(len(rows)) < 0.2
+            ended = [seat for seat, _ in scheduler.resume(settled)] + seats[settled].tolist()
+        else:
+            scheduler.absorb(stats)
+            outcomes, words = scheduler.observe(*random_output(rng, len(rows), classes))
+            stats = step(state, random_output(rng, len(rows), 12)[0], words)
+            ended = [seat for seat, _ in outcomes]
+        for seat in ended:
+            lists_left[seat] -= 1
+            if lists_left[seat]:
+                begin(scheduler, rng, seat, classes)
+            else:
+                del lists_left[seat]
+    assert [scheduler.passes(seat)[0] for seat in range(slots)] == passes.tolist()
+    assert scheduler.spare_slots() == slots
+
+
+@seeds
+def test_calls_in_any_order_give_only_commands_that_fit_the_state(seed):
+    rng, commands = np.random.default_rng(seed), 0
+
+    def number():
+        return pick(rng, WILD_INTEGERS) if rng.random() < 0.1 else int(rng.integers(3))
+
+    for _ in range(30):
+        scheduler = core.Scheduler(4, 3, core.Problem(3, 2, 3, EPS, 0, 1, 0, seed))
+        for call in rng.integers(8, size=200):
+            rows, table = int(rng.integers(3)), None
+            with suppress(*REFUSALS):
+                if call == 0:
+                    scheduler.admit(number(), number(), number())
+                elif call == 1:
+                    run = random_plan(rng), number(), number(), number(), number(), -np.inf
+                    scheduler.begin(number(), [run])
+                elif call == 2:
+                    table = scheduler.start_runs()
+                elif call == 3:
+                    scheduler.select(pick(rng, core.Tick), rows)
+                elif call == 4:
+                    _, table = scheduler.observe(*random_output(rng, rows, pick(rng, [3, 3, 2])))
+                elif call == 5:
+                    scheduler.resume(rng.random(rows) < 0.5)
+                elif call == 6:
+                    scheduler.absorb(np.zeros((rows, len(core.Stat)), np.float32))
+                else:
+                    scheduler.put_back()
+                    scheduler.passes(number())
+            if table is not None:
+                core.check_commands(table, core.Plane.SHELF + 3, 4, 6, rows)
+                commands += len(table)
+    assert commands > 30
+
+
+@seeds
+def test_a_convolution_of_any_size_is_refused_or_writes_its_output(seed):
+    rng, panel, done = np.random.default_rng(seed), core.PANEL, 0
+    for _ in range(60):
+        count, inputs, outputs, height, width, size, stride = rng.integers(
+            1, [3, 5, 20, 9, 9, 5, 4]
+        )
+        window = [size, stride, rng.integers(4), 1, 0]
+        sides = rng.integers(1, 9, 2)
+        convolve, taps = core.convolve_directly, size * size
+        if coin(rng):
+            convolve, taps, window = core.convolve_winograd, 36, []
+            inputs, outputs, sides = panel * inputs, panel * (1 + outputs % 3), (height, width)
+        depth = -(-outputs // panel) * panel
+        source = np.ones((count, height, width, inputs), np.float32).transpose(0, 3, 1, 2)
+        out = np.full((count, *sides, outputs), np.nan, np.float32).transpose(0, 3, 1, 2)
+        weights, bias = np.zeros(depth * taps * inputs, np.float32), np.ones(depth, np.float32)
+        arguments = [source, out, weights, bias, *map(int, window), 2]
+        if is_spoilt := rng.random() < 0.3:
+            at = rng.integers(len(arguments))
+            arguments[at] = arguments[at][:-1] if at < 4 else pick(rng, [-1, 2**20, 2**31 - 1])
+        if is_spoilt:
+            with pytest.raises(ValueError, match="do not fit"):
+                convolve(*arguments)
+        else:
+            convolve(*arguments)
+            assert (out == 1).all()
+            done += 1
+    assert done > 20
