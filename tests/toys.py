@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+CHECKS = 12  # forward passes of the checks on a plain model; with one backward, sample 0 has them
+
 
 class Wavy(nn.Module):
     """Non-linear enough to make step sizes halve."""

@@ -74,9 +74,9 @@ def for_gradients(probe: Probe) -> Adapter:
         with suppress(*FAILURES):  # it cannot be copied, or it casts to a type of its own
             other = copy.deepcopy(adapter).float()
             other.dtype = torch.float32
-            probe.forwards += probe.rows
+            probe.forwards += 1
             with torch.no_grad():
-                other(probe.pair[: probe.rows].clone())
+                other(probe.pair[:1].clone())
             return other
     return adapter
 

@@ -55,6 +55,8 @@ def first_output(probe: Probe) -> object:
             failures.append(error)
             continue
         adapter.copies_input = given._version != version
+        if probe.rows == 1:  # so that the count of passes does not depend on the batch size
+            probe.output(probe.pair[1:])
         return output
     failure, shape = failures[-1 if weights else 0], tuple(batch.shape[1:])
     is_channels_last = len(shape) == 3 and shape[2] <= 4 < shape[0]

@@ -76,7 +76,7 @@ def test_batch_size_changes_nothing(attack, device):
 
 
 def test_the_seed_decides_the_noise(attack, device):
-    model, images, labels = toys.wavy(device=device)
+    model, images, labels = toys.wavy(n=100, device=device)  # the race needs a close call
 
     def trail(seed):
         seen = []

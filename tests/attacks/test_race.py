@@ -133,7 +133,8 @@ def test_masked_gradients_go_to_square_with_a_warning(mask, reason, device):
 
 def test_other_attacks_warn_of_a_missing_gradient():
     model, images, labels, _ = toys.linear()
-    (warning,) = robfast.evaluate(lambda x: model(x.detach()), images, labels, EPS, "cr").warnings
+    flat = robfast.evaluate(lambda x: model(x.detach() + 0 * x), images, labels, EPS, "cr")
+    (warning,) = flat.warnings
     assert "zero or not finite" in warning
     assert not robfast.evaluate(model, images, labels, EPS, "cr").warnings
 

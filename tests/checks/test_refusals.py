@@ -11,7 +11,7 @@ BATCH_STATISTICS = nn.BatchNorm2d(3, track_running_stats=False)
 
 
 def nan_on_the_last_image(x):
-    assert not torch.is_grad_enabled(), "the search began before the error"
+    assert len(x) == 1 or not torch.is_grad_enabled(), "the search began before the error"
     return torch.where((x == IMAGES[-1]).flatten(1).all(1)[:, None], torch.nan, MODEL(x))
 
 

@@ -50,7 +50,7 @@ def test_a_warning_reaches_every_report(message, run, capsys):
 def test_output_that_is_not_finite_is_counted_and_is_no_success():
     result = evaluate(nan_off_the_clean_images, "pgd")
     assert (result.robust_accuracy, result.summary()["nonfinite"]) == (1, 20)
-    assert not evaluate(MODEL, "pgd").nonfinite.any()
+    assert not evaluate(MODEL.forward, "pgd").nonfinite.any()
 
 
 @pytest.mark.parametrize("attack", ["race", "pgd"])

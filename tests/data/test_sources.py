@@ -48,7 +48,7 @@ def test_a_data_set_is_the_same_job_as_its_tensors(data, tmp_path):
             "image 9 changed",
         ),
         (Changed(lambda i, x: x[:, :2] if i == 9 else x), "image 9 has shape"),
-        (Changed(lambda _, x: x - 0.5), "normalisation"),
+        (Changed(lambda _, x: x - 0.5), "normalised"),
         (IMAGES, "give labels"),
         ([], "empty"),
     ],
@@ -93,7 +93,7 @@ def test_imagenet_keeps_robustbenchs_order_and_the_full_class_numbers(tmp_path, 
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     write_picture(tmp_path / "val" / "n00000009" / "b.JPEG", 7)
     write_picture(tmp_path / "val" / "n00000004" / "a.JPEG", 5)
-    assert opened(dataset="ImageNet", path=str(tmp_path), n=2) == ((3, 224, 224), [7, 5], [8, 3])
+    assert opened(dataset="imagenet", path=str(tmp_path), n=2) == ((3, 224, 224), [7, 5], [8, 3])
     assert opened(path=str(tmp_path / "val"))[2] == [3, 8]
     with pytest.raises(
         InputError, match=r"1 of the 3 ImageNet images are missing, as is .*c\.JPEG"

@@ -53,7 +53,7 @@ def test_batches_stay_full_while_samples_wait():
     robfast.evaluate(
         lambda x: sizes.append(len(x)) or model(x), images, labels, 0.02, "pgd", batch_size=8
     )
-    assert set(sizes[: len(sizes) * 8 // 10]) == {8}
+    assert set(sizes[toys.CHECKS : len(sizes) * 8 // 10]) == {8}
 
 
 def test_a_cascade_attacks_only_survivors():
@@ -72,7 +72,7 @@ def test_a_rejected_candidates_run_goes_on():
     attack = Scripted([[Run(Plan([Step(0.25)] * 6, losses.margin, Move.CLEAN))]])
     result = robfast.evaluate(model, [[0.5]], [0], 0.1, attack)
     assert result.adversarial.item() == pytest.approx(0.6)
-    assert (result.forwards.item(), result.backwards.item()) == (1 + 5 + 4, 5)
+    assert (result.forwards.item(), result.backwards.item()) == (toys.CHECKS + 1 + 5 + 4, 1 + 5)
 
 
 def test_a_thin_success_is_improved_on_or_flagged():

@@ -1,6 +1,7 @@
 """A row-by-row model for jobs in other processes. It can be slowed, so that they can be killed."""
 
 import os
+import runpy
 import time
 from itertools import count
 from pathlib import Path
@@ -8,14 +9,16 @@ from pathlib import Path
 import torch
 
 from robfast.results import folder
-from tests import toys
+
+# By path, since robustbench installs a package named `tests`.
+TOYS = runpy.run_path(str(Path(__file__).parents[1] / "toys.py"))
 
 
 def build():
-    model = toys.RowByRow(toys.wavy()[0])
+    model = TOYS["RowByRow"](TOYS["wavy"]()[0])
     if marker := os.environ.get("STARTED_MARKER"):
         folder.COMMIT_SECONDS = 0.02
-        gradients = count()
+        gradients = count(-1)  # the checks take one
 
         def dawdle(*_):
             if torch.is_grad_enabled():

@@ -54,11 +54,11 @@ def test_a_committed_sample_is_not_run_again(tmp_path):
         robfast.load(tmp_path)
     rows, budget = [], 10**9
     result = robfast.evaluate(model, images, labels, EPS, out=tmp_path)
-    assert committed
-    assert sum(rows) == result.forwards.sum() - result.forwards[committed].sum()
+    assert 0 in committed
+    assert sum(rows) == toys.CHECKS + result.forwards.sum() - result.forwards[committed].sum()
     rows = []
     assert robfast.evaluate(model, images, labels, EPS, out=tmp_path).summary() == result.summary()
-    assert not rows
+    assert sum(rows) == toys.CHECKS
 
 
 @pytest.mark.parametrize("what", ["eps", "seed", "attacks", "weights", "data"])

@@ -18,7 +18,7 @@ from robfast.results.folder import Folder
 from tests import toys
 from tests.results import slow_model
 
-MODEL = "tests.results.slow_model:build"
+MODEL = "tests/results/slow_model.py:build"
 ROOT = Path(__file__).parents[2]
 N = 400
 
@@ -37,6 +37,7 @@ def job(tmp_path_factory):
         MODEL,
         "--data",
         data,
+        "--layout=nchw",
         "--eps",
         "0.02",
         "--tune",
