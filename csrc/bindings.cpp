@@ -103,19 +103,20 @@ void bind_step(nb::module_& m) {
 
 void bind_plan(nb::module_& m) {
   nb::class_<Step>(m, "Step").def(nb::init<float, float, float, float, float, Judge, bool, bool>());
+  nb::class_<Switch>(m, "Switch").def(nb::init<float, Rule, float>());
   nb::class_<Plan>(m, "Plan").def(
       "__init__", [](Plan* self, std::vector<Step> steps, Move start, Rule rule, float beta_scale,
-                     float beta_floor, float inertia, bool squares, bool exact) {
+                     float beta_floor, float inertia, bool squares, bool exact, Switch later) {
         if (steps.empty() || start < Move::CLEAN)
           throw std::invalid_argument("a plan needs a start and at least one step");
         for (const Step& s : steps)
           if (!(s.size >= 0 && s.noise >= 0 && s.shrink >= 0 && s.shrink <= s.radius &&
-                std::isfinite(s.size + s.radius + s.noise + inertia)))
+                std::isfinite(s.size + s.radius + s.noise + inertia + later.inertia)))
             throw std::invalid_argument("a step's lengths must be finite, with 0 <= shrink <= radius");
         const bool has_checkpoints =
             std::any_of(steps.begin(), steps.end(), [](const Step& s) { return s.checkpoint; });
         new (self) Plan{std::move(steps), start, rule, beta_scale, beta_floor, inertia, squares,
-                        exact, has_checkpoints};
+                        exact, has_checkpoints, later};
       });
   nb::class_<Outcome>(m, "Outcome")
       .def_ro("loss", &Outcome::loss)
@@ -166,10 +167,11 @@ void bind_scheduler(nb::module_& m) {
           "logits"_a.noconvert(), "losses"_a.noconvert())
       .def(
           "resume",
-          [](Scheduler& self, Array<const bool, nb::ndim<1>> settled) {
-            return self.resume(settled.data(), settled.shape(0));
+          [](Scheduler& self, Array<const bool, nb::ndim<1>> settled, bool go_on) {
+            return self.resume(settled.data(), settled.shape(0), go_on);
           },
-          "settled"_a.noconvert())
+          "settled"_a.noconvert(), "go_on"_a = false)
+      .def("best_loss", &Scheduler::best_loss)
       .def("passes", &Scheduler::passes);
 }
 

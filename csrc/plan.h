@@ -21,12 +21,20 @@ struct Step {
   bool probe, checkpoint;
 };
 
+// Takes the place of the plan's rule and inertia in every step that is no longer than `size`.
+struct Switch {
+  float size;
+  Rule rule;
+  float inertia;
+};
+
 struct Plan {
   std::vector<Step> steps;
   Move start;
   Rule rule;
   float beta_scale, beta_floor, inertia;
   bool squares, exact, has_checkpoints;
+  Switch later;
 };
 
 struct Run {

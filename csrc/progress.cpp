@@ -93,20 +93,20 @@ void Progress::ascend(Command& c, float loss, bool best) {
     size_scale_ *= 0.5f;
     c.set(Flag::RESTORE, !best);
   }
-  const bool first = ascents_++ == 0;
+  const bool first = ascents_++ == 0, switched = step.size * size_scale_ <= plan.later.size;
   c.move = int(Move::ASCEND);
   c.step = int(step_) + 1;
-  c.rule = int(first ? Rule::PLAIN : plan.rule);
+  c.rule = int(first ? Rule::PLAIN : switched ? plan.later.rule : plan.rule);
   c.beta_scale = plan.beta_scale;
   c.beta_floor = plan.beta_floor;
-  c.inertia = first ? 0.0f : plan.inertia;
+  c.inertia = first ? 0.0f : switched ? plan.later.inertia : plan.inertia;
   c.size = step.size * size_scale_ * c.eps;
   c.radius = step.radius * c.eps;
   c.shrink = step.shrink * c.eps;
   c.noise = step.noise * c.eps;
   c.set(Flag::SNAPSHOT, best && plan.has_checkpoints);
-  c.set(Flag::REMEMBER, plan.rule != Rule::PLAIN);
-  c.set(Flag::TRAIL, plan.inertia != 0);
+  c.set(Flag::REMEMBER, plan.rule != Rule::PLAIN || plan.later.rule != Rule::PLAIN);
+  c.set(Flag::TRAIL, plan.inertia != 0 || plan.later.inertia != 0);
   c.set(Flag::PROBE, step.probe);
   if (step.probe) stage_ = Stage::PROBE;
   else advance();

@@ -19,6 +19,7 @@ class Progress {
 
   const Run& run() const { return run_; }
   Stage stage() const { return stage_; }
+  float best_loss() const { return outcome_.loss; }
   Outcome take_outcome() { return std::move(outcome_); }
 
   Command start() const;

@@ -184,7 +184,7 @@ std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, c
     command.row = int(row);
     if (problem_.blur > 0)
       s.exact |= margin < problem_.blur * largest_finite(logits + row * classes, classes);
-    if (margin <= 0 && margin < s.nominated) {
+    if (margin <= 0 && margin < s.nominated && !s.settled) {
       slot.candidate = margin;
       command.set(Flag::KEEP);
     }
@@ -241,13 +241,14 @@ void Scheduler::vacate(Seat& seat) {
   seat.slots.clear();
 }
 
-Ended Scheduler::resume(const bool* settled, size_t rows) {
+Ended Scheduler::resume(const bool* settled, size_t rows, bool go_on) {
   require(selected_tick_ == Tick::VERIFY && rows == selected_.size(),
           "resume takes one flag per verified candidate");
   Ended ended;
   for (size_t row = 0; row < rows; ++row) {
     const int seat = slots_[selected_[row]].seat;
-    if (settled[row]) vacate(seats_[seat]);
+    seats_[seat].settled = settled[row];
+    if (settled[row] && !go_on) vacate(seats_[seat]);
     else next_round(seat, ended);
   }
   selected_.clear();

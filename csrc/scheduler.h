@@ -54,11 +54,14 @@ class Scheduler {
                                                  size_t rows, size_t classes);
   // Takes the kernel's stats for the last observe's commands. They may wait until the next observe.
   void absorb(const float* stats, size_t rows);
-  // Ends a verification tick. Samples that are not `settled` go on with their runs.
-  Ended resume(const bool* settled, size_t rows);
+  // Ends a verification tick. Samples that are not `settled` go on with their runs. With `go_on`
+  // the settled do too, but have no more candidates.
+  Ended resume(const bool* settled, size_t rows, bool go_on);
 
   // Forward and backward passes, and those whose output was not finite.
   std::array<int64_t, 3> passes(int seat) const;
+  // Of the run that has this slot, or had it last.
+  float best_loss(int slot) const { return slots_.at(slot).progress.best_loss(); }
 
  private:
   struct Seat {
@@ -67,7 +70,7 @@ class Scheduler {
     std::vector<bool> stocked;  // which shelves hold a point of this sample
     std::vector<Run> unstarted;
     std::vector<int> slots;
-    bool exact = false;
+    bool exact = false, settled = false;
     int awaited = 0;             // passes left in this round
     float nominated = INFINITE;  // the last candidate's margin; the next must be lower
   };

@@ -110,6 +110,9 @@ class Step:
         /,
     ) -> None: ...
 
+class Switch:
+    def __init__(self, size: float, rule: Rule, inertia: float, /) -> None: ...
+
 class Plan:
     def __init__(
         self,
@@ -121,6 +124,7 @@ class Plan:
         inertia: float,
         squares: bool,
         exact: bool,
+        later: Switch,
         /,
     ) -> None: ...
 
@@ -169,5 +173,8 @@ class Scheduler:
     def observe(
         self, logits: NDArray[np.float32], losses: NDArray[np.float32]
     ) -> tuple[list[tuple[int, list[Outcome]]], NDArray[np.int32]]: ...
-    def resume(self, settled: NDArray[np.bool_]) -> list[tuple[int, list[Outcome]]]: ...
+    def resume(
+        self, settled: NDArray[np.bool_], go_on: bool = False
+    ) -> list[tuple[int, list[Outcome]]]: ...
+    def best_loss(self, slot: int, /) -> float: ...
     def passes(self, seat: int, /) -> list[int]: ...

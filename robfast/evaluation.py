@@ -4,9 +4,10 @@ import sys
 import time
 import weakref
 from collections.abc import Iterator
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 from uuid import uuid4
 
 import torch
@@ -25,6 +26,7 @@ from robfast.data.sources import Source, as_source
 from robfast.engine.batching import BatchSize, first_batch_size
 from robfast.engine.job import Job, Record
 from robfast.engine.passes import Model
+from robfast.engine.tracer import in_order
 from robfast.errors import InputError
 from robfast.kernels import dispatch
 from robfast.progress import progress_bar
@@ -67,8 +69,12 @@ class Evaluator:
         backend: str | None = None,
         progress: bool = False,
         distributed: bool = False,
+        trace: bool | Literal["full"] = False,
     ) -> None:
         settings.check_norm(norm)
+        if trace not in (False, True, "full"):
+            raise InputError(f"trace must be False, True or 'full', not {trace!r}")
+        self._trace = trace
         pixels = images.bounds if isinstance(images, Source) else settings.parse_bounds(bounds)
         self._eps, self._attacks = settings.parse_eps(eps, pixels), cascade(attack, effort)
         self._seed, self._normalisation = (
@@ -104,6 +110,8 @@ class Evaluator:
             raise InputError(
                 "several workers, or leaving out images, need a results folder (--out)"
             )
+        if out is not None and self._trace:
+            raise InputError("a results folder keeps no trace; leave out one of trace and out")
         model, source = unwrapped(model), self._source
         (job, picks_batch_size), rows = self._job(model), min(self._batch_size or 2, 2)
         folder = None if out is None else Path(out)
@@ -143,6 +151,7 @@ class Evaluator:
             found = {r.id: r.adversarial for r in records if r.adversarial is not None}
             how = self._settings() | self._provenance(job, classes)
             result = collect(records, how, time.perf_counter() - started, lambda: source, found)
+            result = replace(result, trace=None if job.trace is None else in_order(job.trace))
         self._report(result)
         return result
 
@@ -159,7 +168,10 @@ class Evaluator:
         backend = dispatch.resolve(self._backend, device, length)
         # So that examples are within eps of the images as they were given, too.
         eps = max(self._eps - source.rounding, 0)
-        return Job(self._attacks, eps, self._seed, device, self._batch, backend), picks_batch_size
+        job = Job(self._attacks, eps, self._seed, device, self._batch, backend)
+        if self._trace:
+            job = replace(job, trace=[], stops_at_success=self._trace != "full")
+        return job, picks_batch_size
 
     def _records(
         self, sitting: Sitting, todo: list[int], earlier: Earlier | None
@@ -213,6 +225,7 @@ def evaluate(
     backend: str | None = None,
     progress: bool = False,
     distributed: bool = False,
+    trace: bool | Literal["full"] = False,
     out: FolderName | None = None,
     keep_images: bool = True,
     survivors_of: FolderName | None = None,
@@ -231,6 +244,8 @@ def evaluate(
     With `out`, records go to that folder as they finish, and the same call resumes there.
     `survivors_of` is an earlier folder, whose successes stand. `distributed` shares the job among
     all the processes of a torchrun.
+
+    `trace` records every pass in `result.trace`. With "full", a search goes on after its success.
     """
     evaluator = Evaluator(
         images,
@@ -249,5 +264,6 @@ def evaluate(
         backend=backend,
         progress=progress,
         distributed=distributed,
+        trace=trace,
     )
     return evaluator(model, out=out, keep_images=keep_images, survivors_of=survivors_of)

@@ -58,12 +58,14 @@ class Sitting:
 
     def run(self, todo: list[int]) -> Iterator[list[Record]]:
         """Yields this worker's finished records, after every tick."""
+        probed = self.subject.probed
         if not self.subject.has_gradient:
             self.job = replace(self.job, attacks=without_gradients(self.job.attacks))
         for finished in self.attack(todo):
             for record in finished:
                 if record.id == 0:  # it pays for the checks, whichever sitting finishes it
-                    record.extend(self.subject.probed)
+                    record.charge(probed.forwards, probed.backwards)
+                    record.notes |= probed.notes
             yield finished
 
     def attack(self, todo: list[int]) -> Iterator[list[Record]]:
@@ -92,12 +94,12 @@ class Sitting:
         if not ids:
             return
         models = self.tune(ids, first.seconds)
-        trial = Record(-1, self.tuner.forwards, self.tuner.backwards)
+        trial = self.tuner.forwards, self.tuner.backwards
         for finished in self.cascade(models, logits, workers.hand_out(ids, job.batch.rows)):
             for record in finished:
                 record.extend(clean_record(record.id, labels[record.id], logits, True))
-                record.extend(trial)  # the first to finish pays for the tuning
-                trial = Record(-1)
+                record.charge(*trial)  # the first to finish pays for the tuning
+                trial = 0, 0
             yield finished
 
     def tune(self, ids: list[int], forward_seconds: float) -> Models:

@@ -1,6 +1,9 @@
 """Figures and names as people read them."""
 
+import csv
 from datetime import timedelta
+from io import StringIO
+from typing import Any
 
 
 def radius_text(eps: float, exact: bool = False) -> str:
@@ -22,3 +25,11 @@ def spreadsheet_text(value: object) -> object:
     """A spreadsheet would run text that begins like a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
     return f"'{value}" if is_formula else value
+
+
+def as_csv(rows: list[dict[str, Any]]) -> str:
+    with StringIO() as file:
+        writer = csv.DictWriter(file, list({key: None for row in rows for key in row}))
+        writer.writeheader()
+        writer.writerows({key: spreadsheet_text(row[key]) for key in row} for row in rows)
+        return file.getvalue()

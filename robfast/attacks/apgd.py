@@ -8,6 +8,7 @@ from robfast.attacks.checkpoints import checkpointed_steps
 from robfast.attacks.run import Attack, Move, Plan, Run, Sample, Search
 from robfast.attacks.settings import check_counts, choose
 
+INERTIA = 0.25
 TARGETED = {"dlr-t": losses.targeted_dlr, "margin-t": losses.targeted_margin}
 
 
@@ -25,7 +26,7 @@ class APGD(Attack):
     @cached_property
     def plan(self) -> Plan:
         loss = choose("loss", self.loss, losses.BY_NAME | TARGETED)
-        return Plan(checkpointed_steps(self.steps), loss, start=Move.SURFACE, inertia=0.25)
+        return Plan(checkpointed_steps(self.steps), loss, start=Move.SURFACE, inertia=INERTIA)
 
     @property
     def name(self) -> str:

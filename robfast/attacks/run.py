@@ -33,6 +33,17 @@ class Step(NamedTuple):
     checkpoint: bool = False  # halve the sizes and restore the best point, if the loss has stalled
 
 
+class Switch(NamedTuple):
+    """The rule and inertia of every step that is no longer than `size`, halvings counted."""
+
+    size: float
+    rule: Rule = Rule.PLAIN
+    inertia: float = 0.0
+
+
+NEVER = Switch(-math.inf)
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """What a run does on any sample. Build it once: it is compiled on first use."""
@@ -46,6 +57,7 @@ class Plan:
     inertia: float = 0.0  # APGD's share of the last move
     squares: bool = False  # no gradients: a step tries a window with `size` of the image's area
     exact: bool = False  # from here on, this sample is searched in full precision
+    switch: Switch = NEVER
 
     @cached_property
     def compiled(self) -> _core.Plan:
@@ -56,7 +68,9 @@ class Plan:
         steps = [_core.Step(*step) for step in self.steps]
         settings = (self.start, self.rule, self.beta_scale, self.beta_floor, self.inertia)
         try:
-            return _core.Plan(steps, *settings, self.squares, self.exact)
+            return _core.Plan(
+                steps, *settings, self.squares, self.exact, _core.Switch(*self.switch)
+            )
         except ValueError as error:
             raise InputError(str(error)) from None
 

@@ -14,6 +14,7 @@ from robfast.cli.models import models
 from robfast.cli.profile import profile
 from robfast.cli.report import report
 from robfast.cli.selftest import selftest
+from robfast.cli.study import study
 from robfast.cli.verify import verify
 from robfast.errors import RobfastError, one_line
 from robfast.text import printable
@@ -23,7 +24,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (evaluate, leaderboard, report, models, verify, export, compare, profile, selftest):
+COMMANDS = evaluate, leaderboard, report, models, verify, export, compare, study, profile, selftest
+for command in COMMANDS:
     app.command()(command)
 
 

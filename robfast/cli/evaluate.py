@@ -19,6 +19,7 @@ from robfast.errors import InputError
 from robfast.leaderboard import guards
 from robfast.leaderboard.entry import new_entry
 from robfast.models.recipe import absolute
+from robfast.results.folder import writing
 from robfast.text import radius_text
 from robfast.verdict import Bounds
 from robfast.workers import launched_workers
@@ -129,7 +130,10 @@ def evaluate(
     if workers.rank > 0:
         return
     if plot := plot or (out / "curve.png" if out and is_curve else None):
-        summaries.draw_curve(results, plot)
+        from robfast.reports.plots import radius_curve  # matplotlib is slow to import
+
+        with writing(plot):
+            (radius_curve(results) if is_curve else results[0].plot()).savefig(plot)
     if as_json:
         curve = {"curve": [result.summary() for result in results]} if is_curve else {}
         print(json.dumps(results[-1].summary() | curve, indent=2))

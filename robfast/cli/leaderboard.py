@@ -32,7 +32,7 @@ def leaderboard(
         str | None, Option(help="The model that a folder's checkpoints go into.")
     ] = None,
     model_dir: options.ModelDir = Path("models"),
-    eps: Annotated[str | None, Option(help="Default: each model's own, or else 8/255.")] = None,
+    eps: options.Radius = None,
     attack: options.Attacks = None,
     effort: options.Effort = None,
     seed: int = 0,

@@ -24,6 +24,7 @@ ModelName = Annotated[
     ),
 ]
 ModelDir = Annotated[Path, Option(help="The folder of RobustBench's checkpoints.")]
+Radius = Annotated[str | None, Option(help="Default: the model's own, or else 8/255.")]
 Attacks = Annotated[
     list[str] | None,
     Option(help=f"{', '.join(BY_NAME)}. Several, with commas, run as a cascade. Default: race."),

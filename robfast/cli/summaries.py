@@ -1,7 +1,6 @@
-"""Results on a terminal, and as a curve."""
+"""Results on a terminal."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -63,17 +62,3 @@ def curve_rows(results: Sequence[Result]) -> dict[str, str]:
     return rows | {
         f"robust at {radius_text(r.eps)}": share(int(r.robust.sum()), n) for r in results
     }
-
-
-def draw_curve(results: Sequence[Result], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    points = {0.0: results[0].clean_accuracy} | {r.eps: r.robust_accuracy for r in results}
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    ax = figure.subplots()
-    ax.plot(list(points), [100 * accuracy for accuracy in points.values()], "o-", clip_on=False)
-    ax.set(xlabel="L∞ radius ε", ylabel="accuracy, %", ylim=(0, 100))
-    ax.set_xticks(list(points), map(radius_text, points))
-    ax.set_title(f"{len(results[0].clean):,} images")
-    ax.grid(alpha=0.3)
-    figure.savefig(path)

@@ -13,6 +13,7 @@ from torch import Tensor
 from robfast.attacks.run import Attack, Note
 from robfast.engine.batching import BatchSize
 from robfast.engine.passes import Model
+from robfast.engine.tracer import Trace
 from robfast.verdict import Verdict
 
 Logits: TypeAlias = Mapping[int, NDArray[np.float32]]  # of the clean images, by id
@@ -26,6 +27,8 @@ class Job:
     device: torch.device
     batch: BatchSize
     backend: str
+    trace: list[Trace] | None = None  # if it is wanted, each tick adds its rows
+    stops_at_success: bool = True
 
 
 class Models(NamedTuple):
@@ -49,12 +52,17 @@ class Record:
     adversarial: Tensor | None = None  # verified, and on the CPU; a results folder takes it away
     had_slope: bool = False  # some run began with a usable gradient
     notes: set[Note] = field(default_factory=set)
+    overhead: int = 0  # those of its passes that were for checks and tuning
 
     @property
     def verdict(self) -> str:
         if self.broken:
             return "thin" if self.thin else "broken"
         return "robust" if self.correct else "wrong"
+
+    @property
+    def search_passes(self) -> int:
+        return self.forwards + self.backwards - self.overhead
 
     def offer(
         self, point: Tensor, verdict: int, logits: list[float], label: int, attack: str
@@ -67,10 +75,15 @@ class Record:
         elif verdict == Verdict.INVALID:
             self.notes.add(Note.NONFINITE_OUTPUT)
 
+    def charge(self, forwards: int, backwards: int) -> None:
+        """Add passes that served the whole job."""
+        self.extend(Record(self.id, forwards, backwards, overhead=forwards + backwards))
+
     def extend(self, other: "Record") -> None:
         """Add what another stage of the job did to the same sample."""
         self.forwards += other.forwards
         self.backwards += other.backwards
+        self.overhead += other.overhead
         self.margin = min(self.margin, other.margin)
         self.had_slope |= other.had_slope
         self.notes |= other.notes

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from robfast.data.sources import Source
 from robfast.engine.job import Job, Logits, Models, Record
 from robfast.engine.passes import Objective, forward_pass, gradient_pass
 from robfast.engine.pool import Pool
+from robfast.engine.tracer import Tracer
 from robfast.engine.transfer import Arrival, download
 from robfast.errors import InputError, RobfastError
 from robfast.kernels.table import upload
@@ -57,6 +58,7 @@ class Engine:
             )
             try:
                 self.pool = Pool(slots, shape, shelves, job.device, job.backend, job.seed)
+                self.tracer = None if job.trace is None else Tracer(self.pool, job.trace)
                 break
             except (RuntimeError, MemoryError) as error:
                 job.batch.halve(error, job.batch.rows)
@@ -101,6 +103,8 @@ class Engine:
                 self.next_runs(seat, None)
         if len(starts := self.scheduler.start_runs()):
             self.pool.step(starts)
+            if self.tracer:
+                self.tracer.start(starts)
 
     def next_runs(self, seat: int, outcomes: list[Outcome] | None) -> None:
         search, record = self.seated[seat].search, self.seated[seat].record
@@ -147,7 +151,11 @@ class Engine:
         logits, losses, stats = arrival()
         self.scheduler.absorb(stats)
         ended, commands = self.scheduler.observe(logits, losses)
-        self.stats = self.pool.step(commands, gradient)
+        if self.tracer:
+            outputs = logits, losses
+            self.stats = self.tracer.step(self.scheduler, table, outputs, commands, gradient)
+        else:
+            self.stats = self.pool.step(commands, gradient)
         return ended
 
     def launch_search(
@@ -179,7 +187,10 @@ class Engine:
             point, label = torch.from_numpy(points[row]), guest.sample.label
             guest.record.offer(point, int(verdicts[row]), logits[row].tolist(), label, guest.attack)
         settled = verdicts == Verdict.BROKEN
-        ended = self.scheduler.resume(settled)
-        for row in np.flatnonzero(settled).tolist():
-            self.release(seats[row])
+        ended = self.scheduler.resume(settled, not self.job.stops_at_success)
+        for seat in compress(seats, settled):
+            if self.job.stops_at_success:
+                self.release(seat)
+            else:  # what the attack notes from here on is not about the verdict
+                self.seated[seat].record.notes = set(self.seated[seat].record.notes)
         return ended

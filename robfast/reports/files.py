@@ -1,11 +1,10 @@
 """A report as Markdown, LaTeX, HTML, CSV and JSON. Users' text stays text in each."""
 
-import csv
 import json
 import re
 import warnings
 from base64 import b64encode
-from io import BytesIO, StringIO
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from matplotlib.figure import Figure
 from robfast.reports import cells, plots
 from robfast.reports.rows import Report
 from robfast.results.folder import writing
-from robfast.text import printable, spreadsheet_text
+from robfast.text import as_csv, printable
 
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -49,10 +48,10 @@ def markdown(text: str) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def embedded(figure: Figure) -> str:
+def embedded(figure: Figure, dpi: int = 130) -> str:
     with BytesIO() as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the table has the name in full
-        figure.savefig(file, format="png", dpi=130)
+        figure.savefig(file, format="png", dpi=dpi)
         return f"data:image/png;base64,{b64encode(file.getvalue()).decode()}"
 
 
@@ -71,21 +70,13 @@ def rendered(report: Report, suffix: str) -> str:
     )
 
 
-def as_csv(rows: list[dict[str, Any]]) -> str:
-    with StringIO() as file:
-        writer = csv.DictWriter(file, list({key: None for row in rows for key in row}))
-        writer.writeheader()
-        for row in rows:
-            row = row | {"warnings": " ".join(row["warnings"])}
-            writer.writerow({key: spreadsheet_text(value) for key, value in row.items()})
-        return file.getvalue()
-
-
 def write_all(report: Report, root: Path) -> list[Path]:
-    rows = [row.figures() | {"error": None} for table in report.tables for row in table.rows]
+    rows: list[dict[str, Any]] = []
+    rows += [row.figures() | {"error": None} for table in report.tables for row in table.rows]
     rows += [{"name": name, "warnings": [], "error": error} for name, error in report.failures]
     texts = {suffix: rendered(report, suffix) for suffix in ("html", "md", "tex")}
-    texts |= {"csv": as_csv(rows), "json": json.dumps({"version": 1, "models": rows}, indent=2)}
+    texts["csv"] = as_csv([row | {"warnings": " ".join(row["warnings"])} for row in rows])
+    texts["json"] = json.dumps({"version": 1, "models": rows}, indent=2)
     paths = [root / f"report.{suffix}" for suffix in texts]
     for path, text in zip(paths, texts.values(), strict=True):
         with writing(path):

@@ -1,9 +1,12 @@
-"""The figure of a ranked table."""
+"""Figures of several results."""
+
+from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
 from robfast.reports.rows import Table
-from robfast.text import printable
+from robfast.results.result import Result
+from robfast.text import printable, radius_text
 
 PUBLISHED = {"autoattack": ("AutoAttack", "x", "C1"), "best_known": ("best known", "+", "C2")}
 
@@ -34,4 +37,16 @@ def ranking(table: Table) -> Figure:
     for panel in (ax, *beside):
         panel.grid(alpha=0.25)
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    return figure
+
+
+def radius_curve(results: Sequence[Result]) -> Figure:
+    points = {0.0: results[0].clean_accuracy} | {r.eps: r.robust_accuracy for r in results}
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    ax = figure.subplots()
+    ax.plot(list(points), [100 * accuracy for accuracy in points.values()], "o-", clip_on=False)
+    ax.set(xlabel="L∞ radius ε", ylabel="accuracy, %", ylim=(0, 100))
+    ax.set_xticks(list(points), map(radius_text, points))
+    ax.set_title(f"{len(results[0].clean):,} images")
+    ax.grid(alpha=0.3)
     return figure

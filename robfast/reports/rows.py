@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from robfast.data.sources import Source
 from robfast.errors import InputError, RobfastError
 from robfast.leaderboard.entry import FILE, Entry, Published, read_entry
 from robfast.leaderboard.guards import weakness
@@ -88,11 +89,18 @@ def attack_text(identity: dict[str, Any]) -> str:
     return " → ".join([*([attack_text(earlier)] if earlier else []), *identity["attacks"]])
 
 
-def read_row(path: Path, entry: Entry | None) -> Row:
+def read_row(path: Path, entry: Entry | None, sources: dict[str, Source]) -> Row:
     if entry and entry.error:
         raise InputError(entry.error)
     folder = finished_folder(path)
-    result = result_of(folder, lambda: source_of(folder, None))
+
+    def source() -> Source:
+        """Models share their data, and checking its digest reads every image."""
+        if (key := f"{folder.identity['data']} {folder.identity.get('bounds')}") not in sources:
+            sources[key] = source_of(folder, None)
+        return sources[key]
+
+    result = result_of(folder, source)
     name = entry.name if entry else path.resolve().name
     data = entry.data.title if entry else f"data {folder.identity['data'][:8]}"
     return Row(name, path, data, folder, result, entry, attack_text(folder.identity))
@@ -119,11 +127,11 @@ def read_report(root: Path) -> Report:
     marks = [] if is_single else [*root.glob("*/job.json"), *root.glob(f"*/{FILE}")]
     if not (paths := [root] if is_single else sorted({mark.parent for mark in marks})):
         raise InputError(f"{root} holds no results; give the --out of a leaderboard or evaluation")
-    rows, failures = [], []
+    rows, failures, sources = [], [], dict[str, Source]()
     for path in paths:
         entry = None
         try:
-            rows.append(read_row(path, entry := read_entry(path)))
+            rows.append(read_row(path, entry := read_entry(path), sources))
         except RobfastError as error:
             if is_single:
                 raise

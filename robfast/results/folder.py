@@ -25,7 +25,7 @@ from robfast.results.identity import differences
 VERSION = 1
 COMMIT_SECONDS = 2
 COMMIT_BYTES = 2**25
-COLUMNS = "id, verdict, attack, target, margin, forwards, backwards, had_slope, notes"
+COLUMNS = "id, verdict, attack, target, margin, forwards, backwards, had_slope, notes, overhead"
 SCHEMA = f"""
 PRAGMA page_size = 16384;
 BEGIN;
@@ -33,7 +33,7 @@ PRAGMA user_version = {VERSION};
 CREATE TABLE samples (
     id INTEGER PRIMARY KEY, verdict TEXT NOT NULL, attack TEXT, target INTEGER, margin REAL,
     forwards INTEGER NOT NULL, backwards INTEGER NOT NULL, had_slope INTEGER NOT NULL,
-    notes TEXT NOT NULL
+    notes TEXT NOT NULL, overhead INTEGER NOT NULL
 );
 CREATE TABLE images (id INTEGER PRIMARY KEY, pixels BLOB NOT NULL);
 CREATE TABLE sitting (id INTEGER PRIMARY KEY, provenance TEXT NOT NULL);
@@ -53,16 +53,17 @@ def as_row(r: Record) -> tuple[Any, ...]:
         r.backwards,
         r.had_slope,
         notes,
+        r.overhead,
     )
 
 
 def from_row(row: tuple[Any, ...]) -> Record:
-    index, verdict, attack, target, margin, forwards, backwards, had_slope, notes = row
+    index, verdict, attack, target, margin, forwards, backwards, had_slope, notes, overhead = row
     correct, broken = {"wrong": (False, False), "robust": (True, False)}.get(verdict, (True, True))
     record = Record(
         index, forwards, backwards, correct, broken, verdict == "thin", attack, target, margin
     )
-    record.had_slope = bool(had_slope)
+    record.had_slope, record.overhead = bool(had_slope), overhead
     record.notes = {Note[name.upper()] for name in notes.split(",") if name}
     return record
 
@@ -211,7 +212,7 @@ class Writer:
                 self.db = sqlite3.connect(self.file, 60)
                 self.db.executescript(SCHEMA)
             with self.db:
-                self.db.executemany("INSERT INTO samples VALUES (?,?,?,?,?,?,?,?,?)", rows)
+                self.db.executemany("INSERT INTO samples VALUES (?,?,?,?,?,?,?,?,?,?)", rows)
                 self.db.executemany("INSERT INTO images VALUES (?,?)", images)
                 self.db.execute("REPLACE INTO sitting VALUES (0, ?)", (provenance,))
         self.committed = time.monotonic()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,11 @@ from torch import Tensor
 from robfast.attacks.run import Note
 from robfast.data.sources import Source
 from robfast.engine.job import Record
+from robfast.engine.tracer import Trace
 from robfast.results.findings import Audit, audit_of, warnings_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +37,7 @@ class Result:
     _settings: dict[str, Any]
     _source: Callable[[], Source]
     _found: Mapping[int, Tensor]
+    trace: Trace | None = None  # a row for each pass, if it was asked for
 
     @property
     def clean_accuracy(self) -> float:
@@ -49,6 +54,12 @@ class Result:
         for index, image in self._found.items():
             images[index] = image
         return images
+
+    def plot(self) -> "Figure":
+        """A few examples, and robust accuracy against the passes spent."""
+        from robfast.results.picture import picture  # matplotlib is slow to import
+
+        return picture(self._records, self._found, self._source, self.eps)
 
     def summary(self) -> dict[str, Any]:
         """The figures and settings, ready for JSON."""

@@ -84,7 +84,10 @@ def random_plan(rng):
         for i in range(rng.integers(1, 8))
     ]
     start = pick(rng, [move for move in core.Move if move >= core.Move.CLEAN])
-    return core.Plan(steps, start, pick(rng, core.Rule), 1, -np.inf, 0.25, squares, coin(rng))
+    later = core.Switch(rng.random(), pick(rng, core.Rule), rng.random())
+    return core.Plan(
+        steps, start, pick(rng, core.Rule), 1, -np.inf, 0.25, squares, coin(rng), later
+    )
 
 
 def coin(rng):
@@ -175,12 +178,13 @@ def test_calls_in_any_order_give_only_commands_that_fit_the_state(seed):
                 elif call == 4:
                     _, table = scheduler.observe(*random_output(rng, rows, pick(rng, [3, 3, 2])))
                 elif call == 5:
-                    scheduler.resume(rng.random(rows) < 0.5)
+                    scheduler.resume(rng.random(rows) < 0.5, coin(rng))
                 elif call == 6:
                     scheduler.absorb(np.zeros((rows, len(core.Stat)), np.float32))
                 else:
                     scheduler.put_back()
                     scheduler.passes(number())
+                    scheduler.best_loss(number())
             if table is not None:
                 core.check_commands(table, core.Plane.SHELF + 3, 4, 6, rows)
                 commands += len(table)

@@ -1,0 +1,104 @@
+"""Writes a row about every pass of a search. docs/studies.md has the columns."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from robfast._core import Flag, Move, Plane, Scheduler, Stat
+from robfast.engine.diversity import RecentPoints
+from robfast.engine.pool import Pool
+from robfast.kernels.table import COMMAND, Commands
+
+MOVE_FIELDS = "size", "radius", "beta", "moved", "cut"
+ROW = np.dtype(
+    [(name, np.int32) for name in ("sample", "run", "step", "rival")]
+    + [("probe", np.bool_)]
+    + [(name, np.float32) for name in ("loss", "best_loss", "margin", "diversity", *MOVE_FIELDS)]
+)
+Trace: TypeAlias = NDArray[Any]  # one ROW each
+FAR = 1e30  # the kernels want finite bounds
+
+
+def in_order(parts: list[Trace]) -> Trace:
+    """By sample and run. A run's rows came in order."""
+    rows = np.concatenate([np.empty(0, ROW), *parts])
+    return rows[np.lexsort((rows["run"], rows["sample"]))]
+
+
+class Tracer:
+    """Takes the pool's steps in the engine's place, and looks before and after."""
+
+    def __init__(self, pool: Pool, parts: list[Trace]) -> None:
+        _, slots, length = pool.state.shape
+        self.pool, self.parts = pool, parts
+        self.recent = RecentPoints(slots, length, pool.device)
+        self.steps = np.zeros(slots, np.int32)
+
+    def start(self, words: NDArray[np.int32]) -> None:
+        slots = words.view(COMMAND)[:, 0]["slot"].tolist()
+        self.recent.counts[slots] = self.steps[slots] = 0
+
+    def step(
+        self,
+        scheduler: Scheduler,
+        table: NDArray[np.int64],
+        outputs: tuple[NDArray[np.float32], NDArray[np.float32]],
+        words: NDArray[np.int32],
+        gradient: Tensor | None,
+    ) -> Tensor:
+        commands, (logits, losses) = words.view(COMMAND)[:, 0], outputs
+        rows, slots, each = np.zeros(len(words), ROW), commands["slot"], np.arange(len(words))
+        rows["sample"], rows["run"], rows["loss"] = commands["sample"], commands["run"], losses
+        rows["step"], rows["probe"] = self.steps[slots], commands["flags"] & Flag.FROM_PROBE
+        rows["best_loss"] = list(map(scheduler.best_loss, slots.tolist()))
+        self.steps[slots] += commands["move"] != Move.STAY
+
+        wrong = logits.copy()
+        wrong[each, table[1]] = -np.inf
+        rows["rival"] = wrong.argmax(1)
+        with np.errstate(invalid="ignore"):  # the model's output may be infinite
+            rows["margin"] = logits[each, table[1]] - wrong.max(1)
+
+        points = self.pool.gather(torch.from_numpy(table[0]).to(self.pool.device)).view(
+            len(rows), -1
+        )
+        low, high = self.box(commands, "eps")
+        rows["diversity"] = self.recent.add(torch.tensor(slots), points, (high - low).norm(dim=1))
+
+        cut = np.nan if gradient is None else self.cut(commands, gradient)
+        stats = self.pool.step(words, gradient)
+        moved = (self.pool.state[Plane.POINT, slots.tolist()] - points).norm(dim=1).cpu()
+        found = commands["size"], commands["radius"], stats[:, Stat.BETA].cpu(), moved, cut
+        for name, values in zip(MOVE_FIELDS, found, strict=True):
+            rows[name] = np.where(commands["move"] == Move.ASCEND, np.asarray(values), np.nan)
+        self.parts.append(rows)
+        return stats
+
+    def box(self, commands: Commands, radius_field: str) -> tuple[Tensor, Tensor]:
+        clean = self.pool.state[Plane.CLEAN, commands["seat"].tolist()]
+        radius, low, high = (
+            torch.tensor(commands[name], device=clean.device)[:, None]
+            for name in (radius_field, "low", "high")
+        )
+        return (clean - radius).maximum(low), (clean + radius).minimum(high)
+
+    def cut(self, commands: Commands, gradient: Tensor) -> Tensor:
+        """How far projection takes the sign step back. The kernel never stores the point before
+        projection, so the step is taken once more, on a copy and without bounds."""
+        state, seats = self.pool.state, commands["seat"].tolist()
+        copy = state[:, commands["slot"].tolist()].contiguous()
+        copy[Plane.CLEAN], copy[Plane.SHELF :] = (
+            state[Plane.CLEAN, seats],
+            state[Plane.SHELF :, seats],
+        )
+        free = commands.copy()
+        free["slot"] = free["seat"] = np.arange(len(free))
+        free["radius"], free["low"], free["high"] = FAR, -FAR, FAR
+        free["inertia"] = free["noise"] = 0
+        self.pool.kernel(copy, gradient.flatten(1).contiguous(), free, self.pool.seed)
+        unclipped = copy[Plane.POINT]
+        outside = unclipped - unclipped.clamp(*self.box(commands, "radius"))
+        return outside.square().sum(1).sqrt().cpu()

@@ -1,0 +1,79 @@
+"""A result as a figure: a few examples, and whether the attack had converged."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import islice
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from torch import Tensor
+
+from robfast.data.sources import Source
+from robfast.engine.job import Record
+from robfast.errors import InputError
+
+EXAMPLES = 5
+
+
+def show(ax: Axes, image: Tensor) -> None:
+    """Values from 0 to 1. What is not a colour picture is drawn in grey, plane below plane."""
+    is_colour = image.ndim == 3 and len(image) == 3
+    pixels = image.permute(1, 2, 0) if is_colour else image.reshape(-1, (1, *image.shape)[-1])
+    ax.imshow(pixels.clamp(0, 1), cmap="gray", vmin=0, vmax=1)
+    if max(pixels.shape[:2]) > 4 * min(pixels.shape[:2]):
+        ax.set_aspect("auto")
+    ax.set(xticks=[], yticks=[])
+
+
+def draw_examples(
+    figure: SubFigure, examples: list[tuple[Record, Tensor]], source: Source, eps: float
+) -> None:
+    axes, (low, high) = figure.subplots(3, len(examples), squeeze=False), source.bounds
+    for (top, middle, bottom), (record, example) in zip(axes.T, examples, strict=True):
+        clean = source.read([record.id])[0].cpu()
+        show(top, (clean - low) / (high - low))
+        show(middle, 0.5 + (example - clean) / (2 * eps))
+        show(bottom, (example - low) / (high - low))
+        top.set_title(f"sample {record.id}\nclass {int(source.labels[record.id])}", fontsize=10)
+        bottom.set_xlabel(f"class {record.target}")
+    for ax, name in zip(axes[:, 0], ("clean", "change, ±ε", "adversarial"), strict=True):
+        ax.set_ylabel(name)
+
+
+def convergence(records: list[Record]) -> tuple[np.typing.NDArray[np.float64], ...]:
+    """Mean passes per image, and accuracy, had no image been allowed more than each count."""
+    passes = np.array([record.search_passes for record in records])
+    caps, ended = np.unique(passes, return_counts=True)
+    spent = np.cumsum(caps * ended) + caps * (len(records) - np.cumsum(ended))
+    falls = np.sort(passes[[record.verdict != "robust" for record in records]])
+    return spent / len(records), 1 - np.searchsorted(falls, caps, "right") / len(records)
+
+
+def draw_convergence(ax: Axes, records: list[Record]) -> None:
+    spent, accuracy = convergence(records)
+    ax.step(spent, 100 * accuracy, where="post", marker="o", markevery=[-1])
+    ax.set(xscale="log", xlabel="forward + backward passes per image", ylabel="robust accuracy, %")
+    ax.xaxis.set_major_formatter("{x:,g}")
+    ax.xaxis.set_minor_formatter("{x:,g}" if spent[-1] < 10 * spent[0] else "")
+    ax.grid(alpha=0.25)
+    halfway = accuracy[max(np.searchsorted(spent, spent[-1] / 2, "right") - 1, 0)]
+    late = round((halfway - accuracy[-1]) * len(records))
+    tail = f"{late:,} of {len(records):,} fell in the last half of the passes"
+    ax.set_title(f"{accuracy[-1]:.2%} robust\n{tail}", fontsize=10)
+
+
+def picture(
+    records: list[Record], found: Mapping[int, Tensor], source: Callable[[], Source], eps: float
+) -> Figure:
+    figure = Figure(figsize=(6, 4.2), layout="constrained")
+    with suppress(InputError):  # a folder may lack its examples, or its clean images
+        if examples := [(records[index], found[index]) for index in islice(found, EXAMPLES)]:
+            clean, widths = source(), (0.4 + 1.25 * len(examples), 5)
+            figure.set_figwidth(sum(widths))
+            left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=widths)[0]
+            draw_examples(left, examples, clean, eps)
+            draw_convergence(right.subplots(), records)
+            return figure
+    draw_convergence(figure.subplots(), records)
+    return figure

@@ -1,0 +1,1 @@
+"""The analyses of the ACG and CR papers, on any model."""

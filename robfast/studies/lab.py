@@ -1,0 +1,80 @@
+"""One model and its samples, under many attacks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from robfast.attacks.run import Attack
+from robfast.data.sources import Source, TensorSource
+from robfast.engine.passes import Model
+from robfast.errors import InputError
+from robfast.evaluation import evaluate
+from robfast.results.result import Result
+
+Flags: TypeAlias = NDArray[np.bool_]
+
+
+def float32_tuning(device: torch.device) -> str:
+    """Pinned, so that every attack meets the same model at the same price."""
+    return "channels-last+native" if device.type == "cpu" else "channels-last"
+
+
+class Tally(NamedTuple):
+    """Per sample. As in the papers, a sample that is wrong when clean counts as fallen."""
+
+    fallen: Flags
+    passes: NDArray[np.int64]  # forward + backward, without checks and tuning
+
+    def figures(self) -> dict[str, float]:
+        success = 100 * float(self.fallen.mean())
+        return {"success": success, "accuracy": 100 - success, "passes": float(self.passes.mean())}
+
+
+@dataclass
+class Lab:
+    model: Model
+    source: Source
+    seed: int
+    settings: dict[str, Any]  # for `evaluate`
+    announce: Callable[[Attack], None] = lambda attack: None
+    done: dict[tuple[Attack, bool], Result] = field(default_factory=dict)
+
+    def run(self, attack: Attack, traced: bool = False) -> Result:
+        """A traced search goes on after its success, so that every sample has every step."""
+        if (attack, traced) not in self.done:
+            self.announce(attack)
+            trace: bool | Literal["full"] = "full" if traced else False
+            self.done[attack, traced] = evaluate(
+                self.model, self.source, attack=attack, seed=self.seed, trace=trace, **self.settings
+            )
+        return self.done[attack, traced]
+
+    def tally(self, *cascade: Attack) -> Tally:
+        """Each part runs alone, once for all cascades. A sample pays for parts until it falls."""
+        fallen = ~self.run(cascade[0]).clean.numpy()
+        passes = np.ones(len(fallen), np.int64)  # the clean pass
+        for result in map(self.run, cascade):
+            passes += ~fallen * (np.array([record.search_passes for record in result._records]) - 1)
+            fallen |= ~result.robust.numpy()
+        return Tally(fallen, passes)
+
+    def steps(self, attack: Attack) -> NDArray[Any]:
+        """The trace of an attack with one run, as [correctly classified sample, step]."""
+        result = self.run(attack, traced=True)
+        if not (correct := int(result.clean.sum())):
+            raise InputError("the model gets none of these images right, so there is no search")
+        if result.trace is None or result.trace["run"].any():
+            raise InputError("this study needs gradients, and the model gives none")
+        return result.trace.reshape(correct, -1)
+
+    def other_seeds(self, cascade: list[Attack], chosen: Flags, seeds: int) -> NDArray[np.int64]:
+        """For each chosen sample, with how many of the next seeds the cascade breaks it."""
+        if not (ids := np.flatnonzero(chosen).tolist()):
+            return np.zeros(0, np.int64)
+        source = TensorSource(self.source.read(ids), self.source.labels[ids], self.source.bounds)
+        labs = (replace(self, source=source, seed=self.seed + i + 1, done={}) for i in range(seeds))
+        return np.asarray(np.sum([lab.tally(*cascade).fallen for lab in labs], 0))
