@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import LogLocator
 from torch import Tensor
 
 from robfast.data.sources import Source
@@ -20,7 +21,7 @@ def show(ax: Axes, image: Tensor) -> None:
     """Values from 0 to 1. What is not a colour picture is drawn in grey, plane below plane."""
     is_colour = image.ndim == 3 and len(image) == 3
     pixels = image.permute(1, 2, 0) if is_colour else image.reshape(-1, (1, *image.shape)[-1])
-    ax.imshow(pixels.clamp(0, 1), cmap="gray", vmin=0, vmax=1)
+    ax.imshow(pixels.clamp(0, 1).numpy(), cmap="gray", vmin=0, vmax=1)
     if max(pixels.shape[:2]) > 4 * min(pixels.shape[:2]):
         ax.set_aspect("auto")
     ax.set(xticks=[], yticks=[])
@@ -55,11 +56,11 @@ def draw_convergence(ax: Axes, records: list[Record]) -> None:
     ax.step(spent, 100 * accuracy, where="post", marker="o", markevery=[-1])
     ax.set(xscale="log", xlabel="forward + backward passes per image", ylabel="robust accuracy, %")
     ax.xaxis.set_major_formatter("{x:,g}")
-    ax.xaxis.set_minor_formatter("{x:,g}" if spent[-1] < 10 * spent[0] else "")
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if spent[-1] < 300 else (1,)))
+    ax.xaxis.set_minor_formatter("")
     ax.grid(alpha=0.25)
-    halfway = accuracy[max(np.searchsorted(spent, spent[-1] / 2, "right") - 1, 0)]
-    late = round((halfway - accuracy[-1]) * len(records))
-    tail = f"{late:,} of {len(records):,} fell in the last half of the passes"
+    idle = 1 - spent[np.argmax(accuracy == accuracy[-1])] / spent[-1]
+    tail = f"nothing fell in the last {idle:.0%} of the passes"
     ax.set_title(f"{accuracy[-1]:.2%} robust\n{tail}", fontsize=10)
 
 

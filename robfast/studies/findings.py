@@ -79,7 +79,5 @@ def step_rows(curves: Mapping[str, Curves]) -> Rows:
 
 def cell(value: object) -> str:
     if isinstance(value, float):
-        return (
-            f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{1 if abs(value) >= 10 else 3}f}"
-        )
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     return "" if value is None else str(value)

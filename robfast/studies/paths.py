@@ -48,7 +48,6 @@ def diversity(lab: Lab) -> Findings:
     losses = np.array([curve["best_loss"] for curve in curves.values()])
     if (early := losses[:, 2].min()) < losses.max():  # the first steps would dwarf the rest
         axes[1].set_ylim(early, early + 1.05 * (losses.max() - early))
-    axes[3].set_yscale("log")
     axes[0].legend()
     table = [
         {"attack": name}

@@ -46,7 +46,9 @@ def toy() -> Findings:
         (x, y), heights = path.T.numpy(), height(path).numpy()
         curves[name], best = {"x": x, "y": y, "height": heights}, int(np.argmax(heights))
         table.append({"attack": name} | {k: float(v[best]) for k, v in curves[name].items()})
-        filled = ax.contourf(*sides, height(grid), 24, cmap="cividis")
+        filled = ax.contourf(
+            *(side.numpy() for side in sides), height(grid).numpy(), 24, cmap="cividis"
+        )
         ax.plot(x, y, ".-", color="C3", linewidth=0.8, clip_on=False, label="path")
         marks: dict[str, Any] = {"color": "white", "markeredgecolor": "black", "clip_on": False}
         ax.plot(*START, "o", markersize=8, label="start", **marks)
