@@ -34,6 +34,7 @@ bench: $(READY)
 gpu-check: $(READY)
 	$(PY) -m robfast selftest
 	$(PY) -m pytest --device=cuda tests benchmarks/test_step.py benchmarks/test_passes.py \
+		benchmarks/test_evaluations.py::test_strength_by_precision \
 		benchmarks/test_evaluations.py::test_wrn_28_10_on_a_gpu $(ARGS)
 
 .venv/installed: $(SOURCES)

@@ -2,6 +2,7 @@
 
 import runpy
 from functools import partial
+from statistics import mean
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import robfast
 from benchmarks import networks
 from benchmarks.bare import first_call
 from benchmarks.peers import CASES, authors_cr, autoattack
+from robfast.tuning.options import reduced_precisions
 
 
 def load_case(folder, case, copies=1):
@@ -43,6 +45,14 @@ def test_beside_peers(benchmark, report, request, testbed, device, case):
     if batches := request.config.getoption("--autoattack-batches"):
         theirs = autoattack(model.to(device), *data, batches)
         report(case, **{"AutoAttack/race": theirs / race["seconds"]})
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_strength_by_precision(report, testbed, device, case):
+    model, *data = testbed.load(case)
+    for tune in ("off", *map(str, reduced_precisions(device))):
+        results = [robfast.evaluate(model.to(device), *data, seed=s, tune=tune) for s in range(6)]
+        report(case, **{results[0].tuning: float(mean(int(r.robust.sum()) for r in results))})
 
 
 def test_ten_times_the_samples(report, request, testbed, device):

@@ -37,6 +37,7 @@ def architecture(member: Member) -> Any:
 def representatives() -> list[Member]:
     """Two members are of one class if they are made of the same kinds of module."""
     smallest: dict[frozenset[type], tuple[int, Member]] = {}
+    zoo.package()  # its imports make constants, which must not be on the meta device
     chosen = [member for pattern in AWKWARD for member in published.matching(pattern, None)]
     for member in published.zoo().values():
         if member not in chosen:

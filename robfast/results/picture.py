@@ -61,6 +61,8 @@ def draw_convergence(ax: Axes, records: list[Record]) -> None:
     ax.grid(alpha=0.25)
     idle = 1 - spent[np.argmax(accuracy == accuracy[-1])] / spent[-1]
     tail = f"nothing fell in the last {idle:.0%} of the passes"
+    if idle < 0.01:
+        tail = "images fell up to the last passes"
     ax.set_title(f"{accuracy[-1]:.2%} robust\n{tail}", fontsize=10)
 
 

@@ -19,6 +19,7 @@ MOST_NATIVE_WEIGHTS = 10**8  # Winograd's forward and backward filters take eigh
 # What compiling takes in seconds, and the share of a job that it usually saves.
 COMPILE_BASE, COMPILE_PER_LAYER, COMPILE_SAVING = 10, 0.2, 0.15
 CAPTURE_SECONDS = 2
+LEAST_REDUCED_SAVING = 0.25  # of a pass's time, since rounding costs a little strength
 
 
 class Tuner:
@@ -79,7 +80,8 @@ class Tuner:
             copy = SearchCopy(model, trial.images, tuning)
             error = trial.check(copy, tuning.dtype is not None)
             share = trial.seconds(copy) / trial.seconds(self.copy or model) if must_win else 1
-            if share <= 1:
+            reduces = must_win and tuning.dtype != self.tuning.dtype
+            if share <= 1 - LEAST_REDUCED_SAVING * reduces:
                 self.copy, self.error, self.seconds = copy, error, self.seconds * share
 
     def tune(self, model: nn.Module, rows: int) -> None:

@@ -197,6 +197,19 @@ def test_auto_follows_the_trial_and_counts_its_passes(monkeypatch, copies_win):
     assert result.forwards.sum() == sum(rows)
 
 
+@pytest.mark.parametrize(("share", "is_reduced"), [(0.9, False), (0.5, True)])
+def test_auto_gives_up_precision_only_for_a_large_saving(monkeypatch, share, is_reduced):
+    def seconds(_, model):
+        return share if isinstance(model, SearchCopy) and model.tuning.dtype else 1
+
+    monkeypatch.setattr(tuner.Trial, "seconds", seconds)
+    monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", 0)
+    monkeypatch.setattr(tuner, "COMPILE_SAVING", 0)
+    monkeypatch.setattr(tuner, "reduced_precisions", lambda _: [tuner.Tuning.BF16])
+    result = robfast.evaluate(bundled.model(), *(part[:20] for part in bundled.data()), bundled.EPS)
+    assert ("bf16" in result.tuning) == is_reduced
+
+
 def test_auto_skips_a_tiny_job(monkeypatch):
     monkeypatch.undo()
     assert robfast.evaluate(*toys.wavy(n=4)).tuning == "off"
