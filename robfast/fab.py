@@ -15,11 +15,13 @@ from robfast.verdict import Bounds, is_feasible, judge
 
 def fab_run(
     model: Model, images: Tensor, labels: Tensor, rank: int, steps: int, bounds: Bounds
-) -> tuple[Tensor, int, int]:
-    """The closest points found towards the class of this rank, and the passes for each image."""
+) -> tuple[Tensor, list[bool], int, int]:
+    """For each image: the closest point found towards the class of this rank, whether any of its
+    gradients was usable, and its passes."""
     from pyautoattack.fab_pt import FABAttack_PT
 
     forwards = backwards = 0
+    had_slope = torch.zeros_like(labels, dtype=torch.bool)
 
     def predict(x: Tensor) -> Tensor:
         nonlocal forwards
@@ -32,7 +34,11 @@ def fab_run(
         backwards += len(x)
         goal = Objective([(losses.targeted_margin, len(x))], y, targets)
         _, margins, backward = gradient_pass(predict, x.detach(), goal)
-        return margins[:, None], backward()[:, None]
+        slopes = backward()
+        usable = slopes.reshape(len(x), -1).abs().sum(1) > 0
+        # If the package drops an image that it finds wrong, the rows no longer match.
+        had_slope.logical_or_(usable if len(x) == len(images) else usable.any())
+        return margins[:, None], slopes[:, None]
 
     attack = FABAttack_PT(predict, norm="Linf", n_iter=steps, device=images.device)
     attack.get_diff_logits_grads_batch_targeted = gradient
@@ -42,7 +48,7 @@ def fab_run(
             (images - bounds.low) / bounds.span, labels, is_targeted=True
         )
     points = (bounds.low + bounds.span * points).clamp(*bounds.in_float32)
-    return points, -(-forwards // len(images)), -(-backwards // len(images))
+    return points, had_slope.tolist(), -(-forwards // len(images)), -(-backwards // len(images))
 
 
 def fab_targeted(
@@ -56,13 +62,14 @@ def fab_targeted(
             if not (live := [row for row, record in enumerate(records) if not record.broken]):
                 break
             clean, labels = images[live].to(job.device), source.labels[batch][live].to(job.device)
-            points, forwards, backwards = fab_run(models.exact, clean, labels, rank, steps, bounds)
+            points, had_slope, forwards, backwards = fab_run(
+                models.exact, clean, labels, rank, steps, bounds
+            )
             with torch.no_grad():
                 outputs = models.own(points.clone())
             inside, verdicts = is_feasible(points, clean, job.eps, bounds), judge(outputs, labels)
             for i, record in enumerate(records[row] for row in live):
-                record.forwards += forwards + 1
-                record.backwards += backwards
+                record.extend(Record(record.id, forwards + 1, backwards, had_slope=had_slope[i]))
                 if inside[i]:
                     found = points[i].cpu(), int(verdicts[i]), outputs[i].tolist(), int(labels[i])
                     record.offer(*found, "fab-t")

@@ -17,6 +17,16 @@ def test_fab_finds_verified_examples_and_counts_its_passes(device):
     assert torch.equal(result.robust, worst > 0)
     assert (result.adversarial.double() - images).abs().max() <= 0.02
     assert model[1].weight.grad is None
+    assert not result.warnings
+
+
+def test_fab_warns_of_the_samples_without_a_gradient():
+    pytest.importorskip("pyautoattack")
+    model, images, labels, _ = toys.linear(6)
+    result = robfast.evaluate(
+        lambda x: model((x * 255).round() / 255), images, labels, 1e-4, "fab-t"
+    )
+    assert f"zero or not finite on {int(result.robust.sum())} of" in result.warnings[0]
 
 
 def test_autoattack_gives_survivors_every_stage(device):

@@ -50,7 +50,7 @@ class Record:
     target: int | None = None  # the wrong class that the model then chose, or chose when clean
     margin: float = math.inf  # the lowest seen
     adversarial: Tensor | None = None  # verified, and on the CPU; a results folder takes it away
-    had_slope: bool = False  # some run began with a usable gradient
+    had_slope: bool | None = None  # some run began with a usable gradient; None if none took any
     notes: set[Note] = field(default_factory=set)
     overhead: int = 0  # those of its passes that were for checks and tuning
 
@@ -85,7 +85,8 @@ class Record:
         self.backwards += other.backwards
         self.overhead += other.overhead
         self.margin = min(self.margin, other.margin)
-        self.had_slope |= other.had_slope
+        if other.had_slope is not None:
+            self.had_slope = self.had_slope or other.had_slope
         self.notes |= other.notes
         if other.broken:
             self.adversarial, self.broken, self.thin = other.adversarial, True, other.thin

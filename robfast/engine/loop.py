@@ -109,7 +109,7 @@ class Engine:
     def next_runs(self, seat: int, outcomes: list[Outcome] | None) -> None:
         search, record = self.seated[seat].search, self.seated[seat].record
         for outcome in outcomes if outcomes and not record.broken else ():
-            record.had_slope |= outcome.promised > 0
+            record.had_slope = record.had_slope or outcome.promised > 0
             record.margin = min(record.margin, outcome.margin)
         try:
             runs = next(search) if outcomes is None else search.send(outcomes)
@@ -128,6 +128,8 @@ class Engine:
         guest.search.close()
         record = guest.record
         record.forwards, record.backwards, nonfinite = self.scheduler.passes(seat)
+        if not record.backwards:
+            record.had_slope = None
         if nonfinite:
             record.notes.add(Note.NONFINITE_OUTPUT)
         self.finished.append(record)

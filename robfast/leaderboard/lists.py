@@ -137,7 +137,8 @@ def from_toml(path: Path, defaults: Defaults) -> list[Entry]:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be; save it so") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f'{path} is not TOML: {error}; text needs quotes, as in "8/255"') from None
+        hint = 'text needs quotes, as in "8/255", and pasted quotes and spaces must be plain ones'
+        raise InputError(f"{path} is not TOML: {error}; {hint}") from None
     except (InputError, OSError) as error:
         raise InputError(f"{where}: {error}") from None
     return entries

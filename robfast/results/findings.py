@@ -64,8 +64,7 @@ def attack_warnings(records: Sequence[Record], audit: Audit) -> Iterator[str]:
             f"{MASKING[note]}. They went to the Square attack, which is weaker, so robust accuracy "
             "may be overstated."
         )
-    # Sample 0 may have only the checks' backward pass.
-    blind = (r for r in records if r.backwards > (r.id == 0) and not r.had_slope and not r.broken)
+    blind = (r for r in records if r.had_slope is False and r.verdict == "robust")
     if count := sum(record.notes.isdisjoint(MASKING) for record in blind):
         yield (
             f"The gradients are zero or not finite on {count} of the samples left robust, so "

@@ -32,7 +32,7 @@ BEGIN;
 PRAGMA user_version = {VERSION};
 CREATE TABLE samples (
     id INTEGER PRIMARY KEY, verdict TEXT NOT NULL, attack TEXT, target INTEGER, margin REAL,
-    forwards INTEGER NOT NULL, backwards INTEGER NOT NULL, had_slope INTEGER NOT NULL,
+    forwards INTEGER NOT NULL, backwards INTEGER NOT NULL, had_slope INTEGER,
     notes TEXT NOT NULL, overhead INTEGER NOT NULL
 );
 CREATE TABLE images (id INTEGER PRIMARY KEY, pixels BLOB NOT NULL);
@@ -63,7 +63,7 @@ def from_row(row: tuple[Any, ...]) -> Record:
     record = Record(
         index, forwards, backwards, correct, broken, verdict == "thin", attack, target, margin
     )
-    record.had_slope, record.overhead = bool(had_slope), overhead
+    record.had_slope, record.overhead = None if had_slope is None else bool(had_slope), overhead
     record.notes = {Note[name.upper()] for name in notes.split(",") if name}
     return record
 

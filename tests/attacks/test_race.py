@@ -139,6 +139,14 @@ def test_other_attacks_warn_of_a_missing_gradient():
     assert not robfast.evaluate(model, images, labels, EPS, "cr").warnings
 
 
+def test_the_gradients_of_checks_and_tuning_raise_no_warning(tmp_path):
+    model, images, labels, _ = toys.linear()
+    square = robfast.Square(queries=5)
+    result = robfast.evaluate(model, images, labels, 1e-4, square, tune="frozen", out=tmp_path)
+    assert result.backwards[result.robust].sum() > 1
+    assert result.warnings == robfast.load(tmp_path).warnings == []
+
+
 def test_effort_needs_the_race():
     with pytest.raises(InputError, match="a setting of the race"):
         robfast.evaluate(*toys.wavy(), attack="cr", effort="thorough")
