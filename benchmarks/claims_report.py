@@ -11,6 +11,8 @@ SAME = 0.5  # points of success rate, within which two attacks count as equal
 
 
 def mean(values):
+    if len(values) < 2:
+        return len(values), values.sum(), -np.inf, np.inf
     half = Z * values.std(ddof=1) / len(values) ** 0.5
     return len(values), values.mean(), values.mean() - half, values.mean() + half
 

@@ -74,6 +74,8 @@ def study(
         how = {"tune": tune or float32_tuning(place), "batch_size": batch_size, "device": place}
         findings = analysis(Lab(network, source, seed, {**pixels, **how, "progress": True}, print))
     title = f"{name}: {printable(entry.name)}, {len(source):,} images, ε = {radius_text(entry.eps)}"
+    if "success" in findings.table[0]:  # on a close scale, a single image looks like a large gap
+        title += f"; one image is {100 / len(source):.2g} points"
     findings.figure.suptitle(title, parse_math=False)
     print(title)
     return present(findings, out / name)
