@@ -41,7 +41,10 @@ def row(measured, least=-np.inf, most=np.inf):
     n, value, low, high = measured
     verdict = "holds" if least < low and high < most else "inconclusive"
     verdict = "**fails**" if high < least or low > most else verdict
-    return {"n": f"{n:,}", "measured": f"{value:.3g} ({low:.3g} to {high:.3g})", "verdict": verdict}
+    places = int(np.clip(1 - np.floor(np.log10(high - low)), 0, 3))
+    interval = f" ({low:.{places}f} to {high:.{places}f})" if np.isfinite(low) else ""
+    figure = f"{value:.{places}f}{interval}".replace("-", "−")
+    return {"n": f"{n:,}", "measured": figure, "verdict": verdict}
 
 
 def show(found):

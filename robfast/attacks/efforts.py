@@ -58,7 +58,7 @@ EFFORTS = {
             Heat(0.25, 1.2, 4, (POLISH,)),
             Heat(0.05, 0.45, 3, (relaxed(16),)),
             Heat(0.01, 0.25, 2, (shaken(32),)),
-            Heat(0.005, 0.05, 2, mixed(50)),
+            Heat(0.015, 0.1, 2, mixed(50)),
         ),
         audited=1 / 50,
         usual_gradients=12,
