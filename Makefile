@@ -11,8 +11,9 @@ READY := $(if $(filter .venv/%,$(PY)),.venv/installed,extension)
 run: $(READY)
 	$(PY) -m robfast evaluate $(ARGS)
 
+# Two workers share the cores, so idle OpenMP threads must sleep rather than spin.
 test: $(READY)
-	$(PY) -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(PY) -m pytest -n 2 --dist=worksteal -p no:benchmark $(ARGS)
 
 lint: $(READY)
 	$(PY) -m ruff check .

@@ -71,6 +71,8 @@ def interrupt(arguments, out, how, gradients, delay):
         "--out",
         out,
         env={"STARTED_MARKER": str(marker), "STARTED_AFTER": str(gradients)},
+        # A shell's background job ignores SIGINT, and its children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     while not marker.exists() and process.poll() is None:
         time.sleep(0.005)
