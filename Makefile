@@ -6,6 +6,9 @@ ARGS ?=
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 READY := $(if $(filter .venv/%,$(PY)),.venv/installed,extension)
 
+# ninja cannot join make's job server, and would say so.
+unexport MAKEFLAGS
+
 .PHONY: run test lint sanitize bench gpu-check extension
 
 run: $(READY)
