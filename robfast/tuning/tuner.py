@@ -72,16 +72,17 @@ class Tuner:
             self.trials[rows] = Trial(model, self.images[:rows], self.labels[:rows], self.eps)
         return self.trials[rows]
 
-    def attempt(self, model: nn.Module, tuning: Tuning, rows: int, must_win: bool) -> None:
-        """Adopt a copy with this tuning if it is faithful and, if it must be, faster."""
+    def attempt(
+        self, model: nn.Module, tuning: Tuning, rows: int, must_win: bool, by: float = 0
+    ) -> None:
+        """Adopt a faithful copy with this tuning; if it must win, it saves the share `by`."""
         with self.skipping(tuning):
             trial = self.trial(model, tuning, rows)
             self.forwards += min(len(trial.images), 2)
             copy = SearchCopy(model, trial.images, tuning)
             error = trial.check(copy, tuning.dtype is not None)
             share = trial.seconds(copy) / trial.seconds(self.copy or model) if must_win else 1
-            reduces = must_win and tuning.dtype != self.tuning.dtype
-            if share <= 1 - LEAST_REDUCED_SAVING * reduces:
+            if share <= 1 - by:
                 self.copy, self.error, self.seconds = copy, error, self.seconds * share
 
     def tune(self, model: nn.Module, rows: int) -> None:
@@ -115,7 +116,9 @@ class Tuner:
         for precision in reduced_precisions(device):
             if self.tuning.dtype is None:
                 layout = (self.tuning or laid_out) & laid_out
-                self.attempt(model, layout | precision, rows, must_win=True)
+                self.attempt(
+                    model, layout | precision, rows, must_win=True, by=LEAST_REDUCED_SAVING
+                )
         layers = sum(1 for _ in model.modules())
         repays = self.seconds * COMPILE_SAVING > COMPILE_BASE + COMPILE_PER_LAYER * layers
         if repays and Tuning.NATIVE not in self.tuning:  # around those kernels it only loses time
