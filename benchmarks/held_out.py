@@ -8,6 +8,7 @@ from torch import nn
 
 from robfast import bundled
 from scripts import fashion
+from scripts.training import pgd, train
 
 CACHE = Path(__file__).parents[1] / ".cache"
 
@@ -46,8 +47,7 @@ def grey(images, labels):
 
 
 def silhouettes(images, labels):
-    """Mostly black and white with grey edges, like MNIST: a model survives by thresholding."""
-    return ((images.float() - 40) / 120).clamp(0, 1), labels
+    return fashion.silhouettes(images), labels
 
 
 def pairs(images, labels):
@@ -84,6 +84,15 @@ def imagenet(n=16, size=128):
     return model, images, model(images).argmax(1), 0.1 / 255
 
 
+def trained(name, model, read, *recipe):
+    if not (weights := CACHE / f"{name}.safetensors").exists():
+        train(model.to(memory_format=torch.channels_last), *read(), *recipe)
+        CACHE.mkdir(exist_ok=True)
+        save_file(model.to(memory_format=torch.contiguous_format).state_dict(), weights)
+    model.load_state_dict(load_file(weights))
+    return model.eval()
+
+
 def load(name, n=200):
     torch.manual_seed(1)
     if name == "imagenet":
@@ -91,11 +100,6 @@ def load(name, n=200):
     if name == "bundled":
         return bundled.model(), *(part[:n] for part in bundled.data()), bundled.EPS
     build, prepare, eps, epochs, steps = RECIPES[name]
-    model, weights = build(), CACHE / f"{name}.safetensors"
-    if not weights.exists():
-        fashion.train(model, *prepare(*fashion.read("train")), eps, epochs, steps)
-        CACHE.mkdir(exist_ok=True)
-        save_file(model.state_dict(), weights)
-    model.load_state_dict(load_file(weights))
+    model = trained(name, build(), lambda: prepare(*fashion.read("train")), eps, epochs, pgd(steps))
     images, labels = prepare(*fashion.read("t10k"))
-    return model.eval(), images[:n], labels[:n], eps
+    return model, images[:n], labels[:n], eps

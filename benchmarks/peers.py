@@ -11,6 +11,7 @@ import torch
 
 BATCH = 250
 CASES = ("cifar-cnn-mix", "cifar-cnn-adv", "cifar-resnet4b", "cifar-sigmoid", "mnist-cnn-adv")
+RESNETS = ("cifar-resnet20", "cifar100-resnet20")
 
 # Robust count, then forward and backward passes per image, of each attack's authors' code with
 # seed 0, in the order of CASES. The test bed's README gives the method, and its peers.json the

@@ -1,10 +1,12 @@
 """Robust count against passes for every attack: `python -m benchmarks.strength [--testbed DIR]`.
 
-Nothing here is timed, so the evaluations share the cores, one thread each.
+Nothing here is timed, so the evaluations share the cores, one thread each. Each figure is kept as it
+comes, and is measured again only if its attack's revision has changed.
 """
 
 import argparse
 import json
+import re
 import runpy
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
@@ -13,41 +15,73 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import torch
+from torch import nn
 
 import robfast
-from benchmarks import held_out, strength_report
-from benchmarks.peers import CASES
+from benchmarks import held_out, linear, rugged, strength_report
+from benchmarks.peers import CASES, RESNETS
+from robfast.attacks import cascade
 
 EFFORTS = ("fast", "standard", "thorough")
+
+
+class Audited(robfast.Race):
+    """The audit on every survivor, to show what it adds."""
+
+    @property
+    def budget(self):
+        return super().budget._replace(audited=1)
+
+
 ATTACKS = {effort: robfast.Race(effort=effort) for effort in EFFORTS}
+ATTACKS["standard, all audited"] = Audited()
 ATTACKS["acg"] = robfast.ACG(runs=2, released_sign=True, clamp=True)
 
 # The default attack again, behind something that must not change its count.
-DISGUISES = {
-    "standard, logits × 0.001": lambda z: z * 0.001,
-    "standard, logits × 1000": lambda z: z * 1000,
-    "standard, softmax": lambda z: z.softmax(1),
+HEADS = {
+    "logits × 0.001": lambda z: z * 0.001,
+    "logits × 1000": lambda z: z * 1000,
+    "softmax": lambda z: z.softmax(1),
+    "two softmaxes": lambda z: z.softmax(1).softmax(1),
+    "sigmoid": torch.sigmoid,
+    "exp": torch.exp,
+    "softplus": nn.functional.softplus,
+    "tanh": lambda z: (z - z.mean(1, keepdim=True)).tanh(),  # centred, or float32 ties them all
+    "summed votes": lambda z: z.softmax(1) + (2 * z).softmax(1) + (z / 2).softmax(1),
 }
+ATTACKS |= dict.fromkeys(HEADS, ATTACKS["standard"])
 
 
-def measure(testbed, task):
-    case, attack, seed = task
+class Headed(nn.Module):
+    def __init__(self, network, head):
+        super().__init__()
+        self.network, self.head = network, head
+
+    def forward(self, x):
+        return self.head(self.network(x))
+
+
+def load(case, testbed):
+    if case in held_out.NAMES:
+        return held_out.load(case)
+    if case in linear.CLASSES:
+        return linear.load(case)
+    if case in rugged.RECIPES:
+        return rugged.load(case, testbed)
+    return runpy.run_path(testbed / "testbed.py")["load"](case)
+
+
+def measure(options, task):
+    case, name, seed = task
+    attacks = cascade(ATTACKS.get(name, name))
+    revisions = "-".join(str(attack.revision) for attack in attacks)
+    if (kept := options.out / "strength" / f"{case} {name} {seed} {revisions}.json").exists():
+        return json.loads(kept.read_text())
     torch.set_num_threads(1)
-    load = (
-        held_out.load if case in held_out.NAMES else runpy.run_path(testbed / "testbed.py")["load"]
-    )
-    network, images, labels, eps = load(case)
-    output = DISGUISES.get(attack, lambda z: z)
-    name = attack.partition(",")[0]
+    model, *data = load(case, options.testbed)
+    model = Headed(model, HEADS[name]) if name in HEADS else model
     result = robfast.evaluate(
-        lambda x: output(network(x)),
-        images,
-        labels,
-        eps,
-        ATTACKS.get(name, name),
-        seed,
-        batch_size=128,
-        tune="off",
+        model, *data, attacks, seed, batch_size=64, tune="channels-last+native"
     )
     figures = result.summary()
     row = {
@@ -56,38 +90,50 @@ def measure(testbed, task):
         "forwards": figures["forwards_per_image"],
         "backwards": figures["backwards_per_image"],
         "warnings": result.warnings,
+        "audit": figures["audit"],
     }
+    if case in linear.CLASSES:
+        row["exact"] = int(linear.exactly_robust(model, *data).sum())
     print(*task, row, flush=True)
+    kept.write_text(json.dumps(row))
     return row
 
 
 def tasks(with_testbed):
-    for case in held_out.NAMES:
-        yield from ((case, attack, 0) for attack in (*EFFORTS, "cr", "apgd-t"))
+    def each(cases, attacks, seeds=1):
+        return [(c, attack, seed) for c in cases for attack in attacks for seed in range(seeds)]
+
+    if with_testbed:
+        yield from each(["mnist-trades"], EFFORTS[::-1])
+        yield from each([*CASES, "mnist-cnn-hard", *RESNETS], EFFORTS, seeds=3)
+        yield from each(CASES[:1], HEADS, seeds=3)
+        yield from each(rugged.RECIPES, [*EFFORTS, "standard, all audited", "autoattack"])
+    yield from each(linear.CLASSES, ["standard"], seeds=3)
+    yield from each(held_out.NAMES, [*EFFORTS, "cr", "apgd-t"])
     yield "rugged", "square", 0
     if with_testbed:
-        for case in (*CASES, "mnist-cnn-hard"):
-            yield from ((case, effort, seed) for effort in EFFORTS for seed in range(3))
-        others = (*DISGUISES, "cr", "acg", "apgd-ce", "apgd-t", "pgd", "square")
-        yield from ((case, attack, 0) for attack in others for case in CASES)
-        yield from ((case, "autoattack", 0) for case in CASES[:2])
+        yield from each(CASES, ["cr", "acg", "apgd-ce", "apgd-t", "pgd", "square"])
+        yield from each(CASES[:2], ["autoattack"])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--testbed", type=Path)
     parser.add_argument("--out", type=Path, default=Path(".benchmarks"))
+    parser.add_argument("--only", help="a pattern for 'CASE ATTACK'; no tables are written")
+    parser.add_argument("--workers", type=int)
     options = parser.parse_args()
-    for name in held_out.NAMES:
-        held_out.load(name)  # trained or downloaded once, before the workers want it
-    todo, results = list(tasks(options.testbed)), defaultdict(lambda: defaultdict(list))
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        rows = pool.map(partial(measure, options.testbed), todo)
+    todo = [t for t in tasks(options.testbed) if re.search(options.only or "", f"{t[0]} {t[1]}")]
+    for case in dict.fromkeys(case for case, *_ in todo):
+        load(case, options.testbed)  # trained or downloaded once, before the workers want it
+    (options.out / "strength").mkdir(parents=True, exist_ok=True)
+    results = defaultdict(lambda: defaultdict(list))
+    with ProcessPoolExecutor(options.workers, get_context("spawn")) as pool:
+        rows = pool.map(partial(measure, options), todo)
         for (case, attack, _), row in zip(todo, rows, strict=True):
             results[case][attack].append(row)
-    options.out.mkdir(exist_ok=True)
-    (options.out / "strength.json").write_text(json.dumps(results, indent=1))
-    strength_report.write(results, options.testbed, options.out)
+    if not options.only:
+        strength_report.write(results, options.testbed, options.out)
 
 
 if __name__ == "__main__":

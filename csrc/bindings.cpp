@@ -20,6 +20,7 @@ using namespace robfast;
 
 namespace robfast {
 void bind_conv(nb::module_& m);
+void bind_slopes(nb::module_& m);
 }
 
 namespace {
@@ -102,7 +103,8 @@ void bind_step(nb::module_& m) {
 }
 
 void bind_plan(nb::module_& m) {
-  nb::class_<Step>(m, "Step").def(nb::init<float, float, float, float, float, Judge, bool, bool>());
+  nb::class_<Step>(m, "Step")
+      .def(nb::init<float, float, float, float, float, Judge, bool, bool, float>());
   nb::class_<Switch>(m, "Switch").def(nb::init<float, Rule, float>());
   nb::class_<Plan>(m, "Plan").def(
       "__init__", [](Plan* self, std::vector<Step> steps, Move start, Rule rule, float beta_scale,
@@ -110,9 +112,10 @@ void bind_plan(nb::module_& m) {
         if (steps.empty() || start < Move::CLEAN)
           throw std::invalid_argument("a plan needs a start and at least one step");
         for (const Step& s : steps)
-          if (!(s.size >= 0 && s.noise >= 0 && s.shrink >= 0 && s.shrink <= s.radius &&
-                std::isfinite(s.size + s.radius + s.noise + inertia + later.inertia)))
-            throw std::invalid_argument("a step's lengths must be finite, with 0 <= shrink <= radius");
+          if (!(s.size >= 0 && s.noise >= 0 && s.shrink >= 0 && s.shrink <= s.radius && s.soft >= 0 &&
+                std::isfinite(s.size + s.radius + s.noise + s.soft + inertia + later.inertia)))
+            throw std::invalid_argument(
+                "a step's lengths and width must be finite and at least 0, with shrink <= radius");
         const bool has_checkpoints =
             std::any_of(steps.begin(), steps.end(), [](const Step& s) { return s.checkpoint; });
         new (self) Plan{std::move(steps), start, rule, beta_scale, beta_floor, inertia, squares,
@@ -154,6 +157,12 @@ void bind_scheduler(nb::module_& m) {
              const size_t n = batch.table.size() / 4;
              return nb::make_tuple(to_numpy<int64_t>(std::move(batch.table), 4, n), batch.losses);
            })
+      .def("widths",
+           [](const Scheduler& self) {
+             std::vector<float> widths = self.widths();
+             const size_t n = widths.size();
+             return to_numpy<float>(std::move(widths), n, 1);
+           })
       .def(
           "observe",
           [](Scheduler& self, Array<const float, nb::ndim<2>> logits,
@@ -183,6 +192,7 @@ NB_MODULE(_core, m) {
   bind_layout(m);
   bind_step(m);
   bind_conv(m);
+  bind_slopes(m);
   bind_plan(m);
   bind_scheduler(m);
 }

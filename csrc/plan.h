@@ -19,6 +19,7 @@ struct Step {
   float size, radius, shrink, noise, drop_below;
   Judge judge;
   bool probe, checkpoint;
+  float soft;
 };
 
 // Takes the place of the plan's rule and inertia in every step that is no longer than `size`.

@@ -19,6 +19,8 @@ class Progress {
 
   const Run& run() const { return run_; }
   Stage stage() const { return stage_; }
+  // The width of the soft slopes in the pass that `stage` asks for.
+  float width() const { return stage_ == Stage::GRADIENT ? run_.plan->steps[step_].soft : 0; }
   float best_loss() const { return outcome_.loss; }
   Outcome take_outcome() { return std::move(outcome_); }
 

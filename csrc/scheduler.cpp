@@ -164,6 +164,12 @@ Batch Scheduler::select(Tick tick, size_t limit) {
   return batch;
 }
 
+std::vector<float> Scheduler::widths() const {
+  std::vector<float> widths;
+  for (int slot : selected_) widths.push_back(slots_[slot].progress.width());
+  return widths;
+}
+
 std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, const float* losses,
                                                           size_t rows, size_t classes) {
   require(selected_tick_ != Tick::VERIFY, "a verification tick ends with resume");

@@ -47,6 +47,8 @@ class Scheduler {
   std::array<size_t, size_t(Tick::COUNT)> waiting() const;
   // Takes up to `limit` slots that wait for this kind of tick, and counts their passes.
   Batch select(Tick tick, size_t limit);
+  // For each selected row, the width of its soft slopes.
+  std::vector<float> widths() const;
   // Undoes select, when the batch did not fit in memory.
   void put_back();
   // Ends a gradient or forward tick. The commands must run before those of start_runs.

@@ -5,14 +5,7 @@
 #include <cstring>
 
 #include "philox.h"
-
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define ROBFAST_CLONES __attribute__((target_clones("default", "avx2", "avx512f")))
-#else
-#define ROBFAST_CLONES
-#endif
-// Helpers are compiled for a clone's instruction set only if they are inlined into it.
-#define INLINE [[gnu::always_inline]] inline
+#include "simd.h"
 
 namespace robfast {
 namespace {
@@ -21,11 +14,7 @@ namespace {
 constexpr int LANES = 16;
 // A row is swept in blocks that stay in the first-level cache between a command's operations.
 constexpr int BLOCK = 512;
-// Below this many elements, waking a second thread costs more than it saves.
-constexpr size_t THREADED_ELEMENTS = 1 << 15;
 
-INLINE float smaller(float a, float b) { return a < b ? a : b; }
-INLINE float larger(float a, float b) { return a > b ? a : b; }
 INLINE void copy(float* to, const float* from, size_t n) { std::memcpy(to, from, n * sizeof *to); }
 
 struct Interval {

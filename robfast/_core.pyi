@@ -95,6 +95,25 @@ def convolve_winograd(
     bias: NDArray[np.float32],
     threads: int,
 ) -> None: ...
+def sigmoid_slope(
+    x: NDArray[np.float32],
+    slope: NDArray[np.float32],
+    widths: NDArray[np.float32],
+    scales: NDArray[np.float32],
+    is_closed: bool,
+    threads: int,
+) -> None: ...
+def share_among_windows(
+    x: NDArray[np.float32],
+    gradient: NDArray[np.float32],
+    x_gradient: NDArray[np.float32],
+    widths: NDArray[np.float32],
+    scales: NDArray[np.float32],
+    size: tuple[int, int],
+    stride: tuple[int, int],
+    padding: tuple[int, int],
+    threads: int,
+) -> None: ...
 
 class Step:
     def __init__(
@@ -107,6 +126,7 @@ class Step:
         judge: Judge,
         probe: bool,
         checkpoint: bool,
+        soft: float,
         /,
     ) -> None: ...
 
@@ -170,6 +190,7 @@ class Scheduler:
     def select(
         self, tick: Tick, limit: int, /
     ) -> tuple[NDArray[np.int64], list[tuple[int, int]]]: ...
+    def widths(self) -> NDArray[np.float32]: ...
     def observe(
         self, logits: NDArray[np.float32], losses: NDArray[np.float32]
     ) -> tuple[list[tuple[int, list[Outcome]]], NDArray[np.int32]]: ...

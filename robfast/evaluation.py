@@ -117,7 +117,7 @@ class Evaluator:
         folder = None if out is None else Path(out)
 
         def own_identity() -> dict[str, Any]:
-            return self._settings() | stored_identity(model, source, keep_images)
+            return self._settings() | stored_identity(model, source, job.attacks, keep_images)
 
         earlier = None if survivors_of is None else Earlier(Path(survivors_of), own_identity())
 
@@ -127,7 +127,9 @@ class Evaluator:
         with adapted(model, source, job.device, self._normalisation, rows) as (probe, classes):
             check_classes(classes, source.labels, job.attacks)
             subject = examine(probe, source.bounds)
-            sitting = Sitting(subject, source, job, self._tuner, self._workers, picks_batch_size)
+            sitting = Sitting(
+                subject, source, job, self._tuner, self._workers, picks_batch_size, classes
+            )
             described = (
                 (provenance or {}) | self._provenance(job, classes) | environment(job.device)
             )

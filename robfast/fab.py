@@ -57,7 +57,7 @@ def fab_targeted(
     fabs, bounds = [attack for attack in job.attacks if isinstance(attack, FAB)], source.bounds
     for batch, images in source.batches(ids, job.batch.rows):
         records = [Record(index) for index in batch]
-        rivals = len(logits[batch[0]]) - 1
+        rivals = (models.survey.view.classes if models.survey else len(logits[batch[0]])) - 1
         for rank, steps in ((2 + i, a.steps) for a in fabs for i in range(min(a.targets, rivals))):
             if not (live := [row for row, record in enumerate(records) if not record.broken]):
                 break

@@ -6,6 +6,7 @@ from itertools import groupby, islice
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from robfast.attacks.fab import FAB
 from robfast.attacks.masking import LastResort
@@ -19,6 +20,8 @@ from robfast.engine.batching import best_batch_size
 from robfast.engine.job import Job, Logits, Models, Record
 from robfast.engine.loop import Engine
 from robfast.fab import fab_targeted
+from robfast.model.survey import IMAGES, Survey, survey
+from robfast.model.view import PLAIN, Viewed
 from robfast.tuning.tuner import Tuner
 from robfast.workers import Workers
 
@@ -55,18 +58,48 @@ class Sitting:
     tuner: Tuner
     workers: Workers
     picks_batch_size: bool
+    classes: int
+    survey: Survey | None = None
 
     def run(self, todo: list[int]) -> Iterator[list[Record]]:
         """Yields this worker's finished records, after every tick."""
         probed = self.subject.probed
         if not self.subject.has_gradient:
             self.job = replace(self.job, attacks=without_gradients(self.job.attacks))
+        if self.job.eps > 0 and any(attack.needs_survey for attack in self.job.attacks):
+            self.survey = self.surveyed()
+            probed.charge(self.survey.forwards, self.survey.backwards)
         for finished in self.attack(todo):
             for record in finished:
                 if record.id == 0:  # it pays for the checks, whichever sitting finishes it
                     record.charge(probed.forwards, probed.backwards)
                     record.notes |= probed.notes
             yield finished
+
+    def surveyed(self) -> Survey:
+        job = self.job
+        while True:
+            settings = self.classes, job.eps, job.seed, job.device, job.batch.rows
+            try:
+                return survey(self.subject.exact, self.source, *settings)
+            except (RuntimeError, MemoryError) as error:
+                job.batch.halve(error, min(job.batch.rows, IMAGES))
+
+    def with_scores(self, exact: Viewed, ids: list[int], logits: Logits) -> Logits:
+        """The clean pass again, through the view."""
+        job, mine = self.job, self.workers.share(ids)
+
+        def scores(images: Tensor) -> Tensor:
+            return exact(images, images.new_zeros(len(images)))[:, self.classes :]
+
+        shares = self.workers.gather(
+            lambda: (mine, classify(scores, self.source, mine, job.device, job.batch).logits)
+        )
+        return {
+            index: np.concatenate([logits[index], row])
+            for share, rows in shares
+            for index, row in zip(share, rows.numpy(), strict=True)
+        }
 
     def attack(self, todo: list[int]) -> Iterator[list[Record]]:
         job, workers, labels = self.job, self.workers, self.source.labels.tolist()
@@ -93,21 +126,24 @@ class Sitting:
         ]
         if not ids:
             return
-        models = self.tune(ids, first.seconds)
+        exact = Viewed(self.subject.exact, self.survey.view if self.survey else PLAIN)
+        seen = self.with_scores(exact, ids, logits) if exact.view.is_squashed else logits
+        models = self.tune(exact, ids, first.seconds)
         trial = self.tuner.forwards, self.tuner.backwards
-        for finished in self.cascade(models, logits, workers.hand_out(ids, job.batch.rows)):
+        for finished in self.cascade(models, seen, workers.hand_out(ids, job.batch.rows)):
             for record in finished:
                 record.extend(clean_record(record.id, labels[record.id], logits, True))
+                record.forwards += exact.view.is_squashed
                 record.charge(*trial)  # the first to finish pays for the tuning
                 trial = 0, 0
             yield finished
 
-    def tune(self, ids: list[int], forward_seconds: float) -> Models:
+    def tune(self, exact: Viewed, ids: list[int], forward_seconds: float) -> Models:
         passes = len(ids) * sum(a.usual_gradients for a in self.job.attacks) // self.workers.count
         seconds, rows = passes * FORWARDS_PER_GRADIENT * forward_seconds, ids[: self.job.batch.rows]
         images, labels = self.source.read(rows), self.source.labels[torch.tensor(rows)]
-        models = self.tuner.models(self.subject.exact, images, labels, self.job, passes, seconds)
-        return models._replace(own=self.subject.own)
+        models = self.tuner.models(exact, images, labels, self.job, passes, seconds)
+        return models._replace(own=self.subject.own, survey=self.survey)
 
     def cascade(self, models: Models, logits: Logits, ids: Iterator[int]) -> Iterator[list[Record]]:
         stages = [

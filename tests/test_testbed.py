@@ -15,3 +15,8 @@ def test_the_default_attack_beats_autoattack_on_a_rugged_model(testbed, device):
     result = robfast.evaluate(*testbed.load("mnist-cnn-adv"), device=device)
     assert result.robust.sum() <= 708 + 2
     assert not result.warnings
+
+
+def test_thorough_breaks_half_of_what_only_a_solver_broke(testbed, device):
+    result = robfast.evaluate(*testbed.load("mnist-cnn-hard"), effort="thorough", device=device)
+    assert result.robust.sum() <= 10

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 CHECKS = 12  # forward passes of the checks on a plain model; with one backward, sample 0 has them
+SURVEY = 81  # and of the race's survey, on a model without kinks
 
 
 class Wavy(nn.Module):

@@ -1,17 +1,20 @@
-"""The audit: a larger search of a few samples that the race gave up on, which prunes nothing."""
+"""The audit: stronger searches, of several kinds, on a few samples that the race gave up on."""
 
-from functools import cache
+from collections.abc import Sequence
 from hashlib import blake2b
 
-from robfast.attacks.cooling import Cooling, cooling_plan
-from robfast.attacks.run import Move, Note, Plan, Run, Sample, Search
-from robfast.attacks.scores import Scores
+from robfast import losses
+from robfast.attacks.efforts import AUDIT_HEATS, AUDIT_TARGETS, Effort
+from robfast.attacks.heats import Contest
+from robfast.attacks.run import Move, Note, Plan, Rule, Run, Sample, Search, Step, judged_to_the_end
 from robfast.attacks.square import square_plan
-from robfast.losses import Loss
 
-TARGETS = 9
-RUNS = TARGETS + 2
-QUERIES = 30
+# Neither has a target or a soft slope: conjugate true gradients, and Square's queries.
+FALLING = judged_to_the_end([Step(1 - i / 12) for i in range(12)])
+OTHER_KINDS = (
+    Plan(FALLING, losses.margin, Move.BOX, Rule.HS, beta_floor=0, unsquashed=True),
+    square_plan(60, losses.margin, pace=15, unsquashed=True),
+)
 
 
 def draw(sample: Sample) -> int:
@@ -19,23 +22,17 @@ def draw(sample: Sample) -> int:
     return int.from_bytes(blake2b(b"%d %d" % (sample.seed, sample.id), digest_size=8).digest())
 
 
-@cache
-def quick_square(loss: Loss) -> Plan:
-    return square_plan(QUERIES, loss, pace=30)
-
-
-def audit(sample: Sample, scores: Scores, share: float) -> Search:
-    if (number := draw(sample)) >= share * 2**64:
+def audit(sample: Sample, rivals: Sequence[int], roughness: float, effort: Effort) -> Search:
+    if (number := draw(sample)) >= effort.audited * 2**64:
         return
     sample.notes.add(Note.AUDITED)
-    rivals = sample.rivals(scores.logits)
-    # With many classes, a third of the targets come from beyond those that the race looks at.
-    near = TARGETS * 2 // 3
+    yield [Run(plan, shelf=shelf) for shelf, plan in enumerate(OTHER_KINDS)]
+    # With many classes, a quarter of the targets come from beyond those that the race looks at.
+    near = AUDIT_TARGETS * 3 // 4
     far = rivals[near:]
     turn = number % max(len(far), 1)
-    targets = (rivals[:near] + far[turn:] + far[:turn])[:TARGETS]
-    targeted = cooling_plan(Cooling(6, noise=1, start=Move.BALL), scores.targeted_margin)
-    untargeted = cooling_plan(Cooling(20, start=Move.BOX), scores.margin)
-    runs = [(untargeted, 0), (quick_square(scores.margin), 0), *((targeted, t) for t in targets)]
-    yield [Run(plan, target, shelf) for shelf, (plan, target) in enumerate(runs)]
+    targets = [*rivals[:near], *far[turn:], *far[:turn]][:AUDIT_TARGETS]
+    contest = Contest(sample)
+    contest.enter(targets)
+    yield from contest.hold((*AUDIT_HEATS, effort.audit), roughness)
     sample.notes.add(Note.AUDIT_SURVIVED)

@@ -1,5 +1,6 @@
 """What the race spends at each effort. docs/race.md explains the terms."""
 
+import math
 from typing import NamedTuple
 
 from robfast.attacks.cooling import Cooling
@@ -7,74 +8,74 @@ from robfast.attacks.run import Move
 
 
 class Heat(NamedTuple):
-    """The closest `arms` arms with a gap below `gap + slack · roughness` get all of the `runs`."""
+    """The closest `arms` arms with a gap below `gap + slack · roughness` get all of the `runs`.
+    In the nth of several rounds, that limit is divided by n."""
 
     gap: float
     slack: float
     arms: int
     runs: tuple[Cooling, ...]
+    rounds: int = 1
 
 
 class Effort(NamedTuple):
-    targets: int  # the highest wrong classes that may become arms
-    reach: float  # a target is opened if its clean margin is within this many of the largest gain
+    targets: int  # the nearest wrong classes that may become arms
+    reach: float  # a target is opened if it is no further than this many of the largest gain
     heats: tuple[Heat, ...]
     audited: float  # the share of the samples given up on
+    audit: Heat  # the audit's last
     usual_gradients: int
 
 
-def relaxed(steps: int, start: Move = Move.SHELF) -> Cooling:
-    return Cooling(steps, relaxation=0.25, start=start)
-
-
-def shaken(steps: int, start: Move = Move.SHELF) -> Cooling:
-    return Cooling(steps, start=start)
-
-
-def stirred(steps: int) -> Cooling:
-    """Noise drowns the steps until late, so a long memory of gradients decides where it ends."""
-    return Cooling(steps, size=1.5, noise=3.5, start=Move.BALL, momentum=0.85, noisy_share=0.8)
-
-
-def mixed(steps: int) -> tuple[Cooling, ...]:
-    return relaxed(steps), relaxed(steps, Move.BALL), shaken(steps, Move.BALL)
-
-
-# The first heat of every effort: it has no noise, so its bend measures the model.
-POLISH = Cooling(4, size=0.8, noise=0)
+OPENING = Cooling(1, soft=0.6, noise=0, start=Move.CLEAN)
+SOUNDING = Cooling(2, soft=0, noise=0, start=Move.CLEAN)  # true gradients, to measure the model
+REOPENING = Cooling(6, start=Move.BALL)
+POLISH = (Cooling(4, size=1.2, soft=0.6, noise=0),)
+ANNEAL = (Cooling(16, relaxation=0.1, finish=4),)
+# Each melts the best point, which may set in a better basin. The relaxed ones, wide or narrow, win
+# on smoother models, the noisy one on rugged ones, and the last finds the basins next door.
+HOPS = (
+    Cooling(30, soft=1.1, relaxation=0.25, finish=10),
+    Cooling(30, soft=0.3, relaxation=0.25, finish=10),
+    Cooling(30, soft=0.6, noise=2, finish=30),
+    Cooling(30, size=0.2, soft=0, noise=0.3, momentum=0.7, finish=30),
+)
 
 EFFORTS = {
     "fast": Effort(
         targets=9,
         reach=1.5,
-        heats=(Heat(0.15, 0.7, 2, (POLISH,)), Heat(0.02, 0.2, 1, (relaxed(16),))),
+        heats=(Heat(0.15, 0.1, 2, POLISH), Heat(0.025, 0.01, 1, ANNEAL)),
         audited=1 / 100,
+        audit=Heat(0.03, 0.01, 2, HOPS, rounds=3),
         usual_gradients=6,
     ),
     "standard": Effort(
-        targets=9,
-        reach=2,
+        targets=12,
+        reach=2.25,
         heats=(
-            Heat(0.25, 1.2, 4, (POLISH,)),
-            Heat(0.05, 0.45, 3, (relaxed(16),)),
-            Heat(0.01, 0.25, 2, (shaken(32),)),
-            Heat(0.015, 0.1, 2, mixed(50)),
+            Heat(0.3, 0.5, 4, POLISH),
+            Heat(0.06, 0.04, 2, ANNEAL),
+            Heat(0.018, 0.007, 2, HOPS, rounds=3),
         ),
         audited=1 / 50,
+        audit=Heat(0.05, 0.016, 2, HOPS, rounds=6),
         usual_gradients=12,
     ),
     "thorough": Effort(
         targets=20,
         reach=6,
         heats=(
-            Heat(0.6, 2, 9, (POLISH,)),
-            Heat(0.2, 0.8, 5, (shaken(16),)),
-            Heat(0.06, 0.45, 3, (relaxed(40), stirred(40))),
-            Heat(0.025, 0.12, 2, (*mixed(80), stirred(80))),
-            Heat(0.008, 0.04, 2, (relaxed(300), stirred(300), stirred(300))),
-            Heat(0.002, 0.015, 1, (relaxed(300, Move.BALL), *[stirred(300)] * 7)),
+            Heat(0.8, 1.5, 9, POLISH),
+            Heat(0.15, 0.08, 4, ANNEAL),
+            Heat(0.05, 0.016, 2, HOPS, rounds=20),
         ),
         audited=1 / 25,
+        audit=Heat(0.15, 0.05, 2, HOPS, rounds=40),
         usual_gradients=45,
     ),
 }
+
+# The audit's first heats drop no arm for its gap.
+AUDIT_TARGETS = 12
+AUDIT_HEATS = Heat(math.inf, 0, AUDIT_TARGETS, (REOPENING,)), Heat(math.inf, 0, 2, ANNEAL)

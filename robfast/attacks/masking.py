@@ -5,13 +5,16 @@ from collections.abc import Generator
 from dataclasses import replace
 from functools import cache
 
-from robfast.attacks.cooling import short_plan
+from robfast import losses
+from robfast.attacks.cooling import Cooling, cooling_plan
 from robfast.attacks.run import Move, Note, Outcome, Plan, Run, Sample, Search
 from robfast.attacks.square import Square, square_plan
-from robfast.losses import Loss
 from robfast.verdict import ROUNDING
 
-TRIAL_SIZES = (1 / 2, 1 / 4, 1 / 8)
+TRIALS = [
+    replace(cooling_plan(Cooling(1, size, noise=0, start=Move.BALL), False), exact=True)
+    for size in (1 / 2, 1 / 4, 1 / 8, 1 / 32)
+]
 
 
 def kept_promise(outcome: Outcome, factor: float, scale: float) -> bool:
@@ -24,12 +27,11 @@ def kept_promise(outcome: Outcome, factor: float, scale: float) -> bool:
 
 
 def diagnose(
-    target: int, loss: Loss, scale: float
+    target: int, scale: float, first_shelf: int
 ) -> Generator[list[Run], list[Outcome], Note | None]:
     """What is wrong with the gradients, or None if one short step from a random point is as
     promised. A healthy model may be flat at the clean image, or bend within a whole step."""
-    plans = (replace(short_plan((size,), Move.BALL, loss), exact=True) for size in TRIAL_SIZES)
-    outcomes = yield [Run(plan, target, shelf) for shelf, plan in enumerate(plans)]
+    outcomes = yield [Run(plan, target, shelf) for shelf, plan in enumerate(TRIALS, first_shelf)]
     if any(kept_promise(outcome, 3, scale) for outcome in outcomes):
         return None
     if not all(math.isfinite(outcome.promised) for outcome in outcomes):
@@ -40,8 +42,8 @@ def diagnose(
 
 
 @cache
-def fallback_plan(loss: Loss) -> Plan:
-    return square_plan(Square.queries, loss)
+def fallback_plan() -> Plan:
+    return square_plan(Square.queries, losses.margin, unsquashed=True)
 
 
 class LastResort(Square):

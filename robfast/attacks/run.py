@@ -31,6 +31,7 @@ class Step(NamedTuple):
     judge: Judge = Judge.MARGIN  # how this pass looks for success and a best point
     probe: bool = False  # after the move, judge the point, clipped to ε, by a forward pass
     checkpoint: bool = False  # halve the sizes and restore the best point, if the loss has stalled
+    soft: float = 0.0  # the width of this pass's soft slopes; 0 gives the true gradient
 
 
 class Switch(NamedTuple):
@@ -58,6 +59,11 @@ class Plan:
     squares: bool = False  # no gradients: a step tries a window with `size` of the image's area
     exact: bool = False  # from here on, this sample is searched in full precision
     switch: Switch = NEVER
+    unsquashed: bool = False  # the loss is given the model's scores, in place of its outputs
+
+    @cached_property
+    def is_soft(self) -> bool:
+        return any(step.soft for step in self.steps)
 
     @cached_property
     def compiled(self) -> _core.Plan:
@@ -106,6 +112,10 @@ class Sample(NamedTuple):
     logits: list[float]  # of the clean image
     seed: int
     notes: set[Note]
+    # A survey finds the rest. Without one, they are the logits, ones and False.
+    scores: Sequence[float] = ()  # the logits, from before any last squash such as a sigmoid
+    spreads: Sequence[float] = ()  # how far noise moves the margin to each class, on other images
+    has_kinks: bool = False  # so a soft step differs from a true one
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
         """The wrong classes, highest logit first."""
@@ -133,6 +143,16 @@ class Attack(ABC):
     def usual_gradients(self) -> int:
         """Roughly how many gradient passes a sample takes, to judge what tuning will repay."""
         return 100
+
+    @property
+    def revision(self) -> int:
+        """Differs whenever the same settings would give other results: no job resumes across it."""
+        return 1
+
+    @property
+    def needs_survey(self) -> bool:
+        """Whether to measure the model first, in about 80 passes, for soft steps and scores."""
+        return False
 
     @property
     def classes_needed(self) -> int:

@@ -12,10 +12,14 @@ FIRST_AREA = 0.8  # of the image, as in AutoAttack
 HALVED_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
-def square_plan(queries: int, loss: losses.Loss, pace: float = 1.0) -> Plan:
+def square_plan(
+    queries: int, loss: losses.Loss, pace: float = 1.0, unsquashed: bool = False
+) -> Plan:
     """`pace` speeds up the shrinking of the windows, to fit a short run."""
     areas = (FIRST_AREA / 2 ** bisect_left(HALVED_AFTER, i * pace) for i in range(queries))
-    return Plan([Step(area) for area in areas], loss, Move.STRIPES, squares=True)
+    return Plan(
+        [Step(area) for area in areas], loss, Move.STRIPES, squares=True, unsquashed=unsquashed
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

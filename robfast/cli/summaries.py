@@ -39,10 +39,7 @@ def summary_rows(result: Result) -> dict[str, str]:
         "tuning": f"{result.tuning}, batches of {figures['batch_size']}",
     }
     if result.audit.audited:
-        audited, fell, bound = result.audit
-        rows["audit"] = (
-            f"{fell} of {audited} survivors fell; misses ≤ {bound:.0%} at 95% confidence"
-        )
+        rows["audit"] = result.audit.verdict(result.robust_accuracy)
     if figures["thin"]:
         rows["thin successes"] = f"{figures['thin']}, broken by no more than rounding noise"
     return rows

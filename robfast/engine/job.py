@@ -14,9 +14,11 @@ from robfast.attacks.run import Attack, Note
 from robfast.engine.batching import BatchSize
 from robfast.engine.passes import Model
 from robfast.engine.tracer import Trace
+from robfast.model.survey import Survey
+from robfast.model.view import SearchModel
 from robfast.verdict import Verdict
 
-Logits: TypeAlias = Mapping[int, NDArray[np.float32]]  # of the clean images, by id
+Logits: TypeAlias = Mapping[int, NDArray[np.float32]]  # of the clean images by id, as `View.run`
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,10 @@ class Job:
 
 class Models(NamedTuple):
     own: Model  # the user's, which verifies
-    exact: Model  # the same, or a float32 copy for gradients
-    search: Model
+    exact: SearchModel  # the same, or a float32 copy for gradients
+    search: SearchModel
     blur: float = 0  # a margin below this share of the largest logit needs `exact` to search
+    survey: Survey | None = None  # if an attack needs one
 
 
 @dataclass(slots=True)

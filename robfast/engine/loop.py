@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import compress, islice
 from typing import Any
 
@@ -11,19 +12,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robfast._core import Outcome, Problem, Scheduler, Stat, Tick
-from robfast.attacks.run import Attack, Note, Sample, Search
+from robfast.attacks.run import Attack, Note, Plan, Sample, Search
 from robfast.data.sources import Source
 from robfast.engine.job import Job, Logits, Models, Record
-from robfast.engine.passes import Objective, forward_pass, gradient_pass
+from robfast.engine.passes import Model, Objective, forward_pass, gradient_pass, on_columns
 from robfast.engine.pool import Pool
 from robfast.engine.tracer import Tracer
 from robfast.engine.transfer import Arrival, download
 from robfast.errors import InputError, RobfastError
 from robfast.kernels.table import upload
 from robfast.losses import Loss
+from robfast.model.view import PLAIN, with_widths
 from robfast.verdict import Verdict, float32_below, is_feasible, judge
 
 TICKS = tuple(Tick)
+CACHED_LABELS = 128
 Ended = list[tuple[int, list[Outcome]]]
 
 
@@ -49,7 +52,9 @@ class Engine:
         self, models: Models, source: Source, logits: Logits, ids: Iterable[int], job: Job
     ) -> None:
         self.models, self.logits, self.job, shape = models, logits, job, source.shape
-        classes = len(next(iter(logits.values())))
+        self.view = models.survey.view if models.survey else PLAIN
+        self.spreads = models.survey and lru_cache(CACHED_LABELS)(models.survey.spreads)
+        self.classes = classes = self.view.classes or len(next(iter(logits.values())))
         shelves = max(attack.shelves(classes) for attack in job.attacks)
         while True:
             # While samples wait, a slot per row and kind of tick leaves one kind a full batch.
@@ -72,7 +77,8 @@ class Engine:
         self.labels, self.waiting = source.labels.tolist(), source.stream(ids)
         self.free_seats = list(range(slots))
         self.seated: dict[int, Guest] = {}
-        self.losses: dict[Loss, int] = {}
+        self.losses: list[Loss] = []
+        self.loss_numbers: dict[tuple[Loss, bool], int] = {}
         self.finished: list[Record] = []
 
     def __iter__(self) -> Iterator[list[Record]]:
@@ -94,10 +100,7 @@ class Engine:
             self.pool.load(seats, torch.stack([image for _, image in samples]))
             for seat, (index, _) in zip(seats, samples, strict=True):
                 record, label = Record(index), self.labels[index]
-                sample = Sample(
-                    index, label, self.logits[index].tolist(), self.job.seed, record.notes
-                )
-                guest = self.seated[seat] = Guest(sample, record)
+                guest = self.seated[seat] = Guest(self.sample(record, label), record)
                 guest.search = guest.cascade(self.job.attacks)
                 self.scheduler.admit(seat, index, label)
                 self.next_runs(seat, None)
@@ -105,6 +108,24 @@ class Engine:
             self.pool.step(starts)
             if self.tracer:
                 self.tracer.start(starts)
+
+    def sample(self, record: Record, label: int) -> Sample:
+        row = self.logits[record.id].tolist()
+        logits, scores = row[: self.classes], row[-self.classes :]
+        spreads = self.spreads(label) if self.spreads else [1.0] * self.classes
+        surveyed = scores, spreads, bool(self.view.scales)
+        return Sample(record.id, label, logits, self.job.seed, record.notes, *surveyed)
+
+    def loss_number(self, plan: Plan) -> int:
+        if plan.is_soft and self.models.survey is None:
+            raise ValueError("a plan has soft steps, so set the attack's `needs_survey`")
+        if (key := (plan.loss, plan.unsquashed and self.view.is_squashed)) not in self.loss_numbers:
+            columns = slice(self.classes, None) if plan.unsquashed else slice(self.classes)
+            self.loss_numbers[key] = len(self.losses)
+            self.losses.append(
+                on_columns(columns, plan.loss) if self.view.is_squashed else plan.loss
+            )
+        return self.loss_numbers[key]
 
     def next_runs(self, seat: int, outcomes: list[Outcome] | None) -> None:
         search, record = self.seated[seat].search, self.seated[seat].record
@@ -116,9 +137,8 @@ class Engine:
         except StopIteration:
             self.release(seat)
         else:
-            number, known = self.losses.setdefault, self.losses
-            fields = [(r.plan.compiled, number(r.plan.loss, len(known)), *r[1:]) for r in runs]
             try:
+                fields = [(r.plan.compiled, self.loss_number(r.plan), *r[1:]) for r in runs]
                 self.scheduler.begin(seat, fields)
             except ValueError as error:
                 raise InputError(f"in the attack {self.seated[seat].attack}, {error}") from None
@@ -164,13 +184,17 @@ class Engine:
         self, kind: Tick, table: NDArray[np.int64], groups: list[tuple[int, int]]
     ) -> tuple[Arrival, Tensor | None]:
         rows, labels, targets, _ = upload(table, self.job.device).unbind()
-        known, images = list(self.losses), self.pool.gather(rows)
-        goal = Objective([(known[loss], count) for loss, count in groups], labels, targets)
-        model = self.models.search if kind in (Tick.GRADIENT, Tick.FORWARD) else self.models.exact
+        images = self.pool.gather(rows)
+        goal = Objective([(self.losses[loss], count) for loss, count in groups], labels, targets)
+        form = self.models.search if kind in (Tick.GRADIENT, Tick.FORWARD) else self.models.exact
+        model: Model = form
+        if not self.view.is_plain:
+            model = with_widths(form, upload(self.scheduler.widths()[:, 0], self.job.device))
         if kind in (Tick.FORWARD, Tick.EXACT_FORWARD):
-            return download(*forward_pass(model, images, goal), self.stats), None
+            logits, losses = forward_pass(model, images, goal)
+            return download(logits[:, : self.classes], losses, self.stats), None
         logits, losses, backward = gradient_pass(model, images, goal)
-        return download(logits, losses, self.stats), backward()
+        return download(logits[:, : self.classes], losses, self.stats), backward()
 
     def launch_verification(self, table: NDArray[np.int64]) -> Arrival:
         rows, labels, _, seats = upload(table, self.job.device).unbind()

@@ -23,6 +23,10 @@ def value_and_slope(
         return values.detach(), torch.autograd.grad(values.sum(), logits)[0]
 
 
+def on_columns(columns: slice, loss: Loss) -> Loss:
+    return lambda logits, labels, targets: loss(logits[:, columns], labels, targets)
+
+
 class Objective(NamedTuple):
     groups: Sequence[tuple[Loss, int]]  # each loss takes the next so many rows
     labels: Tensor

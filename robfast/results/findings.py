@@ -1,5 +1,6 @@
 """Turns what was noted of single samples into the result's audit and warnings."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from robfast.attacks.run import Note
 from robfast.engine.job import Record
 from robfast.results.statistics import upper_bound
 
+FEWEST_AUDITED = 30  # with fewer, even no fall leaves a tenth of the survivors in doubt
 MASKING = {
     Note.NO_GRADIENT: "are zero or missing",
     Note.NONFINITE_GRADIENT: "are not finite",
@@ -16,14 +18,27 @@ MASKING = {
 
 
 class Audit(NamedTuple):
-    audited: int  # samples that the race gave up on, and that got a larger search
+    audited: int  # samples that the race gave up on, and that got a stronger search
     fell: int
     bound: float  # with 95% confidence, that search would break at most this share of all given up
+
+    def verdict(self, robust_accuracy: float) -> str:
+        """What was measured, in points of robust accuracy."""
+        if self.audited < FEWEST_AUDITED:
+            reading = "too few to tell" + " how many more would" * bool(self.fell)
+        else:
+            points = math.ceil(1000 * self.bound * robust_accuracy) / 10
+            reading = (
+                f"on all of them it would lower robust accuracy by at most {points} points, "
+                "with 95% confidence"
+            )
+        return f"a stronger search broke {self.fell} of {self.audited} sampled survivors; {reading}"
 
 
 def audit_of(records: Sequence[Record]) -> Audit:
     audited = [record for record in records if Note.AUDITED in record.notes]
-    fell = sum(Note.AUDIT_SURVIVED not in r.notes or r.thin for r in audited)
+    # A thin success ends no search, and is as likely to be rounding as a miss.
+    fell = sum(Note.AUDIT_SURVIVED not in record.notes for record in audited)
     return Audit(len(audited), fell, upper_bound(fell, len(audited)))
 
 
@@ -71,10 +86,10 @@ def attack_warnings(records: Sequence[Record], audit: Audit) -> Iterator[str]:
             "gradient attacks prove nothing of them. The default attack sends those to Square."
         )
     if audit.fell:
+        robust = sum(record.verdict == "robust" for record in records) / len(records)
         yield (
-            f"The audit broke {audit.fell} of {audit.audited} samples that the race had given up "
-            f"on, so up to {audit.bound:.0%} of the survivors may fall too. Use the effort "
-            "'thorough', or add 'autoattack' to it."
+            f"The race missed some samples. In its audit, {audit.verdict(robust)}. "
+            "Use the effort 'thorough', or add 'autoattack' to it."
         )
 
 

@@ -171,8 +171,13 @@ def start_or_resume(path: Path, identity: dict[str, Any]) -> dict[int, bool]:
             raise InputError(f"{path} has records but no job.json; choose another folder")
         write_json(path / "job.json", {"version": VERSION, "identity": identity})
     folder = Folder(path)
-    if changed := differences(identity, folder.identity, identity):
+    if changed := differences(identity, folder.identity, (k for k in identity if k != "revision")):
         raise InputError(f"{path} holds another job ({changed}); choose another folder")
+    if identity["revision"] != folder.identity["revision"] and len(folder.records) < folder.count:
+        raise InputError(
+            f"{path} was begun with another revision of the attack; finish it with the robfast "
+            "that began it, or choose another folder"
+        )
     return {index: record.verdict == "robust" for index, record in folder.records.items()}
 
 

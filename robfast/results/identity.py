@@ -1,5 +1,6 @@
 """What makes two evaluations the same job, and what merely describes one sitting of it."""
 
+import math
 import platform
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -11,13 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from robfast.attacks.run import Attack
 from robfast.checks.settings import Normalisation
 from robfast.data.sources import Source
 from robfast.errors import InputError
 from robfast.verdict import UNIT, Bounds
 
-# Raise it whenever an attack would give another result for the same settings.
-ATTACK_REVISION = 1
 PIXEL_KEYS = "mean", "std", "bounds"
 
 
@@ -36,14 +36,16 @@ def pixel_settings(normalisation: Normalisation | None, bounds: Bounds) -> dict[
     return {key: value and list(value) for key, value in zip(PIXEL_KEYS, values, strict=True)}
 
 
-def stored_identity(model: object, source: Source, keeps_images: bool) -> dict[str, Any]:
+def stored_identity(
+    model: object, source: Source, attacks: Iterable[Attack], keeps_images: bool
+) -> dict[str, Any]:
     """The part of an identity that only a stored result needs."""
     return {
         "weights": weights_digest(model),
         "data": source.digest,
         "n": len(source),
         "shape": list(source.shape),
-        "revision": ATTACK_REVISION,
+        "revision": math.prod(attack.revision for attack in attacks) % 2**53,
         "images": keeps_images,
     }
 

@@ -1,6 +1,7 @@
 """The model that the search runs: rewritten, then compiled and captured at fixed batch sizes."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from types import FunctionType
 from typing import Any
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from robfast.engine.passes import Model
+from robfast.model.view import PLAIN, View
 from robfast.tuning.options import Tuning
 from robfast.tuning.rewrite import rewritten
 
 SMALLEST_BUCKET = 8
 # fp16 loses numbers below 6e-8, so each row's loss is scaled until Σ|output · slope| is this.
 FP16_LOSS = 1024
+Pass = Callable[..., Tensor]  # of images, and of their widths unless the view is plain
 
 
 class Rescaled(torch.autograd.Function):
@@ -43,67 +46,77 @@ def with_scaled_gradients(model: Model, images: Tensor) -> Tensor:
     return rescale(outputs, scale)
 
 
-def run(network: nn.Module, dtype: torch.dtype | None, images: Tensor) -> Tensor:
+def run(
+    network: nn.Module, dtype: torch.dtype | None, view: View, images: Tensor, *widths: Tensor
+) -> Tensor:
     with torch.autocast(images.device.type, dtype, dtype is not None, cache_enabled=False):
-        logits: Tensor = network(images)
+        logits: Tensor = view.run(network, images, *widths) if widths else network(images)
     return logits.float()
 
 
-def capture(model: Model, images: Tensor) -> Model:
+def capture(model: Pass, images: Tensor, *widths: Tensor) -> Pass:
     """Forward and backward CUDA graphs for this batch size."""
     mode = torch.cuda.get_sync_debug_mode()
     with torch.cuda.device(images.device), torch.enable_grad():
-        model(images.clone().requires_grad_())
+        model(images.clone().requires_grad_(), *widths)
         # A capture that fails midway can leave CUDA unusable, so look for the usual cause first.
         torch.cuda.set_sync_debug_mode("error")
         try:
-            model(images.clone().requires_grad_())
+            model(images.clone().requires_grad_(), *widths)
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-        graphed: Any = torch.cuda.make_graphed_callables(model, (images.clone().requires_grad_(),))
+        inputs = images.clone().requires_grad_(), *widths
+        graphed: Any = torch.cuda.make_graphed_callables(model, inputs)
     return graphed  # type: ignore[no-any-return]
+
+
+def padded(rows: Tensor, size: int) -> Tensor:
+    return torch.cat([rows, rows[:1].detach().expand(size - len(rows), *rows.shape[1:])])
 
 
 class SearchCopy:
     """`images` is a batch of the full size if the tuning compiles or captures."""
 
-    def __init__(self, model: nn.Module, images: Tensor, tuning: Tuning) -> None:
-        self.tuning, self.full = tuning, len(images)
+    def __init__(
+        self, model: nn.Module, images: Tensor, tuning: Tuning, view: View = PLAIN
+    ) -> None:
+        self.tuning, self.view, self.full = tuning, view, len(images)
         self.network = network = rewritten(model, images[:2], tuning)
         dtype = tuning.dtype
-        self.eager: Model = lambda x: run(network, dtype, x)
+        self.eager: Pass = partial(run, network, dtype, view)
         self.compiled = self.eager
         if Tuning.COMPILE in tuning:
             # Dynamo allows a few compilations per code object, so each copy gets its own.
             own = torch.compile(FunctionType(run.__code__.replace(), globals()), dynamic=False)
-            self.compiled = lambda x: own(network, dtype, x)
-        self.buckets: dict[int, Model] = {}
+            self.compiled = partial(own, network, dtype, view)
+        self.buckets: dict[int, Pass] = {}
         if Tuning.GRAPHS in tuning:
             halves = (self.full >> shift for shift in range(self.full.bit_length(), 0, -1))
-            self.buckets = {
-                n: capture(self.eager, images[:n]) for n in halves if n >= SMALLEST_BUCKET
-            }
-            self.buckets[self.full] = capture(self.compiled, images)
+            for n in (*(half for half in halves if half >= SMALLEST_BUCKET), self.full):
+                widths = [] if view.is_plain else [images.new_zeros(n)]
+                form = self.compiled if n == self.full else self.eager
+                self.buckets[n] = capture(form, images[:n], *widths)
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, images: Tensor, widths: Tensor | None = None) -> Tensor:
+        more = [] if widths is None else [widths]
         if Tuning.FP16 in self.tuning and images.requires_grad:
-            return with_scaled_gradients(self.dispatch, images)
-        return self.dispatch(images)
+            return with_scaled_gradients(lambda x: self.dispatch(x, *more), images)
+        return self.dispatch(images, *more)
 
-    def dispatch(self, images: Tensor) -> Tensor:
-        count = len(images)
+    def dispatch(self, *inputs: Tensor) -> Tensor:
+        count = len(inputs[0])
         for size, graph in self.buckets.items():
             if count < size:
-                padding = images[:1].detach().expand(size - count, *images.shape[1:])
-                return graph(torch.cat([images, padding]))[:count]
+                return graph(*(padded(rows, size) for rows in inputs))[:count]
             if count == size:
-                return graph(images)
+                return graph(*inputs)
         # Forward passes are a small part of the time, and not worth a second compilation.
-        is_usual = count == self.full and images.requires_grad
-        return self.compiled(images) if is_usual else self.eager(images)
+        is_usual = count == self.full and inputs[0].requires_grad
+        return self.compiled(*inputs) if is_usual else self.eager(*inputs)
 
-    def refresh(self, model: nn.Module, images: Tensor) -> None:
+    def refresh(self, model: nn.Module, images: Tensor, view: View) -> None:
         """Take the model's current weights, in place, so that compiled code and graphs see them."""
+        self.view.adopt(view)
         networks = self.network, rewritten(model, images[:2], self.tuning)
         ours, current = (chain(n.parameters(), n.buffers()) for n in networks)
         for old, new in zip(ours, current, strict=True):

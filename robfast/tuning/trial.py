@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from robfast import losses
-from robfast.engine.passes import Model, Objective, gradient_pass
+from robfast.engine.passes import Objective, gradient_pass
+from robfast.model.view import SearchModel, Viewed
 from robfast.timing import synchronize
 
 
@@ -19,7 +20,7 @@ class Unfaithful(Exception):
 class Trial:
     """A few images, and the passes made over them."""
 
-    model: Model
+    model: Viewed
     images: Tensor
     labels: Tensor
     eps: float
@@ -29,14 +30,18 @@ class Trial:
     def __post_init__(self) -> None:
         self.logits, self.gradient = self.run(self.model)
 
-    def run(self, model: Model) -> tuple[Tensor, Tensor]:
+    def run(self, model: SearchModel) -> tuple[Tensor, Tensor]:
         self.forwards += len(self.images)
         self.backwards += len(self.images)
         goal = Objective([(losses.margin, len(self.images))], self.labels, self.labels)
-        logits, _, gradient = gradient_pass(model, self.images.clone(), goal)
+        view = self.model.view
+        widths = None if view.is_plain else self.images.new_zeros(len(self.images))
+        logits, _, gradient = gradient_pass(
+            lambda x: model(x, widths)[:, -view.classes :], self.images.clone(), goal
+        )
         return logits, gradient().flatten(1)
 
-    def seconds(self, model: Model) -> float:
+    def seconds(self, model: SearchModel) -> float:
         """Of a gradient pass that has run before. A short one is timed twice, against noise."""
         times: list[float] = []
         while not times or (len(times) < 2 and times[0] < 0.1):
@@ -47,7 +52,7 @@ class Trial:
             times.append(time.perf_counter() - started)
         return min(times)
 
-    def check(self, copy: Model, is_reduced: bool) -> float:
+    def check(self, copy: SearchModel, is_reduced: bool) -> float:
         """The copy's largest error in a logit, as a share of its row's largest logit."""
         logits, gradient = self.run(copy)
         errors = torch.where(logits == self.logits, 0, logits - self.logits).abs().amax(1)

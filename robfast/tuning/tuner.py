@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from robfast.engine.job import Job, Models
-from robfast.engine.passes import Model
 from robfast.errors import first_line
+from robfast.model.view import PLAIN, Viewed
 from robfast.tuning.options import Tuning, reduced_precisions
 from robfast.tuning.search_copy import SearchCopy
 from robfast.tuning.trial import Trial
@@ -26,7 +26,7 @@ class Tuner:
     def __init__(self, pinned: Tuning | None) -> None:
         self.pinned = pinned
         self.copy: SearchCopy | None = None
-        self.error = 0.0
+        self.view, self.error = PLAIN, 0.0
         self.is_settled = False  # a trial has chosen, and `copy` is None if the model itself won
         self.skipped: list[str] = []
         self.forwards = self.backwards = 0
@@ -36,10 +36,11 @@ class Tuner:
         return self.copy.tuning if self.copy else Tuning.OFF
 
     def models(
-        self, model: Model, images: Tensor, labels: Tensor, job: Job, passes: int, seconds: float
+        self, viewed: Viewed, images: Tensor, labels: Tensor, job: Job, passes: int, seconds: float
     ) -> Models:
         """`images` is up to a batch. The job is thought to take so many `passes` and `seconds`."""
         self.skipped, self.forwards, self.backwards = [], 0, 0
+        model, self.view = viewed
         is_short = seconds < SHORTEST_TUNED_JOB or passes < FEWEST_TUNED_PASSES
         wanted = not (is_short or self.is_settled) if self.pinned is None else self.pinned
         if self.copy or wanted:
@@ -55,8 +56,8 @@ class Tuner:
             self.backwards += sum(trial.backwards for trial in self.trials.values())
             del self.images, self.labels, self.trials
         if self.copy is None:
-            return Models(model, model, model)
-        return Models(model, model, self.copy, blur=4 * self.error if self.tuning.dtype else 0)
+            return Models(model, viewed, viewed)
+        return Models(model, viewed, self.copy, blur=4 * self.error if self.tuning.dtype else 0)
 
     @contextmanager
     def skipping(self, what: object) -> Iterator[None]:
@@ -69,7 +70,8 @@ class Tuner:
         if tuning & (Tuning.COMPILE | Tuning.GRAPHS):
             rows = len(self.images)
         if rows not in self.trials:
-            self.trials[rows] = Trial(model, self.images[:rows], self.labels[:rows], self.eps)
+            viewed = Viewed(model, self.view)
+            self.trials[rows] = Trial(viewed, self.images[:rows], self.labels[:rows], self.eps)
         return self.trials[rows]
 
     def attempt(
@@ -79,9 +81,9 @@ class Tuner:
         with self.skipping(tuning):
             trial = self.trial(model, tuning, rows)
             self.forwards += min(len(trial.images), 2)
-            copy = SearchCopy(model, trial.images, tuning)
+            copy = SearchCopy(model, trial.images, tuning, self.view)
             error = trial.check(copy, tuning.dtype is not None)
-            share = trial.seconds(copy) / trial.seconds(self.copy or model) if must_win else 1
+            share = trial.seconds(copy) / trial.seconds(self.copy or trial.model) if must_win else 1
             if share <= 1 - by:
                 self.copy, self.error, self.seconds = copy, error, self.seconds * share
 
@@ -91,7 +93,7 @@ class Tuner:
             with self.skipping("the kept copy"):
                 trial = self.trial(model, kept.tuning, rows)
                 self.forwards += min(len(trial.images), 2)
-                kept.refresh(model, trial.images)
+                kept.refresh(model, trial.images, self.view)
                 self.error, self.copy = trial.check(kept, kept.tuning.dtype is not None), kept
                 return
         if self.pinned is None:

@@ -4,7 +4,11 @@ import pytest
 import torch
 
 import robfast
+from benchmarks import linear
 from robfast import InputError, bundled
+from robfast.attacks.efforts import EFFORTS
+from robfast.attacks.run import Attack
+from robfast.results.findings import Audit
 from robfast.results.statistics import upper_bound
 from tests import toys
 
@@ -31,6 +35,23 @@ def test_a_thousand_classes_cost_no_more_than_ten(device):
     result = robfast.evaluate(model, images, labels, 0.01)
     assert torch.equal(result.robust, worst > 0)
     assert (result.forwards + result.backwards)[result.robust].median() < 50
+
+
+@pytest.mark.parametrize("name", linear.CLASSES)
+def test_a_class_with_a_low_logit_and_a_steep_slope_is_found(name):
+    job = linear.load(name)
+    exact = linear.exactly_robust(*job)
+    assert torch.equal(robfast.evaluate(*job).robust, exact)
+    by_logit = robfast.evaluate(*job, robfast.APGD(steps=2, loss="margin-t"))
+    assert by_logit.robust.sum() > exact.sum() + 10
+
+
+def test_an_attack_that_asks_for_no_survey_can_still_run_the_race():
+    class Wrapper(Attack):
+        search, shelves = robfast.Race().search, robfast.Race().shelves
+
+    model, images, labels, worst = toys.linear()
+    assert torch.equal(robfast.evaluate(model, images, labels, EPS, Wrapper()).robust, worst > 0)
 
 
 @pytest.mark.parametrize("factor", [2**-10, 2**10])
@@ -92,6 +113,21 @@ def test_the_audit_takes_its_share_and_no_verdict_depends_on_another_sample(devi
     assert whole.audit.fell == 0
     part = robfast.evaluate(model, images[:500], labels[:500], EPS)
     assert torch.equal(part.forwards, whole.forwards[:500])
+
+
+def test_thin_successes_raise_no_alarm(monkeypatch):
+    def barely(x):
+        return torch.stack([torch.ones_like(x[:, 0]), 1 + (x[:, 0] - 0.75 + 1e-6)], 1)
+
+    monkeypatch.setitem(EFFORTS, "standard", EFFORTS["standard"]._replace(audited=1))
+    result = robfast.evaluate(barely, [[0.5]] * 3, [0] * 3, 0.25, robfast.Race())
+    assert result.thin.all()
+    assert (result.audit.audited, result.warnings) == (0, [])
+
+
+def test_the_audit_speaks_in_points_or_says_that_it_cannot():
+    assert "at most 1.4 points" in Audit(182, 0, upper_bound(0, 182)).verdict(0.84)
+    assert Audit(1, 0, upper_bound(0, 1)).verdict(0.84).endswith("too few to tell")
 
 
 def test_the_bound_is_clopper_pearsons():

@@ -80,6 +80,7 @@ def random_plan(rng):
             pick(rng, core.Judge) if i else core.Judge.MARGIN,
             bool(rng.integers(2)),
             bool(has_checkpoints and rng.integers(2)),
+            pick(rng, [0, 0.5]),
         )
         for i in range(rng.integers(1, 8))
     ]
@@ -218,5 +219,33 @@ def test_a_convolution_of_any_size_is_refused_or_writes_its_output(seed):
         else:
             convolve(*arguments)
             assert (out == 1).all()
+            done += 1
+    assert done > 20
+
+
+@seeds
+def test_soft_slopes_of_any_size_are_refused_or_write_their_output(seed):
+    rng, done = np.random.default_rng(seed), 0
+    for _ in range(60):
+        count, channels, height, width, *sides = rng.integers(1, [3, 20, 9, 9, 9, 9])
+        shape, is_pooling = (count, height, width, channels), coin(rng)
+        x, out = rng.normal(size=shape).astype(np.float32), np.full(shape, 9e9, np.float32)
+        x[rng.random(shape) < 0.05] = pick(rng, WILD_FLOATS)
+        widths = rng.choice([0, 1], count).astype(np.float32)
+        if is_pooling:
+            window = [tuple(rng.integers(least, 4, 2).tolist()) for least in (1, 1, 0)]
+            gradient = np.ones((count, *sides, channels), np.float32)
+            arrays, rest = [x, gradient, out, widths, np.ones(channels, np.float32)], window
+        else:
+            arrays, rest = [x, out, widths, np.ones(width, np.float32)], [coin(rng)]
+        kernel = core.share_among_windows if is_pooling else core.sigmoid_slope
+        if rng.random() < 0.3:
+            at = rng.integers(len(arrays))
+            arrays[at] = arrays[at][:-1]
+            with pytest.raises(ValueError, match="do not fit"):
+                kernel(*arrays, *rest, 2)
+        else:
+            kernel(*arrays, *rest, 2)
+            assert not (out > 100).any()
             done += 1
     assert done > 20

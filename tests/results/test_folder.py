@@ -39,7 +39,7 @@ def test_a_record_says_what_broke_the_sample(tmp_path):
 
 def test_a_committed_sample_is_not_run_again(tmp_path):
     model, images, labels = toys.wavy()
-    rows, budget = [], 80
+    rows, budget = [], 160
 
     def count(_, inputs):
         rows.append(len(inputs[0]))
@@ -55,7 +55,7 @@ def test_a_committed_sample_is_not_run_again(tmp_path):
     rows, budget = [], 10**9
     result = robfast.evaluate(model, images, labels, EPS, out=tmp_path)
     assert 0 in committed
-    assert sum(rows) == toys.CHECKS + result.forwards.sum() - result.forwards[committed].sum()
+    assert sum(rows) == toys.CHECKS + toys.SURVEY + result.forwards.sum() - result.forwards[committed].sum()
     rows = []
     assert robfast.evaluate(model, images, labels, EPS, out=tmp_path).summary() == result.summary()
     assert sum(rows) == toys.CHECKS
@@ -120,3 +120,15 @@ def test_a_folder_of_version_1_opens_whole():
     assert (result.clean.sum(), result.robust.sum(), result.eps) == (23, 20, 0.1)
     assert torch.equal(bundled.model()(result.adversarial).argmax(1) == labels, result.robust)
     assert (result.adversarial.double() - images).abs().max() <= 0.1
+
+
+def test_a_folder_of_version_1_is_returned_by_its_job_and_serves_as_a_start(tmp_path):
+    job = bundled.model(), *(part[:30] for part in bundled.data()), 0.1
+    old = shutil.copytree(VERSION_1, tmp_path / "old")
+    stored = robfast.load(old)
+    assert robfast.evaluate(*job, out=old).summary() == stored.summary()
+    later = robfast.evaluate(*job, survivors_of=old)
+    assert torch.equal(later.adversarial[~stored.robust], stored.adversarial[~stored.robust])
+    next(old.glob("records-*")).unlink()
+    with pytest.raises(InputError, match="another revision"):
+        robfast.evaluate(*job, out=old)
