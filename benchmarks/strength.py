@@ -1,7 +1,7 @@
 """Robust count against passes for every attack: `python -m benchmarks.strength [--testbed DIR]`.
 
-Nothing here is timed, so the evaluations share the cores, one thread each. Each figure is kept as it
-comes, and is measured again only if its attack's revision has changed.
+Nothing here is timed, so the evaluations share the cores, one thread each. Each figure is kept as
+it comes, and is measured again only if its attack's revision has changed.
 """
 
 import argparse
@@ -20,9 +20,8 @@ from torch import nn
 import robfast
 from benchmarks import held_out, linear, rugged, strength_report
 from benchmarks.peers import CASES, RESNETS
+from benchmarks.strength_report import EFFORTS
 from robfast.attacks import cascade
-
-EFFORTS = ("fast", "standard", "thorough")
 
 
 class Audited(robfast.Race):
@@ -127,13 +126,13 @@ def main():
     for case in dict.fromkeys(case for case, *_ in todo):
         load(case, options.testbed)  # trained or downloaded once, before the workers want it
     (options.out / "strength").mkdir(parents=True, exist_ok=True)
-    results = defaultdict(lambda: defaultdict(list))
+    results, squashed = defaultdict(lambda: defaultdict(list)), defaultdict(list)
     with ProcessPoolExecutor(options.workers, get_context("spawn")) as pool:
         rows = pool.map(partial(measure, options), todo)
         for (case, attack, _), row in zip(todo, rows, strict=True):
-            results[case][attack].append(row)
+            (squashed if attack in HEADS else results[case])[attack].append(row)
     if not options.only:
-        strength_report.write(results, options.testbed, options.out)
+        strength_report.write(results, squashed, options.testbed, options.out)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ from statistics import geometric_mean, mean
 
 import matplotlib.pyplot as plt
 
-from benchmarks.peers import AUTHORS, CASES
+from benchmarks import held_out, linear, rugged
+from benchmarks.peers import AUTHORS, CASES, RESNETS
 from benchmarks.tables import markdown
 
 PEER = ", authors' code"
+EFFORTS = ("fast", "standard", "thorough")
 
 
 def robust(rows):
@@ -20,6 +22,8 @@ def passes(rows):
 
 
 def cell(rows):
+    if "forwards" not in rows[0]:
+        return str(rows[0]["robust"])
     counts = ", ".join(str(row["robust"]) for row in rows)
     forwards, backwards = (mean(row[kind] for row in rows) for kind in ("forwards", "backwards"))
     warned = " (warned)" if any(row.get("warnings") for row in rows) else ""
@@ -34,11 +38,18 @@ def add_peers(results, testbed):
         for attack, rows in AUTHORS.items():
             fields = ("robust", "forwards", "backwards")
             results[case][attack + PEER] = [dict(zip(fields, rows[i], strict=True))]
+    figures = json.loads((testbed / "figures.json").read_text())
+    for case, count in figures["published"].items():
+        results[case]["autoattack, as published"] = [{"robust": count}]
+    for case, rows in figures["resnets"].items():
+        results[case].update({attack + PEER: [row] for attack, row in rows.items()})
 
 
 def table(results, cases):
     attacks = dict.fromkeys(attack for case in cases for attack in results[case])
-    rows = {"clean": {case: results[case]["standard"][0]["clean"] for case in cases}}
+    firsts = {case: results[case]["standard"][0] for case in cases}
+    known = [name for name in ("clean", "exact") if name in firsts[cases[0]]]
+    rows = {name: {case: firsts[case][name] for case in cases} for name in known}
     for attack in attacks:
         rows[attack] = {c: cell(results[c][attack]) for c in cases if attack in results[c]}
     return markdown(rows)
@@ -50,7 +61,7 @@ def against_peers(results):
 
     better = list(map(min, column("autoattack" + PEER, robust), column("cr" + PEER, robust)))
     rows = {}
-    for effort in ("fast", "standard", "thorough"):
+    for effort in EFFORTS:
         excess = [
             ours - theirs for ours, theirs in zip(column(effort, robust), better, strict=True)
         ]
@@ -66,13 +77,15 @@ def against_peers(results):
 
 
 def plot(results, path):
-    cases = [case for case in results if case != "mnist-cnn-hard"]
-    figure, axes = plt.subplots(-(-len(cases) // 4), 4, figsize=(14, 9), layout="constrained")
+    cases = [case for case in (*CASES, *RESNETS, *rugged.RECIPES) if case in results]
+    cases = cases or held_out.NAMES
+    rows = len(cases) // 5 + 1  # with room for the legend
+    figure, axes = plt.subplots(rows, 5, figsize=(15, 3 * rows), layout="constrained")
     others = ("cr", "acg", "apgd-ce", "apgd-t", "pgd", "square", "autoattack")
     legend = {}
     for ax, case in zip(axes.flat, cases, strict=False):
         runs = results[case]
-        race = [runs[effort] for effort in ("fast", "standard", "thorough")]
+        race = [runs[effort] for effort in EFFORTS]
         points = list(map(passes, race)), list(map(robust, race))
         (legend["race: fast, standard, thorough"],) = ax.plot(*points, "ko-")
         for i, attack in enumerate(others):
@@ -90,11 +103,14 @@ def plot(results, path):
     figure.savefig(path, dpi=80)
 
 
-def write(results, testbed, out):
-    tables = [table(results, [c for c in results if c not in (*CASES, "mnist-cnn-hard")])]
+def write(results, squashed, testbed, out):
+    tables = [table(results, list(cases)) for cases in (linear.CLASSES, held_out.NAMES)]
     if testbed:
         add_peers(results, testbed)
-        tables += [table(results, [*CASES, "mnist-cnn-hard"]), against_peers(results)]
+        groups = ["mnist-trades", *RESNETS, "mnist-cnn-hard"], CASES, list(rugged.RECIPES)
+        tables += [*(table(results, cases) for cases in groups), against_peers(results)]
+    if squashed:
+        tables.append(markdown({head: {CASES[0]: cell(rows)} for head, rows in squashed.items()}))
     (out / "strength.md").write_text("\n\n".join(tables) + "\n")
     plot(results, out / "strength.png")
     print(*tables, sep="\n\n")

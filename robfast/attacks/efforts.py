@@ -9,7 +9,8 @@ from robfast.attacks.run import Move
 
 class Heat(NamedTuple):
     """The closest `arms` arms with a gap below `gap + slack · roughness` get all of the `runs`.
-    In the nth of several rounds, that limit is divided by n."""
+    In the nth of several rounds, `gap` is divided by n², and `slack` by n: a smooth model has few
+    basins, so its later rounds find little."""
 
     gap: float
     slack: float
@@ -36,7 +37,7 @@ ANNEAL = (Cooling(16, relaxation=0.1, finish=4),)
 # on smoother models, the noisy one on rugged ones, and the last finds the basins next door.
 HOPS = (
     Cooling(30, soft=1.1, relaxation=0.25, finish=10),
-    Cooling(30, soft=0.3, relaxation=0.25, finish=10),
+    Cooling(40, size=1, soft=0.3, noise=1, relaxation=0.25, momentum=0.6, finish=12),
     Cooling(30, soft=0.6, noise=2, finish=30),
     Cooling(30, size=0.2, soft=0, noise=0.3, momentum=0.7, finish=30),
 )
@@ -56,10 +57,10 @@ EFFORTS = {
         heats=(
             Heat(0.3, 0.5, 4, POLISH),
             Heat(0.06, 0.04, 2, ANNEAL),
-            Heat(0.018, 0.007, 2, HOPS, rounds=3),
+            Heat(0.022, 0.007, 2, HOPS, rounds=3),
         ),
         audited=1 / 50,
-        audit=Heat(0.05, 0.016, 2, HOPS, rounds=6),
+        audit=Heat(0.08, 0.016, 2, HOPS, rounds=6),
         usual_gradients=12,
     ),
     "thorough": Effort(
@@ -68,10 +69,10 @@ EFFORTS = {
         heats=(
             Heat(0.8, 1.5, 9, POLISH),
             Heat(0.15, 0.08, 4, ANNEAL),
-            Heat(0.05, 0.016, 2, HOPS, rounds=20),
+            Heat(0.12, 0.02, 2, HOPS, rounds=20),
         ),
         audited=1 / 25,
-        audit=Heat(0.15, 0.05, 2, HOPS, rounds=40),
+        audit=Heat(0.3, 0.05, 2, HOPS, rounds=40),
         usual_gradients=45,
     ),
 }

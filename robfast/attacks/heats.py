@@ -61,7 +61,7 @@ class Contest:
     def hold(self, heats: Iterable[Heat], roughness: float) -> Search:
         for heat in heats:
             for nth in range(1, heat.rounds + 1):
-                limit = (heat.gap + heat.slack * roughness) / nth
+                limit = heat.gap / nth**2 + heat.slack * roughness / nth
                 close = [arm for arm in self.arms if arm.gap <= limit]
                 self.arms = sorted(close, key=attrgetter("gap"))[: heat.arms]
                 if not self.arms:

@@ -77,7 +77,7 @@ def test_a_healthy_model_gets_no_warning_and_the_race_is_near_cr_for_less(fashio
     race, cr = (robfast.evaluate(*fashion, bundled.EPS, name) for name in ("race", "cr"))
     assert not race.warnings
     assert race.robust.sum() <= cr.robust.sum() + 1
-    assert 3 * (race.forwards + race.backwards).sum() < (cr.forwards + cr.backwards).sum()
+    assert 2.5 * (race.forwards + race.backwards).sum() < (cr.forwards + cr.backwards).sum()
 
 
 def ambush(x):

@@ -55,7 +55,10 @@ def test_a_committed_sample_is_not_run_again(tmp_path):
     rows, budget = [], 10**9
     result = robfast.evaluate(model, images, labels, EPS, out=tmp_path)
     assert 0 in committed
-    assert sum(rows) == toys.CHECKS + toys.SURVEY + result.forwards.sum() - result.forwards[committed].sum()
+    assert (
+        sum(rows)
+        == toys.CHECKS + toys.SURVEY + result.forwards.sum() - result.forwards[committed].sum()
+    )
     rows = []
     assert robfast.evaluate(model, images, labels, EPS, out=tmp_path).summary() == result.summary()
     assert sum(rows) == toys.CHECKS
