@@ -1,4 +1,7 @@
-"""Write the rugged model that the race's tests attack: `python -m scripts.train_rugged`."""
+"""Write the rugged model that the race's tests attack: `python -m scripts.train_rugged`.
+
+It learns from Fashion-MNIST, whose credit and licence are in robfast/bundled/CREDITS.md.
+"""
 
 from pathlib import Path
 
