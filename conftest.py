@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--cr-code", type=Path, help="a clone of fzjcdt/constraint-relaxation-attack")
     parser.addoption("--autoattack-batches", type=int, default=0, help="of 250 images, to time")
     parser.addoption("--resnet-images", type=int, default=200, help="in the whole evaluation")
+    parser.addoption("--repin", action="store_true", help="rewrite the attacks' pinned outputs")
     parser.addoption("--compile", action="store_true", help="time compiled passes too")
 
 
