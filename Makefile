@@ -22,6 +22,7 @@ lint: $(READY)
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy --strict
+	$(dir $(PY))lint-imports --no-cache
 
 # Python is not built with ASan, so the runtime is preloaded, and the C++ library for exceptions.
 sanitize: $(READY)

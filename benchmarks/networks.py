@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from robfast.timing import timings
+from robfast.core.timing import timings
 
 
 class WideBlock(nn.Module):

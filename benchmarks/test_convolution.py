@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+from robfast.core.timing import timings
 from robfast.kernels.convolution import Convolution
-from robfast.timing import timings
 
 # channels in and out, size, stride, image side, batch size
 LAYERS = [

@@ -6,9 +6,8 @@ import pytest
 
 import robfast
 from benchmarks.peers import CASES, seconds
-from robfast.checks.behaviour import examine
-from robfast.checks.interface import adapted
 from robfast.data.sources import TensorSource
+from robfast.model.behaviour import checked
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -17,9 +16,8 @@ def test_checks_and_traces(report, testbed, device, case):
     tuning = robfast.evaluate(model.to(device), images, labels, eps).tuning
 
     def check():
-        source = TensorSource(images, labels)
-        with adapted(model, source, device, None) as (probe, _):
-            examine(probe, source.bounds)
+        with checked(model, source := TensorSource(images, labels), device, None):
+            source.checksum()
 
     def timed(trace):
         return seconds(lambda: robfast.evaluate(*job, tune=tuning, trace=trace))

@@ -13,8 +13,8 @@ from torch import nn
 import robfast
 from benchmarks.bare import in_new_process, peak_bytes
 from benchmarks.peers import CASES, seconds
+from robfast.core.workers import Workers
 from robfast.data.recipe import DataRecipe
-from robfast.workers import Workers
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -21,9 +21,9 @@ def test_scheduler(benchmark, report, classes):
     run = (robfast.ACG().plans[0].compiled, 0, 1, 0, 0, -np.inf)
 
     def whole_runs():
-        scheduler = Scheduler(SLOTS, 1, Problem(classes, 32, 32, 0.03, 0, 1, 0, 0))
+        scheduler = Scheduler(SLOTS, SLOTS, 1, Problem(classes, 32, 32, 0.03, 0, 1, 0, 0))
         for seat in range(SLOTS):
-            scheduler.admit(seat, seat, 0)
+            scheduler.admit(seat, seat, 0, 0)
             scheduler.begin(seat, [run])
         scheduler.start_runs()
         for step_losses in losses:

@@ -5,9 +5,9 @@ from statistics import median
 import pytest
 import torch
 
+from robfast.core.timing import timings
 from robfast.kernels import available_backends, dispatch
 from robfast.kernels.comparison import hs_workload
-from robfast.timing import timings
 
 
 def formula(g, h, s, x, clean):

@@ -135,7 +135,7 @@ void bind_scheduler(nb::module_& m) {
   using RunFields = std::tuple<std::shared_ptr<const Plan>, int, int, int, int, float>;
   nb::class_<Problem>(m, "Problem").def(nb::init<int, int, int, float, float, float, float, uint64_t>());
   nb::class_<Scheduler>(m, "Scheduler")
-      .def(nb::init<int, int, Problem>())
+      .def(nb::init<int, int, int, Problem>())
       .def(
           "absorb", [](Scheduler& self, Stats stats) { self.absorb(stats.data(), stats.shape(0)); },
           "stats"_a.noconvert())
@@ -181,7 +181,7 @@ void bind_scheduler(nb::module_& m) {
           },
           "settled"_a.noconvert(), "go_on"_a = false)
       .def("best_loss", &Scheduler::best_loss)
-      .def("passes", &Scheduler::passes);
+      .def("counts", &Scheduler::counts);
 }
 
 }  // namespace

@@ -12,10 +12,10 @@ void check_commands(const Command* commands, size_t count, Extent extent) {
     throw std::invalid_argument("the state has too few planes; make it with new_state");
   if (extent.planes > 1 << 16 || extent.slots > 1 << 26 || extent.length > size_t(1) << 31)
     throw std::invalid_argument("the state is too large");
-  const size_t shelves = extent.planes - size_t(Plane::SHELF);
+  const size_t shelf_rows = (extent.planes - size_t(Plane::SHELF)) * extent.slots;
   std::vector<bool> taken(extent.slots);
   enum Use : char { UNUSED, READ, WRITTEN };
-  std::vector<Use> uses(extent.slots * shelves);
+  std::vector<Use> uses(shelf_rows);
   for (size_t i = 0; i < count; ++i) {
     const Command& c = commands[i];
     const auto require = [i](bool holds, const char* what) {
@@ -28,9 +28,11 @@ void check_commands(const Command* commands, size_t count, Extent extent) {
     require(below(c.move, size_t(Move::COUNT)), "no such move");
     require(below(c.rule, size_t(Rule::COUNT)), "no such rule");
     require(below(c.flags, size_t(bit(Flag::COUNT))), "no such flag");
+    require(c.seats == 0 || c.seat < c.seats, "its seat is not among its `seats`");
+    const size_t seats = c.seats ? c.seats : extent.slots, shelves = shelf_rows / seats;
     require(below(c.shelf, shelves) && below(c.origin, shelves), "no such shelf");
     const auto use = [&](int32_t shelf, Use how) {
-      Use& before = uses[c.seat * shelves + shelf];
+      Use& before = uses[shelf * seats + c.seat];
       require(before == UNUSED || (before == READ && how == READ),
               "a shelf is saved to while it is in use");
       before = how;

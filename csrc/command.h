@@ -6,8 +6,8 @@
 
 namespace robfast {
 
-// The state is float32 [plane, slot, element]. Shelves, which hold best points, come last. They
-// and CLEAN belong to a sample, not to one of its runs, and are indexed by the command's `seat`.
+// The state is float32 [plane, slot, element]. Shelves, which hold best points, come last, one
+// after another. They and CLEAN belong to a sample, not to a run, and are indexed by `seat`.
 #define ROBFAST_PLANES(X) \
   X(CLEAN)          /* the centre of the ball */ \
   X(POINT)          /* the iterate, which may be outside the ball while it is relaxed */ \
@@ -61,6 +61,7 @@ namespace robfast {
   X(int32_t, rule) \
   X(int32_t, shelf) \
   X(int32_t, origin) \
+  X(int32_t, seats)      /* the rows that each shelf takes; 0 for a whole plane */ \
   X(int32_t, sample)     /* these three count the noise */ \
   X(int32_t, run) \
   X(int32_t, step) \

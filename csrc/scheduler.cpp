@@ -30,7 +30,7 @@ bool is_valid(const float* logits, size_t count) {
 
 }  // namespace
 
-Scheduler::Scheduler(int slots, int shelves, Problem problem)
+Scheduler::Scheduler(int slots, int seats, int shelves, Problem problem)
     : shelves_(shelves), problem_(problem) {
   require(problem.height > 0 && problem.width > 0, "an image needs a height and a width");
   require(problem.classes > 1 && shelves > 0 && slots >= shelves,
@@ -38,7 +38,8 @@ Scheduler::Scheduler(int slots, int shelves, Problem problem)
   require(problem.eps >= 0 && problem.low <= problem.high &&
               std::isfinite(problem.eps + problem.low + problem.high),
           "eps and the pixel range must be finite and in order");
-  seats_.resize(slots);
+  require(seats > 0 && seats <= slots, "it takes a seat, and a slot for each seat");
+  seats_.resize(seats);
   slots_.resize(slots);
   for (int slot = slots; slot-- > 0;) free_slots_.push_back(slot);
 }
@@ -51,10 +52,11 @@ Scheduler::Seat& Scheduler::idle_seat(int seat) {
   return s;
 }
 
-void Scheduler::admit(int seat, int sample, int label) {
+void Scheduler::admit(int seat, int sample, int label, int first_run) {
   Seat& s = idle_seat(seat);
   require(label >= 0 && label < problem_.classes, "the label is not a class");
-  s = {sample, label};
+  require(first_run >= 0 && first_run < 1 << 30, "no such run");
+  s = {sample, label, first_run};
   s.stocked.resize(shelves_);
 }
 
@@ -91,10 +93,11 @@ std::vector<Command> Scheduler::start_runs() {
       const int slot = free_slots_.back();
       free_slots_.pop_back();
       --slots_wanted_;
-      s.exact |= run.plan->exact && problem_.blur > 0;
+      s.exact |= run.plan->exact && problem_.exact_below > 0;
       Command common{};
       common.slot = slot;
       common.seat = seat;
+      common.seats = int(seats_.size());
       common.sample = s.sample;
       common.run = s.runs_started++;
       common.height = problem_.height;
@@ -184,12 +187,12 @@ std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, c
     const bool valid = is_valid(logits + row * classes, classes);
     auto [command, margin] = slot.progress.observe(logits + row * classes, losses[row], valid);
     // An overflow in reduced precision is not the model's own.
-    const bool reduced = problem_.blur > 0 && selected_tick_ < Tick::EXACT_GRADIENT;
+    const bool reduced = problem_.exact_below > 0 && selected_tick_ < Tick::EXACT_GRADIENT;
     if (!valid && reduced) s.exact = true;
     else if (!valid) ++s.nonfinite;
     command.row = int(row);
-    if (problem_.blur > 0)
-      s.exact |= margin < problem_.blur * largest_finite(logits + row * classes, classes);
+    if (problem_.exact_below > 0)
+      s.exact |= margin < problem_.exact_below * largest_finite(logits + row * classes, classes);
     if (margin <= 0 && margin < s.nominated && !s.settled) {
       slot.candidate = margin;
       command.set(Flag::KEEP);
@@ -261,9 +264,9 @@ Ended Scheduler::resume(const bool* settled, size_t rows, bool go_on) {
   return ended;
 }
 
-std::array<int64_t, 3> Scheduler::passes(int seat) const {
+std::array<int64_t, 4> Scheduler::counts(int seat) const {
   const Seat& s = seats_.at(seat);
-  return {s.forwards, s.backwards, s.nonfinite};
+  return {s.forwards, s.backwards, s.nonfinite, s.runs_started};
 }
 
 }  // namespace robfast

@@ -61,7 +61,8 @@ struct Row {
 
   INLINE float* plane(Plane p, size_t at, int shelf = 0) const {
     const size_t index = p == Plane::CLEAN || p == Plane::SHELF ? c.seat : c.slot;
-    return state + (size_t(p) + shelf) * plane_stride + index * length + at;
+    const size_t shelf_stride = c.seats ? c.seats * length : plane_stride;
+    return state + size_t(p) * plane_stride + shelf * shelf_stride + index * length + at;
   }
   INLINE int block_length(size_t at) const { return int(std::min<size_t>(BLOCK, length - at)); }
   INLINE Interval range() const { return {c.low, c.high}; }

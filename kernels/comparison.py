@@ -49,6 +49,7 @@ def random_commands(
         right=right,
         slot=rng.permutation(count),
         seat=rng.permutation(count),
+        seats=count + count // 2,  # so that a shelf ends within a plane
         row=rng.permutation(count),
         move=moves,
         rule=(turn - turn // 3 + rng.integers(len(Rule))) % len(Rule),
@@ -76,7 +77,7 @@ def random_state(count: int, length: int, rng: np.random.Generator) -> tuple[Ten
     def whole(*shape: int) -> Tensor:
         return torch.from_numpy(rng.integers(-3, 4, shape)).float()
 
-    state = new_state(count, length, shelves=2)
+    state = new_state(count, length, shelves=3)
     clean = torch.from_numpy(rng.integers(0, 256, (count, length))).float() / 255
     state[:] = (clean + whole(*state.shape) / 400).clamp(0, 1)
     state[Plane.CLEAN] = clean

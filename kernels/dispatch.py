@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from robfast._core import Stat, check_commands
-from robfast.errors import InputError, RobfastWarning, first_line
+from robfast.core.errors import InputError, RobfastWarning, first_line
 from robfast.kernels.comparison import Backend, compare
 from robfast.kernels.table import COMMAND, Commands, as_words
 

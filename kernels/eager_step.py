@@ -63,9 +63,12 @@ class Rows:
         return self.upload(self.commands[name].copy())[:, None]
 
     def index(self, plane: int | NDArray[np.int64]) -> Tensor:
+        """A plane from SHELF on stands for a shelf."""
+        slots, shelf = np.int64(self.state.shape[1]), np.maximum(plane - np.int64(Plane.SHELF), 0)
         of_sample = (plane == Plane.CLEAN) | (plane >= Plane.SHELF)
         place = np.where(of_sample, self.commands["seat"], self.commands["slot"])
-        return self.upload(np.int64(self.state.shape[1]) * plane + place)
+        seats = np.where(self.commands["seats"], self.commands["seats"], slots)
+        return self.upload(slots * (plane - shelf) + seats * shelf + place)
 
     def shelf(self, field: str) -> NDArray[np.int64]:
         return np.asarray(self.commands[field] + int(Plane.SHELF), np.int64)

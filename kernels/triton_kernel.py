@@ -267,8 +267,11 @@ def step_kernel(
         beta = beta_of(command, gg, hh, gu, su, uu, gs, sh)
         move, eps = tl.load(command + layout.FIELD_MOVE), real(command, layout.FIELD_EPS)
         seat = state + tl.load(command + layout.FIELD_SEAT).to(tl.int64) * LENGTH
-        shelf = seat + (layout.PLANE_SHELF + tl.load(command + layout.FIELD_SHELF)) * stride
-        origin = seat + (layout.PLANE_SHELF + tl.load(command + layout.FIELD_ORIGIN)) * stride
+        seats = tl.load(command + layout.FIELD_SEATS).to(tl.int64)
+        apart = tl.where(seats > 0, seats * LENGTH, stride)
+        first_shelf = seat + layout.PLANE_SHELF * stride
+        shelf = first_shelf + tl.load(command + layout.FIELD_SHELF) * apart
+        origin = first_shelf + tl.load(command + layout.FIELD_ORIGIN) * apart
         from_probe = has(command, layout.FLAG_FROM_PROBE)
         accept = has(command, layout.FLAG_ACCEPT)
         gain = tl.zeros([BLOCK], tl.float32)

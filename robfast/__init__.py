@@ -10,7 +10,7 @@ from robfast.attacks.cr import CR
 from robfast.attacks.pgd import PGD
 from robfast.attacks.race import Race
 from robfast.attacks.square import Square
-from robfast.errors import InputError, RobfastError, RobfastWarning
+from robfast.core.errors import InputError, RobfastError, RobfastWarning
 from robfast.evaluation import Evaluator, evaluate
 from robfast.profiling import profile
 from robfast.results.result import Result

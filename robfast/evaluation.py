@@ -1,14 +1,11 @@
-"""`Evaluator` and `evaluate`: check the inputs, open the ledger, and run a sitting."""
+"""`evaluate` and `Evaluator`: check what the caller gave, and run it as a job."""
 
 import sys
 import time
 import weakref
-from collections.abc import Iterator
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
-from uuid import uuid4
 
 import torch
 from numpy.typing import ArrayLike
@@ -16,29 +13,28 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from robfast.attacks import AttackSpec, cascade
-from robfast.borrowing import device_of, unwrapped
-from robfast.checks import settings
-from robfast.checks.behaviour import examine
-from robfast.checks.interface import adapted
-from robfast.checks.outputs import check_classes
-from robfast.checks.settings import Numbers
+from robfast.core.errors import InputError
+from robfast.core.settings import (
+    Numbers,
+    check_seed,
+    check_whole,
+    parse_device,
+    parse_normalisation,
+)
+from robfast.core.threat import Threat, parse_bounds, parse_eps, parse_norm
+from robfast.core.verdict import Model
+from robfast.core.workers import Workers
 from robfast.data.sources import Source, as_source
-from robfast.engine.batching import BatchSize, first_batch_size
-from robfast.engine.job import Job, Record
-from robfast.engine.passes import Model
-from robfast.engine.tracer import in_order
-from robfast.errors import InputError
+from robfast.engine.job import Job
 from robfast.kernels import dispatch
-from robfast.progress import progress_bar
-from robfast.results.carry import Earlier
-from robfast.results.identity import environment, pixel_settings, stored_identity
-from robfast.results.ledger import finished_folder, folder_ledger, memory_ledger
-from robfast.results.result import Result, collect
-from robfast.results.stored import result_of
-from robfast.sitting import Sitting
+from robfast.model.batching import BatchSize, first_batch_size
+from robfast.model.behaviour import checked
+from robfast.model.borrowing import device_of, unwrapped
+from robfast.pipeline.invocation import Invocation, Storage
+from robfast.pipeline.search import Runtime
+from robfast.results.result import Result
 from robfast.tuning.options import parse_tuning
 from robfast.tuning.tuner import Tuner
-from robfast.workers import Workers
 
 Images: TypeAlias = Tensor | ArrayLike | Dataset[Any] | DataLoader[Any] | Source
 FolderName: TypeAlias = str | PathLike[str]
@@ -71,20 +67,16 @@ class Evaluator:
         distributed: bool = False,
         trace: bool | Literal["full"] = False,
     ) -> None:
-        settings.check_norm(norm)
         if trace not in (False, True, "full"):
             raise InputError(f"trace must be False, True or 'full', not {trace!r}")
-        self._trace = trace
-        pixels = images.bounds if isinstance(images, Source) else settings.parse_bounds(bounds)
-        self._eps, self._attacks = settings.parse_eps(eps, pixels), cascade(attack, effort)
-        self._seed, self._normalisation = (
-            settings.check_seed(seed),
-            settings.parse_normalisation(mean, std),
-        )
+        pixels = images.bounds if isinstance(images, Source) else parse_bounds(bounds)
+        threat = Threat(parse_eps(eps, pixels), pixels, parse_norm(norm))
+        self._job = Job(threat, tuple(cascade(attack, effort)), check_seed(seed), trace)
+        self._normalisation = parse_normalisation(mean, std)
         if batch_size is not None:
-            batch_size = settings.check_whole("batch_size", batch_size, 1, 2**20)
+            batch_size = check_whole("batch_size", batch_size, 1, 2**20)
         self._batch_size, self._pinned = batch_size, parse_tuning(tune)
-        self._device = None if device is None else settings.parse_device(device)
+        self._device = None if device is None else parse_device(device)
         self._workers = Workers(distributed)
         self._source = as_source(images, labels, self._workers, pixels)
         self._backend, self._progress = backend, progress and self._workers.rank == 0
@@ -92,8 +84,9 @@ class Evaluator:
 
     def free(self) -> None:
         """Drop the tuned copy and its compiled code. The next call tunes again."""
+        rows = self._batch_size or first_batch_size(self._source.shape.numel())
+        self._batch = BatchSize(rows, is_provisional=self._batch_size is None)
         self._tuner = Tuner(self._pinned)
-        self._batch = BatchSize(self._batch_size) if self._batch_size else None
         self._tuned_for: tuple[weakref.ref[nn.Module], torch.device] | None = None
 
     def __call__(
@@ -105,107 +98,33 @@ class Evaluator:
         survivors_of: FolderName | None = None,
         provenance: dict[str, Any] | None = None,
     ) -> Result:
-        started = time.perf_counter()
         if out is None and (self._workers.count > 1 or not keep_images):
             raise InputError(
                 "several workers, or leaving out images, need a results folder (--out)"
             )
-        if out is not None and self._trace:
+        if out is not None and self._job.trace:
             raise InputError("a results folder keeps no trace; leave out one of trace and out")
-        model, source = unwrapped(model), self._source
-        (job, picks_batch_size), rows = self._job(model), min(self._batch_size or 2, 2)
-        folder = None if out is None else Path(out)
-
-        def own_identity() -> dict[str, Any]:
-            return self._settings() | stored_identity(model, source, job.attacks, keep_images)
-
-        earlier = None if survivors_of is None else Earlier(Path(survivors_of), own_identity())
-
-        def identity() -> dict[str, Any]:
-            return own_identity() | {"survivors_of": earlier and earlier.folder.identity}
-
-        with adapted(model, source, job.device, self._normalisation, rows) as (probe, classes):
-            check_classes(classes, source.labels, job.attacks)
-            subject = examine(probe, source.bounds)
-            sitting = Sitting(
-                subject, source, job, self._tuner, self._workers, picks_batch_size, classes
-            )
-            described = (
-                (provenance or {}) | self._provenance(job, classes) | environment(job.device)
-            )
-            described["sitting"] = self._workers.lead(lambda: uuid4().hex)
-            opening = (
-                folder_ledger(folder, identity(), described, self._workers)
-                if folder
-                else memory_ledger(identity, described)
-            )
-            with opening as ledger, progress_bar(len(source), self._progress) as show:
-                todo = [index for index in range(len(source)) if index not in ledger.finished]
-                for records in self._records(sitting, todo, earlier):
-                    if records:
-                        described |= self._provenance(job, classes)
-                    ledger.add(records)
-                    show(*ledger.progress(self._workers.count))
-        if folder:
-            result = result_of(finished_folder(folder), lambda: source)
-        else:
-            records = sorted(ledger.records, key=lambda record: record.id)
-            found = {r.id: r.adversarial for r in records if r.adversarial is not None}
-            how = self._settings() | self._provenance(job, classes)
-            result = collect(records, how, time.perf_counter() - started, lambda: source, found)
-            result = replace(result, trace=None if job.trace is None else in_order(job.trace))
-        self._report(result)
-        return result
-
-    def _job(self, model: Model) -> tuple[Job, bool]:
-        """And whether its batch size is still to be chosen."""
-        source, length = self._source, self._source.shape.numel()
-        device = self._device or device_of(model) or source.device
-        tuned_for = (weakref.ref(model), device) if isinstance(model, nn.Module) else None
-        if tuned_for != self._tuned_for:
-            self.free()
-            self._tuned_for = tuned_for
-        picks_batch_size = self._batch is None
-        self._batch = self._batch or BatchSize(first_batch_size(length))
-        backend = dispatch.resolve(self._backend, device, length)
-        # So that examples are within eps of the images as they were given, too.
-        eps = max(self._eps - source.rounding, 0)
-        job = Job(self._attacks, eps, self._seed, device, self._batch, backend)
-        if self._trace:
-            job = replace(job, trace=[], stops_at_success=self._trace != "full")
-        return job, picks_batch_size
-
-    def _records(
-        self, sitting: Sitting, todo: list[int], earlier: Earlier | None
-    ) -> Iterator[list[Record]]:
-        if earlier:
-            settled = [index for index in todo if earlier.is_settled(index)]
-            yield from ([earlier.settled(index)] for index in self._workers.share(settled))
-            todo = [index for index in todo if not earlier.is_settled(index)]
-        for records in sitting.run(todo) if todo else ():
-            if earlier:
-                for record in records:
-                    record.extend(earlier.record(record.id))
-            yield records
-
-    def _settings(self) -> dict[str, Any]:
-        chosen = {"eps": self._eps, "attacks": list(map(repr, self._attacks)), "seed": self._seed}
-        return chosen | pixel_settings(self._normalisation, self._source.bounds)
-
-    def _provenance(self, job: Job, classes: int) -> dict[str, Any]:
-        return {
-            "classes": classes,
-            "device": str(job.device),
-            "backend": job.backend,
-            "batch_size": job.batch.rows,
-            "tuning": str(self._tuner.tuning),
-        }
-
-    def _report(self, result: Result) -> None:
+        folder, earlier = (None if name is None else Path(name) for name in (out, survivors_of))
+        storage, started = Storage(folder, keep_images, earlier, provenance or {}), time.monotonic()
+        model, source, rows = unwrapped(model), self._source, min(self._batch_size or 2, 2)
+        runtime = self._runtime(model)
+        with checked(model, source, runtime.device, self._normalisation, rows) as ready:
+            invocation = Invocation(self._job, ready, source, runtime, storage, started)
+            result = invocation.run(self._progress)
         if self._tuner.skipped:
             print(f"note: skipped {self._tuner.skipped[-1]}", file=sys.stderr)
         for warning in result.warnings if self._workers.rank == 0 else ():
             print(f"warning: {warning}", file=sys.stderr)
+        return result
+
+    def _runtime(self, model: Model) -> Runtime:
+        device = self._device or device_of(model) or self._source.device
+        tuned_for = (weakref.ref(model), device) if isinstance(model, nn.Module) else None
+        if tuned_for != self._tuned_for:
+            self.free()
+            self._tuned_for = tuned_for
+        backend = dispatch.resolve(self._backend, device, self._source.shape.numel())
+        return Runtime(device, backend, self._batch, self._tuner, self._workers)
 
 
 def evaluate(
@@ -249,23 +168,8 @@ def evaluate(
 
     `trace` records every pass in `result.trace`. With "full", a search goes on after its success.
     """
-    evaluator = Evaluator(
-        images,
-        labels,
-        eps,
-        attack,
-        seed,
-        effort=effort,
-        mean=mean,
-        std=std,
-        bounds=bounds,
-        norm=norm,
-        tune=tune,
-        batch_size=batch_size,
-        device=device,
-        backend=backend,
-        progress=progress,
-        distributed=distributed,
-        trace=trace,
-    )
-    return evaluator(model, out=out, keep_images=keep_images, survivors_of=survivors_of)
+    settings = dict(locals())
+    of_the_call = {
+        key: settings.pop(key) for key in ("model", "out", "keep_images", "survivors_of")
+    }
+    return Evaluator(**settings)(**of_the_call)

@@ -10,17 +10,18 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from robfast import losses
-from robfast.borrowing import device_of
-from robfast.checks.interface import adapted
-from robfast.checks.samples import as_tensor
-from robfast.checks.settings import check_whole, parse_device
+from robfast.core import losses
+from robfast.core.errors import InputError, first_line
+from robfast.core.settings import check_whole, parse_device
+from robfast.core.timing import timings
+from robfast.core.verdict import Model
+from robfast.data.checks import as_tensor
 from robfast.data.sources import TensorSource
-from robfast.engine.passes import Model, Objective, forward_pass, gradient_pass
-from robfast.errors import InputError, first_line
 from robfast.kernels import dispatch
 from robfast.kernels.comparison import hs_workload
-from robfast.timing import timings
+from robfast.model.borrowing import device_of
+from robfast.model.interface import adapted
+from robfast.model.passes import Objective, forward_pass, gradient_pass
 from robfast.tuning.options import Tuning, parse_tuning, reduced_precisions
 from robfast.tuning.search_copy import SearchCopy
 

@@ -1,12 +1,12 @@
-"""Writes robfast/models/published.csv: python -m scripts.published CLONE_OF_ROBUSTBENCH"""
+"""Writes robfast/catalog/published.csv: python -m scripts.published CLONE_OF_ROBUSTBENCH"""
 
 import csv
 import json
 import sys
 from pathlib import Path
 
-from robfast.models import zoo
-from robfast.models.published import SAMPLES, TABLE, Member
+from robfast.catalog import zoo
+from robfast.catalog.published import SAMPLES, TABLE, Member
 
 
 def member(dataset: str, file: Path) -> Member:

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 
 import robfast
-from robfast.checks.settings import parse_eps
+from robfast.catalog import published, timm_hub, zoo
+from robfast.catalog.published import Member
+from robfast.core.errors import InputError, one_line, require_extra
+from robfast.core.threat import parse_eps
 from robfast.data.vision import torchvision
-from robfast.errors import InputError, one_line, require_extra
-from robfast.models import published, timm_hub, zoo
-from robfast.models.published import Member
 
 AWKWARD = ("*MixedNUTS", "*MeanSparse*", "Kang2021*", "Chen2020Adv*", "Pang2020*", "Peng2023*")
 TUNING = "channels-last+native"

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from robfast import cli
-from robfast.models import published
+from robfast.catalog import published
 from robfast.tuning import tuner
 from tests import toys
 

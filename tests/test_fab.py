@@ -42,3 +42,17 @@ def test_a_missing_extra_is_named_before_any_work(monkeypatch):
     monkeypatch.setattr(attacks, "find_spec", lambda _: None)
     with pytest.raises(InputError, match="pip install pyautoattack"):
         robfast.evaluate(*toys.wavy(), attack="autoattack")
+
+
+def test_noise_goes_on_after_fab():
+    pytest.importorskip("pyautoattack")
+    pgd, fab = robfast.PGD(steps=2), attacks.FAB(steps=1, targets=1)
+    model, images, labels = toys.wavy()
+    split, whole = (
+        robfast.evaluate(model, images, labels, 1e-3, parts, trace=True)
+        for parts in ([pgd, fab, pgd], [pgd, pgd])
+    )
+    survivor = int(split.robust.nonzero()[0])
+    ours, expected = (result.trace[result.trace["sample"] == survivor] for result in (split, whole))
+    assert ours["run"].tolist() == [0, 0, 0, 1, 1, 1]
+    assert ours["loss"] == pytest.approx(expected["loss"], abs=1e-6)

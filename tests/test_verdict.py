@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from robfast.verdict import Verdict, is_feasible, judge
+from robfast.core.threat import Threat
+from robfast.core.verdict import Verdict, judge
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,6 @@ def test_judge(logits, verdict):
 
 def test_feasible_is_exact():
     clean = torch.arange(248)[:, None] / 255
-    assert 0 < is_feasible(clean + 8 / 255, clean, 8 / 255).sum() < 248
+    assert 0 < Threat(8 / 255).allows(clean + 8 / 255, clean).sum() < 248
     points = torch.tensor([[-1e-9], [math.nan], [1.0], [1.01]])
-    assert is_feasible(points, torch.full((4, 1), 0.5), 1).tolist() == [False, False, True, False]
+    assert Threat(1).allows(points, torch.full((4, 1), 0.5)).tolist() == [False, False, True, False]

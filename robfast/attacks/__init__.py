@@ -11,9 +11,9 @@ from robfast.attacks.fab import FAB
 from robfast.attacks.pgd import PGD
 from robfast.attacks.race import Race
 from robfast.attacks.run import Attack
-from robfast.attacks.settings import choose
 from robfast.attacks.square import Square
-from robfast.errors import InputError
+from robfast.core.errors import InputError
+from robfast.core.settings import choose
 
 AttackSpec: TypeAlias = str | Attack | Sequence[str | Attack]
 

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from robfast import losses
 from robfast.attacks.checkpoints import checkpointed_steps
 from robfast.attacks.run import Attack, Move, Plan, Rule, Run, Sample, Search
-from robfast.attacks.settings import check_counts, choose
+from robfast.core import losses
+from robfast.core.settings import check_counts, choose
 
 RULES = {name: Rule[name.upper()] for name in ("hs", "fr", "pr", "dy", "hz", "dl", "ls")}
 

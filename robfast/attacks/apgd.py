@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from robfast import losses
 from robfast.attacks.checkpoints import checkpointed_steps
 from robfast.attacks.run import Attack, Move, Plan, Run, Sample, Search
-from robfast.attacks.settings import check_counts, choose
+from robfast.core import losses
+from robfast.core.settings import check_counts, choose
 
 INERTIA = 0.25
 TARGETED = {"dlr-t": losses.targeted_dlr, "margin-t": losses.targeted_margin}

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from robfast import losses
 from robfast.attacks.run import (
     Attack,
     Judge,
@@ -16,7 +15,8 @@ from robfast.attacks.run import (
     Step,
     judged_to_the_end,
 )
-from robfast.attacks.settings import check_counts, choose
+from robfast.core import losses
+from robfast.core.settings import check_counts, choose
 
 PROMISING = 0.05  # a margin below this earns another round
 

@@ -1,9 +1,9 @@
-"""FAB-T's place in a cascade (Croce and Hein, ICML 2020). robfast/fab.py runs it."""
+"""FAB-T's place in a cascade (Croce and Hein, ICML 2020). engine/fab.py runs it."""
 
 from dataclasses import dataclass
 
 from robfast.attacks.run import Attack, Sample, Search
-from robfast.attacks.settings import check_counts
+from robfast.core.settings import check_counts
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from robfast import losses
 from robfast.attacks.run import Attack, Plan, Run, Sample, Search, Step, judged_to_the_end
-from robfast.attacks.settings import check_counts, choose
-from robfast.errors import InputError
+from robfast.core import losses
+from robfast.core.errors import InputError
+from robfast.core.settings import check_counts, choose
 
 
 @dataclass(frozen=True, kw_only=True)

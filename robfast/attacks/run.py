@@ -6,7 +6,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
@@ -16,8 +15,9 @@ from robfast._core import Judge as Judge
 from robfast._core import Move as Move
 from robfast._core import Outcome as Outcome
 from robfast._core import Rule as Rule
-from robfast.errors import InputError
-from robfast.losses import Loss
+from robfast.core.errors import InputError
+from robfast.core.losses import Loss
+from robfast.core.record import Note as Note
 
 
 class Step(NamedTuple):
@@ -92,18 +92,6 @@ class Run(NamedTuple):
     shelf: int = 0  # where the best point is kept for this sample's later runs
     origin: int = 0  # the shelf that Move.SHELF starts from
     beat: float = -math.inf  # leave the shelf as it is, unless the loss reaches this
-
-
-class Note(Enum):
-    """What an attack or a check may say of a sample, for the result to count."""
-
-    AUDITED = auto()
-    AUDIT_SURVIVED = auto()
-    NO_GRADIENT = auto()
-    NONFINITE_GRADIENT = auto()
-    MISLEADING_GRADIENT = auto()
-    NONFINITE_OUTPUT = auto()
-    RANDOM_MODEL = auto()
 
 
 class Sample(NamedTuple):

@@ -4,9 +4,9 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 
-from robfast import losses
 from robfast.attacks.run import Attack, Move, Plan, Run, Sample, Search, Step
-from robfast.attacks.settings import check_counts
+from robfast.core import losses
+from robfast.core.settings import check_counts
 
 FIRST_AREA = 0.8  # of the image, as in AutoAttack
 HALVED_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)

@@ -9,6 +9,7 @@ import typer
 from robfast.cli.compare import compare
 from robfast.cli.evaluate import evaluate
 from robfast.cli.export import export
+from robfast.cli.groups import with_groups
 from robfast.cli.leaderboard import leaderboard
 from robfast.cli.models import models
 from robfast.cli.profile import profile
@@ -16,8 +17,8 @@ from robfast.cli.report import report
 from robfast.cli.selftest import selftest
 from robfast.cli.study import study
 from robfast.cli.verify import verify
-from robfast.errors import RobfastError, one_line
-from robfast.text import printable
+from robfast.core.errors import RobfastError, one_line
+from robfast.core.text import printable
 
 app = typer.Typer(
     help="Fast, verified L∞ robustness evaluation of PyTorch image classifiers.",
@@ -26,7 +27,7 @@ app = typer.Typer(
 )
 COMMANDS = evaluate, leaderboard, report, models, verify, export, compare, study, profile, selftest
 for command in COMMANDS:
-    app.command()(command)
+    app.command()(with_groups(command))
 
 
 @app.callback()

@@ -8,11 +8,11 @@ from typing import Annotated
 from typer import Argument
 
 from robfast.cli import options, summaries
-from robfast.errors import InputError
+from robfast.core.errors import InputError
+from robfast.core.text import radius_text
+from robfast.results.folder import finished_folder
 from robfast.results.identity import differences
-from robfast.results.ledger import finished_folder
 from robfast.results.statistics import mcnemar
-from robfast.text import radius_text
 
 
 def compare(
@@ -24,9 +24,7 @@ def compare(
     first, second = folders = finished_folder(a), finished_folder(b)
     if differences(first.identity, second.identity, ["data"]):
         raise InputError(f"{a} and {b} are of different images, so their samples cannot be paired")
-    pairs = Counter(
-        tuple(f.records[i].verdict == "robust" for f in folders) for i in range(first.count)
-    )
+    pairs = Counter(tuple(f.records[i].robust for f in folders) for i in range(first.count))
     only_a, only_b, both = pairs[True, False], pairs[False, True], pairs[True, True]
     counts = {"both": both, "only_a": only_a, "only_b": only_b, "neither": pairs[False, False]}
     p = mcnemar(only_a, only_b)

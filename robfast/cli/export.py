@@ -5,15 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from robfast.checks.interface import adapted
 from robfast.cli import options
 from robfast.cli.stored_model import model_of
-from robfast.errors import InputError
+from robfast.core.errors import InputError, writing
+from robfast.model.interface import adapted
 from robfast.results.export import write_csv, write_tensor
-from robfast.results.folder import writing
-from robfast.results.ledger import finished_folder
+from robfast.results.folder import finished_folder
 from robfast.results.png import write_pictures
-from robfast.results.stored import normalisation_of, source_of
+from robfast.results.stored import source_of
 
 
 def export(
@@ -24,22 +23,17 @@ def export(
     png: Annotated[
         bool, Option("--png", help="8-bit examples in the folder's png/, checked after rounding.")
     ] = False,
-    weights: options.Weights = None,
-    model_dir: options.ModelDir = Path("models"),
+    *,
+    weights: options.WeightOptions,
     trust: options.Trust = False,
     device: options.Device = None,
-    data: options.Data = None,
-    dataset: options.Dataset = None,
-    data_dir: options.DataDir = Path("data"),
-    resize: options.Resize = None,
-    crop: options.Crop = None,
-    grey: options.Grey = False,
+    data: options.SampleOptions,
 ) -> None:
     """Write the adversarial tensor, a CSV or pictures: by default the first two."""
     folder = finished_folder(results)
-    if (model or weights) and not png:
+    if (model or weights.weights) and not png:
         raise InputError("only --png needs a model; a file's name follows --tensor or --csv")
-    recipe = options.data_recipe(data, dataset, data_dir, None, resize, crop, grey)
+    recipe = data.recipe()
     if not (tensor or csv or png):
         tensor = results / "adversarial.pt" if folder.identity["images"] else None
         csv = results / "samples.csv"
@@ -52,13 +46,13 @@ def export(
     if tensor:
         source = source_of(folder, recipe)
         with writing(tensor):
-            write_tensor(tensor, source, folder)
+            write_tensor(tensor, source, folder.examples)
         print(f"wrote {tensor}")
     if png:
         source, place, path = source_of(folder, recipe), options.use_device(device), results / "png"
-        network = model_of(folder, model, weights, model_dir, recipe.dataset, trust)
-        with adapted(network, source, place, normalisation_of(folder)) as (probe, _), writing(path):
+        network = model_of(folder, model, weights, recipe.dataset, trust)
+        with adapted(network, source, place, folder.normalisation) as (probe, _), writing(path):
             fooling = write_pictures(
-                path, source, folder, folder.identity["eps"], lambda x: probe.logits(x.to(place))
+                path, source, folder.examples, folder.threat, lambda x: probe.logits(x.to(place))
             )
-        print(f"wrote {len(folder)} pictures to {path}; {fooling} still fool the model")
+        print(f"wrote {len(folder.examples)} pictures to {path}; {fooling} still fool the model")

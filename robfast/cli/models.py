@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument
 
-from robfast.attacks.settings import choose
+from robfast.catalog import published
 from robfast.cli import options
+from robfast.core.settings import choose
 from robfast.data.recipe import DATASETS
-from robfast.models import published
 
 
 def models(
@@ -28,5 +28,6 @@ def models(
     for name in ("ε", "clean", "Auto-\nAttack", "best\nknown"):
         table.add_column(name, justify="right", no_wrap=True)
     for member in members:
-        table.add_row(member.full_name, member.eps, *(f"{figure:.2f}" for figure in member[-3:]))
+        figures = member.clean, member.autoattack, member.best_known
+        table.add_row(member.full_name, member.eps, *(f"{figure:.2f}" for figure in figures))
     Console(highlight=False).print(table)

@@ -1,20 +1,25 @@
 """The arguments that several commands share."""
 
 import os
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 from typer import Argument, Option
 
-from robfast.attacks import BY_NAME
-from robfast.attacks.settings import choose
-from robfast.checks.settings import parse_device
+from robfast.attacks import BY_NAME, cascade
+from robfast.catalog.entry import Entry, new_entry
+from robfast.catalog.guards import CLEAN_TOLERANCE
+from robfast.catalog.recipe import BUNDLED, ModelRecipe, absolute, full_name
+from robfast.core.errors import InputError
+from robfast.core.settings import check_seed, choose, parse_device, parse_normalisation
+from robfast.core.threat import parse_bounds
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
-from robfast.errors import InputError
-from robfast.models.recipe import BUNDLED, ModelRecipe, absolute, full_name
+from robfast.tuning.options import parse_tuning
 
-DATA = "Data"
+data_option = partial(Option, rich_help_panel="Data")
 
 ModelName = Annotated[
     str | None,
@@ -25,55 +30,118 @@ ModelName = Annotated[
 ]
 ModelDir = Annotated[Path, Option(help="The folder of RobustBench's checkpoints.")]
 Radius = Annotated[str | None, Option(help="Default: the model's own, or else 8/255.")]
-Attacks = Annotated[
-    list[str] | None,
-    Option(help=f"{', '.join(BY_NAME)}. Several, with commas, run as a cascade. Default: race."),
-]
-Effort = Annotated[
-    str | None, Option(help="Of the race: fast, standard (the default) or thorough.")
-]
-NoImages = Annotated[bool, Option("--no-images", help="Store no adversarial images.")]
-CleanTolerance = Annotated[
-    float, Option(min=0, help="Points by which clean accuracy may miss its published figure.")
-]
-Tune = Annotated[str, Option(help="auto, off, or the tuning that an earlier run printed.")]
 BatchSize = Annotated[int | None, Option(min=1)]
-Weights = Annotated[Path | None, Option(help="A state dict: .safetensors or .pt.")]
 Device = Annotated[str | None, Option(help="Default: cuda if there is one, else cpu.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
 Plot = Annotated[Path | None, Option(help="Write a plot: .png, .svg or .pdf.")]
 
-Data = Annotated[
-    Path | None,
-    Option(
-        help="An .npz or .pt of `images` and `labels`, or an image folder.", rich_help_panel=DATA
-    ),
-]
-Dataset = Annotated[str | None, Option(help=f"{', '.join(DATASETS)}.", rich_help_panel=DATA)]
-DataDir = Annotated[Path, Option(help="The folder that holds --dataset.", rich_help_panel=DATA)]
-Count = Annotated[int | None, Option("-n", min=1, help="Only the first n.", rich_help_panel=DATA)]
-Resize = Annotated[int | None, Option(min=1, help="Pictures' shorter side.", rich_help_panel=DATA)]
-Crop = Annotated[int | None, Option(min=1, help="Then their central square.", rich_help_panel=DATA)]
-Grey = Annotated[bool, Option("--grey", help="Pictures with one channel.", rich_help_panel=DATA)]
-Layout = Annotated[
-    str | None,
-    Option(
-        help="A file's axes, if the model takes several: nchw, nhwc or nhw.", rich_help_panel=DATA
-    ),
-]
-Bounds = Annotated[
-    str | None,
-    Option(help="The pixels' range, if it is not 0,1. ε is in its units.", rich_help_panel=DATA),
-]
-Mean = Annotated[
-    str | None,
-    Option(
-        help="For a model that expects (pixels − mean) / std. One for each channel, with commas.",
-        rich_help_panel=DATA,
-    ),
-]
-Std = Annotated[str | None, Option(help="As --mean.", rich_help_panel=DATA)]
+Dataset = Annotated[str | None, data_option(help=f"{', '.join(DATASETS)}.")]
+Count = Annotated[int | None, data_option("-n", min=1, help="Only the first n.")]
 Trust = Annotated[bool, Option("--trust", help="Import the model that the folder names.")]
+
+
+@dataclass(frozen=True)
+class WeightOptions:
+    weights: Annotated[Path | None, Option(help="A state dict: .safetensors or .pt.")] = None
+    model_dir: ModelDir = Path("models")
+
+    def recipe(self, name: str | None, dataset: str | None = None) -> ModelRecipe:
+        file = absolute(self.weights) if self.weights else None
+        return ModelRecipe(full_name(name or BUNDLED, dataset), file, absolute(self.model_dir))
+
+
+@dataclass(frozen=True)
+class SampleOptions:
+    """What it takes to find a results folder's images again."""
+
+    data: Annotated[
+        Path | None,
+        data_option(help="An .npz or .pt of `images` and `labels`, or an image folder."),
+    ] = None
+    dataset: Dataset = None
+    data_dir: Annotated[Path, data_option(help="The folder that holds --dataset.")] = Path("data")
+    resize: Annotated[int | None, data_option(min=1, help="Pictures' shorter side.")] = None
+    crop: Annotated[int | None, data_option(min=1, help="Then their central square.")] = None
+    grey: Annotated[bool, data_option("--grey", help="Pictures with one channel.")] = False
+
+    def recipe(self) -> DataRecipe:
+        if self.data and self.dataset:
+            raise InputError(
+                "give --data or --dataset, not both; a data set's folder is --data-dir"
+            )
+        name = choose("dataset", self.dataset, DATASETS) if self.dataset else None
+        path = absolute(given) if (given := self.data_dir if name else self.data) else None
+        return DataRecipe(name, path, None, self.resize, self.crop, self.grey)
+
+
+@dataclass(frozen=True)
+class DataOptions(SampleOptions):
+    layout: Annotated[
+        str | None,
+        data_option(help="A file's axes, if the model takes several: nchw, nhwc or nhw."),
+    ] = None
+    mean: Annotated[
+        str | None,
+        data_option(
+            help="For a model that expects (pixels − mean) / std. Per channel, with commas."
+        ),
+    ] = None
+    std: Annotated[str | None, data_option(help="As --mean.")] = None
+    bounds: Annotated[
+        str | None, data_option(help="The pixels' range, if it is not 0,1. ε is in its units.")
+    ] = None
+
+    def recipe(self) -> DataRecipe:
+        layout = self.layout and choose("layout", self.layout, LAYOUTS)
+        bounds = None if self.bounds is None else parse_bounds(self.bounds)
+        return replace(super().recipe(), layout=layout, bounds=bounds)
+
+    def normalised(self, model: ModelRecipe) -> ModelRecipe:
+        mean, std = parse_normalisation(self.mean, self.std) or (None, None)
+        return replace(model, mean=mean, std=std)
+
+    def entry(self, model: str | None, weights: WeightOptions, n: int | None) -> Entry:
+        data = replace(self.recipe(), n=n)
+        named = self.normalised(weights.recipe(model, data.dataset))
+        return new_entry(named, data, absolute(self.data_dir))
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    attack: Annotated[
+        list[str] | None,
+        Option(
+            help=f"{', '.join(BY_NAME)}. Several, with commas, run as a cascade. Default: race."
+        ),
+    ] = None
+    effort: Annotated[
+        str | None, Option(help="Of the race: fast, standard (the default) or thorough.")
+    ] = None
+    seed: int = 0
+    no_images: Annotated[bool, Option("--no-images", help="Store no adversarial images.")] = False
+    clean_tolerance: Annotated[
+        float, Option(min=0, help="Points by which clean accuracy may miss its published figure.")
+    ] = CLEAN_TOLERANCE
+    tune: Annotated[str, Option(help="auto, off, or the tuning that an earlier run printed.")] = (
+        "auto"
+    )
+    batch_size: BatchSize = None
+
+    @property
+    def names(self) -> list[str]:
+        return ",".join(self.attack or ["race"]).split(",")
+
+    def settings(self) -> dict[str, Any]:
+        """For an `Evaluator`, checked before any model is loaded."""
+        parse_tuning(self.tune)
+        checked = {"attack": cascade(self.names, self.effort), "seed": check_seed(self.seed)}
+        return checked | {"tune": self.tune, "batch_size": self.batch_size}
+
+    def arguments(self) -> list[str]:
+        """Those that are part of a job's identity."""
+        words = ["--attack", ",".join(self.names), "--seed", str(self.seed)]
+        words += ["--effort", self.effort] if self.effort else []
+        return words + ["--no-images"] * self.no_images
 
 
 def use_device(name: str | None) -> torch.device:
@@ -83,42 +151,6 @@ def use_device(name: str | None) -> torch.device:
     if device.type == "cuda":  # for models that call .cuda() themselves
         torch.cuda.set_device(device)
     return device
-
-
-def data_recipe(
-    data: Path | None,
-    dataset: str | None,
-    data_dir: Path,
-    n: int | None,
-    resize: int | None,
-    crop: int | None,
-    grey: bool,
-    layout: str | None = None,
-    bounds: Any = None,
-) -> DataRecipe:
-    if data and dataset:
-        raise InputError("give --data or --dataset, not both; a data set's folder is --data-dir")
-    name, path = (choose("dataset", dataset, DATASETS), data_dir) if dataset else (None, data)
-    layout = layout and choose("layout", layout, LAYOUTS)
-    return DataRecipe(
-        name, absolute(path) if path else None, n, resize, crop, grey, layout=layout, bounds=bounds
-    )
-
-
-def model_recipe(
-    name: str | None,
-    weights: Path | None,
-    model_dir: Path,
-    dataset: str | None = None,
-    mean: Any = None,
-    std: Any = None,
-) -> ModelRecipe:
-    file = absolute(weights) if weights else None
-    return ModelRecipe(full_name(name or BUNDLED, dataset), file, absolute(model_dir), mean, std)
-
-
-def attack_names(given: list[str] | None) -> list[str]:
-    return ",".join(given or ["race"]).split(",")
 
 
 def check_plot(plot: Path | None) -> None:

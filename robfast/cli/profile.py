@@ -17,7 +17,7 @@ from typer import Option
 
 from robfast import profiling
 from robfast.cli import options
-from robfast.errors import InputError
+from robfast.core.errors import InputError
 
 
 def whole_numbers(option: str, text: str) -> list[int]:
@@ -32,8 +32,8 @@ def profile(
     shape: Annotated[
         str | None, Option(help="Of one image. Default: the model's if known, else 3,32,32.")
     ] = None,
-    weights: options.Weights = None,
-    model_dir: options.ModelDir = Path("models"),
+    *,
+    weights: options.WeightOptions,
     batch_sizes: str = "1,16,64",
     tune: Annotated[
         list[str] | None, Option(help="A tuning to time. Default: all that suit the device.")
@@ -47,7 +47,7 @@ def profile(
     """Time a model's forward and gradient passes, and predict an evaluation's time."""
     options.check_plot(plot)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's memory profiler chatters otherwise
-    recipe, place = options.model_recipe(model, weights, model_dir), options.use_device(device)
+    recipe, place = weights.recipe(model), options.use_device(device)
     if shape is None:
         side = recipe.sizing().crop or recipe.sizing().resize or 32
         shape = f"3,{side},{side}" if model else "1,28,28"

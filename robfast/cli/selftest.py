@@ -6,10 +6,10 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from robfast.errors import RobfastError
+from robfast.core.errors import RobfastError
+from robfast.core.timing import timings
 from robfast.kernels import available_backends, dispatch
 from robfast.kernels.comparison import compare, hs_workload
-from robfast.timing import timings
 
 SHAPES = ((64, 3072), (16, 150528))
 

@@ -9,15 +9,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from typer import Argument, Option
 
-from robfast.attacks.settings import choose
 from robfast.cli import options
+from robfast.core.errors import InputError, writing
+from robfast.core.settings import choose
+from robfast.core.text import as_csv, printable, radius_text
+from robfast.core.workers import Workers
 from robfast.data.sources import TensorSource
-from robfast.errors import InputError
-from robfast.leaderboard.entry import new_entry
-from robfast.models.recipe import absolute
-from robfast.results.folder import writing
-from robfast.text import as_csv, printable, radius_text
-from robfast.workers import Workers
 
 if TYPE_CHECKING:
     from robfast.studies.findings import Findings
@@ -29,24 +26,15 @@ def study(
     name: Annotated[str, Argument(help=NAMES)],
     model: options.ModelName = None,
     out: Annotated[Path, Option(help="For NAME.csv and NAME.png.")] = Path("studies"),
-    weights: options.Weights = None,
-    model_dir: options.ModelDir = Path("models"),
+    *,
+    weights: options.WeightOptions,
     eps: options.Radius = None,
     seed: int = 0,
     tune: Annotated[str | None, Option(help="Default: a float32 copy for all attacks.")] = None,
     batch_size: options.BatchSize = None,
     device: options.Device = None,
-    data: options.Data = None,
-    dataset: options.Dataset = None,
-    data_dir: options.DataDir = Path("data"),
+    data: options.DataOptions,
     n: options.Count = None,
-    resize: options.Resize = None,
-    crop: options.Crop = None,
-    grey: options.Grey = False,
-    layout: options.Layout = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    bounds: options.Bounds = None,
 ) -> None:
     """Repeat an analysis from the ACG or CR paper. Without -n, on 80 to 1,000 images."""
     from robfast.studies.catalogue import STUDIES  # matplotlib is slow to import
@@ -57,12 +45,10 @@ def study(
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
     if name == "toy":
-        if any((model, weights, eps, data, dataset, n)):
+        if any((model, weights.weights, eps, data.data, data.dataset, n)):
             raise InputError("the toy study has its own function and box; give it only --out")
         return present(toy(), out / name)
-    recipe = options.data_recipe(data, dataset, data_dir, n, resize, crop, grey, layout, bounds)
-    named = options.model_recipe(model, weights, model_dir, recipe.dataset, mean, std)
-    entry, place = new_entry(named, recipe, absolute(data_dir)).at(eps), options.use_device(device)
+    entry, place = data.entry(model, weights, n).at(eps), options.use_device(device)
     if entry.eps == 0:
         raise InputError("there is no search to study at a radius of 0; give a larger --eps")
     analysis, usual = STUDIES[name]
@@ -70,7 +56,7 @@ def study(
         network, source = entry.load(place, Workers())
         if n is None and len(source) > usual:
             source = TensorSource(source.read(range(usual)), source.labels[:usual], source.bounds)
-        pixels = {"eps": entry.eps, "mean": named.mean, "std": named.std}
+        pixels = {"eps": entry.eps, "mean": entry.model.mean, "std": entry.model.std}
         how = {"tune": tune or float32_tuning(place), "batch_size": batch_size, "device": place}
         findings = analysis(Lab(network, source, seed, {**pixels, **how, "progress": True}, print))
     title = f"{name}: {printable(entry.name)}, {len(source):,} images, ε = {radius_text(entry.eps)}"

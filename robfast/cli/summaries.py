@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from robfast.leaderboard.entry import Entry
+from robfast.catalog.entry import Entry
+from robfast.core.text import radius_text
 from robfast.results.result import Result
-from robfast.text import radius_text
 
 
 def share(count: int, total: int) -> str:

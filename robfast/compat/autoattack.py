@@ -14,12 +14,12 @@ from robfast.attacks.apgd import APGD
 from robfast.attacks.fab import FAB
 from robfast.attacks.race import Race
 from robfast.attacks.run import Attack
-from robfast.attacks.settings import choose
 from robfast.attacks.square import Square
-from robfast.checks.settings import check_norm
 from robfast.compat.strict import Logger, Strict
-from robfast.engine.passes import Model
-from robfast.errors import InputError
+from robfast.core.errors import InputError
+from robfast.core.settings import choose
+from robfast.core.threat import parse_norm
+from robfast.core.verdict import Model
 from robfast.evaluation import FolderName, evaluate
 from robfast.results.result import Result
 
@@ -52,7 +52,7 @@ class AutoAttack(Strict):
     ) -> None:
         if is_tf_model:
             raise InputError("robfast evaluates PyTorch models only, so is_tf_model must be False")
-        check_norm(norm)
+        parse_norm(norm)
         if attacks_to_run and version != "custom":
             raise InputError("attacks_to_run needs version='custom'")
         super().__init__(

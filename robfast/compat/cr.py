@@ -5,7 +5,7 @@ from torch import Tensor
 from robfast.attacks.cr import CR
 from robfast.compat.autoattack import like
 from robfast.compat.strict import Logger, Strict
-from robfast.engine.passes import Model
+from robfast.core.verdict import Model
 from robfast.evaluation import FolderName, evaluate
 from robfast.results.result import Result
 

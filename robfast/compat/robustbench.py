@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from robfast.attacks.settings import choose
-from robfast.checks.settings import check_norm, check_whole
+from robfast.catalog import published, zoo
 from robfast.compat.autoattack import AutoAttack
+from robfast.core.errors import InputError
+from robfast.core.settings import check_whole, choose
+from robfast.core.threat import parse_norm
+from robfast.core.verdict import Model
+from robfast.core.workers import Workers
 from robfast.data import vision
 from robfast.data.recipe import DATASETS, DataRecipe
 from robfast.data.sources import DatasetSource, Source
-from robfast.engine.passes import Model
-from robfast.errors import InputError
 from robfast.evaluation import FolderName
-from robfast.models import published, zoo
-from robfast.workers import Workers
 
 Preprocessing = str | Callable[[Any], Any] | None
 
@@ -67,7 +67,7 @@ def benchmark(
     """Clean and robust accuracy. `attack` is "autoattack", or "race" for robfast's default."""
     version = choose("attack", attack, {"autoattack": "standard", "race": "race"})
     name = choose("dataset", str(getattr(dataset, "value", dataset)), DATASETS)
-    check_norm(str(getattr(threat_model, "value", threat_model)))
+    parse_norm(str(getattr(threat_model, "value", threat_model)))
     if eps is None:
         raise InputError("the Linf threat model needs `eps`")
     if corruptions_data_dir is not None:

@@ -3,7 +3,7 @@
 from os import PathLike
 from typing import Any
 
-from robfast.errors import InputError
+from robfast.core.errors import InputError
 
 
 class Unsupported(InputError, AttributeError):

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from robfast.checks.limits import UNPACKED_BYTES, check_limit, check_size
-from robfast.checks.samples import as_pixels, as_tensor
-from robfast.errors import InputError, first_line
-from robfast.verdict import Bounds
+from robfast.core.errors import InputError, first_line
+from robfast.core.limits import UNPACKED_BYTES, check_limit, check_size
+from robfast.core.threat import Bounds
+from robfast.data.checks import as_pixels, as_tensor
 
 # What training scripts save beside the weights: their options, and scores as NumPy numbers.
 BYSTANDERS = (

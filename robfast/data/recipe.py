@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robfast import bundled
-from robfast.checks.samples import check_labels
-from robfast.checks.settings import parse_bounds
+from robfast.core.errors import InputError
+from robfast.core.threat import Bounds, parse_bounds
+from robfast.core.workers import Workers
 from robfast.data import vision
+from robfast.data.checks import check_labels
 from robfast.data.files import read_arrays
 from robfast.data.sources import DatasetSource, Source, TensorSource
-from robfast.errors import InputError
-from robfast.verdict import Bounds
-from robfast.workers import Workers
 
+BUNDLED_IMAGES = Path(__file__).parents[1] / "bundled" / "images.npz"
 DATASETS = {name: name for name in ("cifar10", "cifar100", "imagenet")}
 LAYOUTS = {name: name for name in ("nchw", "nhwc", "nhw")}  # the first is "as stored"
 
@@ -84,7 +83,7 @@ class DataRecipe:
         if name:
             test_set = vision.cifar(name, path)
             return {"nchw": self.arrays(test_set.data.transpose(0, 3, 1, 2), test_set.targets)}
-        images, labels = read_arrays(path if self.path else bundled.IMAGES)
+        images, labels = read_arrays(path if self.path else BUNDLED_IMAGES)
         views = {"nchw": images}
         if images.ndim == 4 and (images.shape[3] in (1, 3, 4) or self.layout):
             views["nhwc"] = images.permute(0, 3, 1, 2)

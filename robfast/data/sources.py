@@ -4,20 +4,20 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
 from hashlib import sha256
 from itertools import islice
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from robfast.checks.limits import check_size
-from robfast.checks.samples import as_pixels, as_tensor, check_labels, check_pixels
-from robfast.errors import InputError
-from robfast.verdict import UNIT, Bounds
-from robfast.workers import Workers
+from robfast.core.errors import InputError
+from robfast.core.limits import check_size
+from robfast.core.threat import UNIT, Bounds
+from robfast.core.workers import Workers
+from robfast.data.checks import CHUNK, as_pixels, as_tensor, check_labels, check_pixels
 
 DECODED_AHEAD = 32
 
@@ -50,7 +50,10 @@ class Source(ABC):
         while batch := list(islice(samples, size)):
             yield [index for index, _ in batch], torch.stack([image for _, image in batch])
 
-    @cached_property
+    def checksum(self) -> int:
+        """Quick, and changes if the caller writes to images that are shared with us."""
+        return 0
+
     def digest(self) -> str:
         """Of the pixels and labels, whatever they were read from."""
         labels = self.labels.numpy().astype("<i8").tobytes()
@@ -73,6 +76,12 @@ class TensorSource(Source):
 
     def image_digests(self) -> Iterable[bytes]:
         return (digest_of(image) for _, image in self.stream(range(len(self))))
+
+    def checksum(self) -> int:
+        total = 0
+        for part in torch.split(self.images, max(CHUNK // self.shape.numel(), 1)):
+            total = crc32(part.cpu().contiguous().view(torch.uint8).numpy().data, total)
+        return total
 
 
 class Decoded(NamedTuple):
@@ -98,7 +107,7 @@ class DatasetSource(Source):
         self.refuse_randomness()
         self.shape = self.decode(0).image.shape
         mine = self.decoded(workers.share(range(len(dataset))))
-        shares = workers.gather(lambda: [(index, *sample[1:]) for index, sample in mine])
+        shares = workers.gather(lambda: [(i, s.label, s.digest, s.rounding) for i, s in mine])
         _, labels, self.digests, roundings = zip(
             *sorted(row for share in shares for row in share), strict=True
         )
@@ -152,6 +161,12 @@ class DatasetSource(Source):
 
     def image_digests(self) -> Iterable[bytes]:
         return list(self.digests)
+
+
+def unchanged(source: Source, checksum: int) -> Source:
+    if source.checksum() != checksum:
+        raise InputError("the images were written to after their evaluation; give it a copy")
+    return source
 
 
 def as_source(images: Any, labels: Any, workers: Workers, bounds: Bounds = UNIT) -> Source:

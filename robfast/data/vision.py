@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from robfast.errors import InputError, first_line, require_extra
+from robfast.core.errors import InputError, first_line, require_extra
 
 CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
 MORE_FORMATS = ".gif", ".jfif", ".avif"  # torchvision would pass over these in silence

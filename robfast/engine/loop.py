@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import compress, islice
-from typing import Any
+from itertools import compress, islice, tee
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,71 +12,85 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robfast._core import Outcome, Problem, Scheduler, Stat, Tick
-from robfast.attacks.run import Attack, Note, Plan, Sample, Search
+from robfast.attacks.run import Attack, Plan, Sample, Search
+from robfast.core.errors import InputError, RobfastError
+from robfast.core.losses import Loss
+from robfast.core.record import Note, Record
+from robfast.core.threat import float32_below
+from robfast.core.verdict import Model, Verdict, judge
 from robfast.data.sources import Source
-from robfast.engine.job import Job, Logits, Models, Record
-from robfast.engine.passes import Model, Objective, forward_pass, gradient_pass, on_columns
-from robfast.engine.pool import Pool
-from robfast.engine.tracer import Tracer
+from robfast.engine.job import Job, Logits, ModelRunner
+from robfast.engine.pool import Pool, pool_size
+from robfast.engine.tracer import Seen, Tracer
 from robfast.engine.transfer import Arrival, download
-from robfast.errors import InputError, RobfastError
 from robfast.kernels.table import upload
-from robfast.losses import Loss
+from robfast.model.passes import Objective, forward_pass, gradient_pass, on_columns
 from robfast.model.view import PLAIN, with_widths
-from robfast.verdict import Verdict, float32_below, is_feasible, judge
 
 TICKS = tuple(Tick)
 CACHED_LABELS = 128
+Column = TypeVar("Column", Tensor, NDArray[np.int64])
 Ended = list[tuple[int, list[Outcome]]]
 
 
-@dataclass(slots=True)
-class Guest:
-    """A seated sample."""
+class Selected(NamedTuple, Generic[Column]):
+    """A tick's batch."""
 
+    rows: Column  # of the pool's images
+    labels: Column
+    targets: Column
+    seats: Column
+
+
+@dataclass(slots=True)
+class SeatedSample:
     sample: Sample
     record: Record
     search: Search = field(init=False)
     attack: str = ""
 
-    def cascade(self, attacks: Sequence[Attack]) -> Search:
+    def in_turn(self, attacks: Sequence[Attack]) -> Search:
+        """As one search, so that batches stay full from one attack to the next."""
         for attack in attacks:
             self.attack = attack.name
             yield from attack.search(self.sample)
 
 
 class Engine:
-    """Attacks the samples in `ids`, which the model classifies correctly with these `logits`."""
+    """Attacks the records' samples, which the model classifies correctly with these `logits`."""
 
     def __init__(
-        self, models: Models, source: Source, logits: Logits, ids: Iterable[int], job: Job
+        self,
+        job: Job,
+        model: ModelRunner,
+        source: Source,
+        logits: Logits,
+        records: Iterable[Record],
     ) -> None:
-        self.models, self.logits, self.job, shape = models, logits, job, source.shape
-        self.view = models.survey.view if models.survey else PLAIN
-        self.spreads = models.survey and lru_cache(CACHED_LABELS)(models.survey.spreads)
+        self.job, self.model, self.logits, shape = job, model, logits, source.shape
+        self.view = model.survey.view if model.survey else PLAIN
+        self.spreads = model.survey and lru_cache(CACHED_LABELS)(model.survey.spreads)
         self.classes = classes = self.view.classes or len(next(iter(logits.values())))
         shelves = max(attack.shelves(classes) for attack in job.attacks)
         while True:
             # While samples wait, a slot per row and kind of tick leaves one kind a full batch.
-            slots = max(
-                min(len(logits) * shelves, (5 if models.blur else 3) * job.batch.rows), shelves
-            )
+            rows = (5 if model.exact_below else 3) * model.batch.rows
+            size = pool_size(rows, shelves, len(logits))
             try:
-                self.pool = Pool(slots, shape, shelves, job.device, job.backend, job.seed)
-                self.tracer = None if job.trace is None else Tracer(self.pool, job.trace)
+                self.pool = Pool(size, shape, model.device, model.backend, job.seed)
+                self.tracer = Tracer(self.pool) if job.trace else None
                 break
             except (RuntimeError, MemoryError) as error:
-                job.batch.halve(error, job.batch.rows)
+                model.batch.halve(error, model.batch.rows)
         height, width = (1, *shape)[-2:]
-        eps, self.bounds = float32_below(job.eps), source.bounds
-        problem = Problem(
-            classes, height, width, eps, *self.bounds.in_float32, models.blur, job.seed
-        )
-        self.scheduler = Scheduler(slots, shelves, problem)
-        self.stats = torch.empty(0, len(Stat), device=job.device)
-        self.labels, self.waiting = source.labels.tolist(), source.stream(ids)
-        self.free_seats = list(range(slots))
-        self.seated: dict[int, Guest] = {}
+        ball = float32_below(job.threat.eps), *job.threat.bounds.in_float32
+        problem = Problem(classes, height, width, *ball, model.exact_below, job.seed)
+        self.scheduler = Scheduler(size.slots, size.seats, shelves, problem)
+        self.stats = torch.empty(0, len(Stat), device=model.device)
+        records, ahead = tee(records)
+        self.waiting = zip(source.stream(record.id for record in ahead), records, strict=True)
+        self.free_seats = list(range(size.seats))
+        self.seated: dict[int, SeatedSample] = {}
         self.losses: list[Loss] = []
         self.loss_numbers: dict[tuple[Loss, bool], int] = {}
         self.finished: list[Record] = []
@@ -94,30 +108,30 @@ class Engine:
                 self.next_runs(seat, outcomes)
 
     def refill(self) -> None:
-        # A seated sample has or wants a slot, so there is a free seat for each spare slot.
-        while samples := list(islice(self.waiting, self.scheduler.spare_slots())):
+        while samples := list(
+            islice(self.waiting, min(self.scheduler.spare_slots(), len(self.free_seats)))
+        ):
             seats = [self.free_seats.pop() for _ in samples]
-            self.pool.load(seats, torch.stack([image for _, image in samples]))
-            for seat, (index, _) in zip(seats, samples, strict=True):
-                record, label = Record(index), self.labels[index]
-                guest = self.seated[seat] = Guest(self.sample(record, label), record)
-                guest.search = guest.cascade(self.job.attacks)
-                self.scheduler.admit(seat, index, label)
+            self.pool.load(seats, torch.stack([image for (_, image), _ in samples]))
+            for seat, (_, record) in zip(seats, samples, strict=True):
+                seated = self.seated[seat] = SeatedSample(self.sample(record), record)
+                seated.search = seated.in_turn(self.job.attacks)
+                self.scheduler.admit(seat, record.id, record.label, record.runs)
                 self.next_runs(seat, None)
         if len(starts := self.scheduler.start_runs()):
             self.pool.step(starts)
             if self.tracer:
                 self.tracer.start(starts)
 
-    def sample(self, record: Record, label: int) -> Sample:
-        row = self.logits[record.id].tolist()
+    def sample(self, record: Record) -> Sample:
+        row, label = self.logits[record.id].tolist(), record.label
         logits, scores = row[: self.classes], row[-self.classes :]
         spreads = self.spreads(label) if self.spreads else [1.0] * self.classes
         surveyed = scores, spreads, bool(self.view.scales)
         return Sample(record.id, label, logits, self.job.seed, record.notes, *surveyed)
 
     def loss_number(self, plan: Plan) -> int:
-        if plan.is_soft and self.models.survey is None:
+        if plan.is_soft and self.model.survey is None:
             raise ValueError("a plan has soft steps, so set the attack's `needs_survey`")
         if (key := (plan.loss, plan.unsquashed and self.view.is_squashed)) not in self.loss_numbers:
             columns = slice(self.classes, None) if plan.unsquashed else slice(self.classes)
@@ -138,16 +152,20 @@ class Engine:
             self.release(seat)
         else:
             try:
-                fields = [(r.plan.compiled, self.loss_number(r.plan), *r[1:]) for r in runs]
+                fields = [
+                    (r.plan.compiled, self.loss_number(r.plan), r.target, r.shelf, r.origin, r.beat)
+                    for r in runs
+                ]
                 self.scheduler.begin(seat, fields)
             except ValueError as error:
                 raise InputError(f"in the attack {self.seated[seat].attack}, {error}") from None
 
     def release(self, seat: int) -> None:
-        guest = self.seated.pop(seat)
-        guest.search.close()
-        record = guest.record
-        record.forwards, record.backwards, nonfinite = self.scheduler.passes(seat)
+        seated = self.seated.pop(seat)
+        seated.search.close()
+        record = seated.record
+        forwards, backwards, nonfinite, record.runs = self.scheduler.counts(seat)
+        record.forwards, record.backwards = record.forwards + forwards, record.backwards + backwards
         if not record.backwards:
             record.had_slope = None
         if nonfinite:
@@ -157,65 +175,64 @@ class Engine:
 
     def tick(self, kind: Tick) -> Ended:
         """One batch through the model, with one wait for the device, and the step that follows."""
-        table, groups = self.scheduler.select(kind, self.job.batch.rows)
+        table, groups = self.scheduler.select(kind, self.model.batch.rows)
         try:
+            batch = Selected(*upload(table, self.model.device).unbind())
             if kind == Tick.VERIFY:
-                arrival = self.launch_verification(table)
+                arrival = self.launch_verification(batch)
             else:
-                arrival, gradient = self.launch_search(kind, table, groups)
+                arrival, gradient = self.launch_search(kind, batch, groups)
         except (RuntimeError, MemoryError) as error:
-            self.job.batch.halve(error, table.shape[1])
+            self.model.batch.halve(error, table.shape[1])
             self.scheduler.put_back()
             return []
         if kind == Tick.VERIFY:
-            return self.settle(table[3].tolist(), arrival())
+            return self.settle(Selected(*table).seats.tolist(), arrival())
         # The backward pass is queued behind this copy, and hides the host's work until the next.
         logits, losses, stats = arrival()
         self.scheduler.absorb(stats)
         ended, commands = self.scheduler.observe(logits, losses)
         if self.tracer:
-            outputs = logits, losses
-            self.stats = self.tracer.step(self.scheduler, table, outputs, commands, gradient)
+            seen = Seen(batch.rows, Selected(*table).labels, logits, losses)
+            self.stats = self.tracer.step(self.scheduler, seen, commands, gradient)
         else:
             self.stats = self.pool.step(commands, gradient)
         return ended
 
     def launch_search(
-        self, kind: Tick, table: NDArray[np.int64], groups: list[tuple[int, int]]
+        self, kind: Tick, batch: Selected[Tensor], groups: list[tuple[int, int]]
     ) -> tuple[Arrival, Tensor | None]:
-        rows, labels, targets, _ = upload(table, self.job.device).unbind()
-        images = self.pool.gather(rows)
-        goal = Objective([(self.losses[loss], count) for loss, count in groups], labels, targets)
-        form = self.models.search if kind in (Tick.GRADIENT, Tick.FORWARD) else self.models.exact
+        images = self.pool.gather(batch.rows)
+        goal = Objective([(self.losses[i], n) for i, n in groups], batch.labels, batch.targets)
+        form = self.model.search if kind in (Tick.GRADIENT, Tick.FORWARD) else self.model.exact
         model: Model = form
         if not self.view.is_plain:
-            model = with_widths(form, upload(self.scheduler.widths()[:, 0], self.job.device))
+            model = with_widths(form, upload(self.scheduler.widths()[:, 0], self.model.device))
         if kind in (Tick.FORWARD, Tick.EXACT_FORWARD):
             logits, losses = forward_pass(model, images, goal)
             return download(logits[:, : self.classes], losses, self.stats), None
         logits, losses, backward = gradient_pass(model, images, goal)
         return download(logits[:, : self.classes], losses, self.stats), backward()
 
-    def launch_verification(self, table: NDArray[np.int64]) -> Arrival:
-        rows, labels, _, seats = upload(table, self.job.device).unbind()
-        points = self.pool.gather(rows)
+    def launch_verification(self, batch: Selected[Tensor]) -> Arrival:
+        points = self.pool.gather(batch.rows)
         with torch.no_grad():
-            logits = self.models.own(points.clone())
-        feasible = is_feasible(points, self.pool.gather(seats), self.job.eps, self.bounds)
-        return download(judge(logits, labels), feasible, points, logits.double())
+            logits = self.model.judge(points.clone())
+        feasible = self.job.threat.allows(points, self.pool.gather(batch.seats))
+        return download(judge(logits, batch.labels), feasible, points, logits.double())
 
     def settle(self, seats: list[int], arrived: list[NDArray[Any]]) -> Ended:
         """Keep the verified candidates. The runs of a rejected or thin one go on."""
         verdicts, feasible, points, logits = arrived
         if not feasible.all():
             raise RobfastError("a candidate left the ball; run `robfast selftest` and report it")
-        for row, guest in enumerate(map(self.seated.__getitem__, seats)):
-            point, label = torch.from_numpy(points[row]), guest.sample.label
-            guest.record.offer(point, int(verdicts[row]), logits[row].tolist(), label, guest.attack)
+        for row, seated in enumerate(map(self.seated.__getitem__, seats)):
+            point = torch.from_numpy(points[row])
+            seated.record.offer(point, int(verdicts[row]), logits[row].tolist(), seated.attack)
         settled = verdicts == Verdict.BROKEN
-        ended = self.scheduler.resume(settled, not self.job.stops_at_success)
+        ended = self.scheduler.resume(settled, self.job.trace == "full")
         for seat in compress(seats, settled):
-            if self.job.stops_at_success:
+            if self.job.trace != "full":
                 self.release(seat)
             else:  # what the attack notes from here on is not about the verdict
                 self.seated[seat].record.notes = set(self.seated[seat].record.notes)

@@ -1,5 +1,7 @@
 """The slots' tensors, and the step kernel that moves them."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -8,18 +10,27 @@ from torch import Tensor
 from robfast.kernels import Plane, dispatch, new_state
 from robfast.kernels.table import COMMAND, upload
 
+SHELVES_PER_ROW = 32  # an attack with more gets fewer seats
+
+
+class PoolSize(NamedTuple):
+    slots: int  # one for each run under way
+    seats: int  # one for each sample under way
+    shelves: int  # that each seat has
+
+
+def pool_size(rows: int, shelves: int, samples: int) -> PoolSize:
+    """To keep so many `rows` busy. Memory follows the rows plus the shelves, not their product."""
+    slots = max(min(samples * shelves, rows), shelves)
+    return PoolSize(slots, min(max(SHELVES_PER_ROW * rows // shelves, 1), slots, samples), shelves)
+
 
 class Pool:
     def __init__(
-        self,
-        slots: int,
-        shape: torch.Size,
-        shelves: int,
-        device: torch.device,
-        backend: str,
-        seed: int,
+        self, size: PoolSize, shape: torch.Size, device: torch.device, backend: str, seed: int
     ) -> None:
-        self.state = new_state(slots, shape.numel(), shelves, device)
+        planes = -(-size.seats * size.shelves // size.slots)
+        self.state = new_state(size.slots, shape.numel(), planes, device)
         self.images = self.state.view(-1, *shape)
         self.device = device
         self.no_gradient = self.state[0, :0]

@@ -1,6 +1,6 @@
 """Writes a row about every pass of a search. docs/studies.md has the columns."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -28,12 +28,21 @@ def in_order(parts: list[Trace]) -> Trace:
     return rows[np.lexsort((rows["run"], rows["sample"]))]
 
 
+class Seen(NamedTuple):
+    """A tick's batch, and what the model made of it."""
+
+    rows: Tensor  # of the pool's images
+    labels: NDArray[np.int64]
+    logits: NDArray[np.float32]
+    losses: NDArray[np.float32]
+
+
 class Tracer:
     """Takes the pool's steps in the engine's place, and looks before and after."""
 
-    def __init__(self, pool: Pool, parts: list[Trace]) -> None:
+    def __init__(self, pool: Pool) -> None:
         _, slots, length = pool.state.shape
-        self.pool, self.parts = pool, parts
+        self.pool, self.parts = pool, list[Trace]()
         self.recent = RecentPoints(slots, length, pool.device)
         self.steps = np.zeros(slots, np.int32)
 
@@ -42,14 +51,9 @@ class Tracer:
         self.recent.counts[slots] = self.steps[slots] = 0
 
     def step(
-        self,
-        scheduler: Scheduler,
-        table: NDArray[np.int64],
-        outputs: tuple[NDArray[np.float32], NDArray[np.float32]],
-        words: NDArray[np.int32],
-        gradient: Tensor | None,
+        self, scheduler: Scheduler, seen: Seen, words: NDArray[np.int32], gradient: Tensor | None
     ) -> Tensor:
-        commands, (logits, losses) = words.view(COMMAND)[:, 0], outputs
+        commands, (places, labels, logits, losses) = words.view(COMMAND)[:, 0], seen
         rows, slots, each = np.zeros(len(words), ROW), commands["slot"], np.arange(len(words))
         rows["sample"], rows["run"], rows["loss"] = commands["sample"], commands["run"], losses
         rows["step"], rows["probe"] = self.steps[slots], commands["flags"] & Flag.FROM_PROBE
@@ -57,14 +61,12 @@ class Tracer:
         self.steps[slots] += commands["move"] != Move.STAY
 
         wrong = logits.copy()
-        wrong[each, table[1]] = -np.inf
+        wrong[each, labels] = -np.inf
         rows["rival"] = wrong.argmax(1)
         with np.errstate(invalid="ignore"):  # the model's output may be infinite
-            rows["margin"] = logits[each, table[1]] - wrong.max(1)
+            rows["margin"] = logits[each, labels] - wrong.max(1)
 
-        points = self.pool.gather(torch.from_numpy(table[0]).to(self.pool.device)).view(
-            len(rows), -1
-        )
+        points = self.pool.gather(places).flatten(1)
         low, high = self.box(commands, "eps")
         rows["diversity"] = self.recent.add(torch.tensor(slots), points, (high - low).norm(dim=1))
 
@@ -88,14 +90,13 @@ class Tracer:
     def cut(self, commands: Commands, gradient: Tensor) -> Tensor:
         """How far projection takes the sign step back. The kernel never stores the point before
         projection, so the step is taken once more, on a copy and without bounds."""
-        state, seats = self.pool.state, commands["seat"].tolist()
-        copy = state[:, commands["slot"].tolist()].contiguous()
-        copy[Plane.CLEAN], copy[Plane.SHELF :] = (
-            state[Plane.CLEAN, seats],
-            state[Plane.SHELF :, seats],
-        )
+        state, shelf = self.pool.state, commands["shelf"] * commands["seats"] + commands["seat"]
+        copy = state[: Plane.SHELF + 1, commands["slot"].tolist()].contiguous()
+        copy[Plane.CLEAN] = state[Plane.CLEAN, commands["seat"].tolist()]
+        copy[Plane.SHELF] = state[Plane.SHELF :].flatten(0, 1)[shelf.tolist()]
         free = commands.copy()
         free["slot"] = free["seat"] = np.arange(len(free))
+        free["shelf"] = free["origin"] = free["seats"] = 0
         free["radius"], free["low"], free["high"] = FAR, -FAR, FAR
         free["inertia"] = free["noise"] = 0
         self.pool.kernel(copy, gradient.flatten(1).contiguous(), free, self.pool.seed)

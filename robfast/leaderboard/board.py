@@ -8,15 +8,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from robfast.errors import InputError, one_line
-from robfast.leaderboard.entry import Entry, read_entry
-from robfast.leaderboard.guards import check_clean
-from robfast.text import printable
-from robfast.workers import Workers
+from robfast.catalog.entry import Entry, read_entry
+from robfast.catalog.guards import check_clean
+from robfast.core.errors import InputError, one_line
+from robfast.core.text import printable
+from robfast.core.workers import Workers
+from robfast.results.folder import HEADER
 
 
 def folder_name(entry: Entry) -> str:
@@ -34,45 +35,48 @@ def distinct(entries: Iterable[Entry]) -> list[Entry]:
     return unique
 
 
+class Outcome(NamedTuple):
+    error: str | None
+    is_saved: bool  # or else the folder holds earlier work, and was left as it is
+
+
 @dataclass(frozen=True)
 class Board:
     root: Path
     settings: dict[str, Any]  # for an `Evaluator`
+    arguments: list[str]  # the same, for a command line
     device: torch.device
     keeps_images: bool
     clean_tolerance: float
 
-    def evaluate(self, entry: Entry, folder: Path) -> float:
+    def evaluate(self, entry: Entry, folder: Path, was_begun: bool) -> float:
         model, source = entry.load(self.device, Workers())
-        before = read_entry(folder)
-        if not (before == entry and (folder / "job.json").exists()):  # or else it passed then
+        if not (was_begun and read_entry(folder) == entry):  # or else it passed then
             check_clean(entry, model, source, self.device, Workers(), self.clean_tolerance)
-        if before is None:  # so that a report on an interrupted board has its name
+        if not was_begun:  # so that a report on an interrupted board has its name
             entry.save(folder)
         evaluator = entry.evaluator(source, device=self.device, **self.settings)
-        stored = {"keep_images": self.keeps_images, "provenance": entry.provenance()}
-        return evaluator(model, out=folder, **stored).robust_accuracy  # type: ignore[arg-type]
+        provenance = entry.provenance(self.arguments)
+        result = evaluator(model, out=folder, keep_images=self.keeps_images, provenance=provenance)
+        return result.robust_accuracy
 
-    def run(self, entries: list[Entry], workers: Workers) -> list[Entry]:
-        """The entries, each with its error if it failed."""
+    def attempt(self, entry: Entry, heading: str) -> Outcome:
+        folder = self.root / folder_name(entry)
+        was_begun = (folder / HEADER).exists()
+        print(heading, file=sys.stderr)
+        try:
+            line = f"{self.evaluate(entry, folder, was_begun):.2%} robust"
+        except (Exception, SystemExit) as error:  # the model's own code can do anything
+            entry = replace(entry, error=one_line(error))
+            line = f"failed: {entry.error}"
+        print(f"{heading}: {line}", file=sys.stderr)
+        if is_saved := not (entry.error and was_begun):
+            entry.save(folder)
+        gc.collect()  # hooks and tuned copies leave cycles that hold a model's memory
+        return Outcome(entry.error, is_saved)
 
-        def work() -> list[Entry]:
-            done = []
-            for number in numbers:
-                entry = entries[number]
-                folder = self.root / folder_name(entry)
-                heading = f"[{number + 1}/{len(entries)}] {printable(entry.name)}"
-                print(heading, file=sys.stderr)
-                try:
-                    outcome = f"{self.evaluate(entry, folder):.2%} robust"
-                except (Exception, SystemExit) as error:  # the model's own code can do anything
-                    entry = replace(entry, error=one_line(error))
-                    outcome = f"failed: {entry.error}"
-                print(f"{heading}: {outcome}", file=sys.stderr)
-                entry.save(folder)
-                done.append(entry)
-                gc.collect()  # hooks and tuned copies leave cycles that hold a model's memory
-            return done
-
-        numbers = workers.hand_out(range(len(entries)), 1)
-        return [entry for share in workers.gather(work) for entry in share]
+    def run(self, entries: list[Entry], workers: Workers) -> list[Outcome]:
+        headings = [f"[{i}/{len(entries)}] {printable(e.name)}" for i, e in enumerate(entries, 1)]
+        mine = workers.hand_out(range(len(entries)), 1)
+        shares = workers.gather(lambda: [self.attempt(entries[i], headings[i]) for i in mine])
+        return [outcome for share in shares for outcome in share]

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from robfast.attacks.settings import choose
-from robfast.checks.settings import check_whole
+from robfast.catalog import published
+from robfast.catalog.entry import Entry, Published, new_entry
+from robfast.catalog.recipe import ModelRecipe, absolute, full_name
+from robfast.core.errors import InputError
+from robfast.core.settings import check_whole, choose
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
-from robfast.errors import InputError
-from robfast.leaderboard.entry import Entry, Published, new_entry
-from robfast.models import published
-from robfast.models.recipe import ModelRecipe, absolute, full_name
 
 CHECKPOINTS = (".pt", ".pth", ".safetensors", ".ckpt", ".tar")
 TEXTS = ("name", "model", "weights", "data", "dataset", "data_dir", "model_dir")

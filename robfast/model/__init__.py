@@ -1,1 +1,1 @@
-"""How the search sees a model: soft slopes at its kinks, and scores from before any squash."""
+"""The user's model: borrowed, checked, and surveyed for the search."""

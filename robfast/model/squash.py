@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robfast.losses import LEAST_PROBABILITY
+from robfast.core.losses import LEAST_PROBABILITY
 
 LEAST_STRETCH_GAIN = 0.1  # in unevenness
 

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from robfast.core.threat import Threat
 from robfast.data.sources import Source
 from robfast.model.kinks import KinkInputs, Scales
 from robfast.model.squash import Tap, Tapping, best_stretch, is_affine, keeps_order
@@ -127,7 +128,7 @@ def survey(
     model: Callable[[Tensor], Tensor],
     source: Source,
     classes: int,
-    eps: float,
+    threat: Threat,
     seed: int,
     device: torch.device,
     rows: int,
@@ -135,7 +136,7 @@ def survey(
     clean = source.read(range(len(source))[:IMAGES]).to(device)
     shape, generator = (-(-PROBES // len(clean)), *clean.shape), torch.Generator().manual_seed(seed)
     signs = 2 * torch.randint(2, shape, generator=generator, dtype=torch.int8, device="cpu") - 1
-    draws = (clean + eps * signs.to(device)).clamp_(*source.bounds.in_float32)
+    draws = (clean + threat.eps * signs.to(device)).clamp_(*threat.bounds.in_float32)
 
     surveyor, batches = Surveyor(model, classes, clean[0]), torch.split(clean, rows)
     by_batch = map(surveyor.compare, batches, torch.split(draws, rows, 1))

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from robfast.core.text import duration
 from robfast.reports.rows import Row, Table
-from robfast.text import duration
 
 LEGEND = (
     "Accuracies are in per cent, with 95% Wilson intervals for the choice of test images. "

@@ -11,10 +11,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
+from robfast.core.errors import writing
+from robfast.core.text import as_csv, printable
 from robfast.reports import cells, plots
 from robfast.reports.rows import Report
-from robfast.results.folder import writing
-from robfast.text import as_csv, printable
 
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
+from robfast.core.text import printable, radius_text
 from robfast.reports.rows import Table
 from robfast.results.result import Result
-from robfast.text import printable, radius_text
 
 PUBLISHED = {"autoattack": ("AutoAttack", "x", "C1"), "best_known": ("best known", "+", "C2")}
 

@@ -4,16 +4,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from robfast.catalog.entry import FILE, Entry, Published, read_entry
+from robfast.catalog.guards import weakness
+from robfast.core.errors import InputError, RobfastError
+from robfast.core.text import radius_text
 from robfast.data.sources import Source
-from robfast.errors import InputError, RobfastError
-from robfast.leaderboard.entry import FILE, Entry, Published, read_entry
-from robfast.leaderboard.guards import weakness
-from robfast.results.folder import Folder
-from robfast.results.ledger import finished_folder
-from robfast.results.result import Result
+from robfast.results.folder import Folder, finished_folder
+from robfast.results.result import Result, result_of
 from robfast.results.statistics import wilson
-from robfast.results.stored import result_of, source_of
-from robfast.text import radius_text
+from robfast.results.stored import source_of
 
 
 @dataclass
@@ -111,8 +110,9 @@ def strongest(rows: list[Row]) -> list[Row]:
     replaced: list[Row] = []
     for row in sorted(rows, key=lambda row: len(row.attack)):
         for earlier in rows:
-            is_source = earlier.folder.identity == row.folder.identity.get("survivors_of")
-            if is_source and earlier.result.eps == row.result.eps:
+            is_source = earlier.folder.identity == row.folder.identity["survivors_of"]
+            is_same_model = earlier.folder.fingerprint in (None, row.folder.fingerprint)
+            if is_source and is_same_model and earlier.result.eps == row.result.eps:
                 row.name, row.entry, row.data = earlier.name, earlier.entry, earlier.data
                 seconds = row.result.seconds + earlier.result.seconds
                 row.result = replace(row.result, seconds=seconds)

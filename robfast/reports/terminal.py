@@ -5,9 +5,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from robfast.core.text import printable
 from robfast.reports import cells
 from robfast.reports.rows import Report
-from robfast.text import printable
 
 WIDE = 140  # columns; in fewer, a cell's second part goes on a line of its own
 

@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
+from robfast.core.record import Record
+from robfast.core.text import spreadsheet_text
 from robfast.data.sources import Source
-from robfast.engine.job import Record
-from robfast.text import spreadsheet_text
 
 FIELDS = ("id", "verdict", "attack", "target", "margin", "forwards", "backwards")
 

@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from robfast.attacks.run import Note
-from robfast.engine.job import Record
+from robfast.core.record import Note, Record
 from robfast.results.statistics import upper_bound
+from robfast.results.store import Store
 
 FEWEST_AUDITED = 30  # with fewer, even no fall leaves a tenth of the survivors in doubt
 MASKING = {
@@ -42,9 +42,9 @@ def audit_of(records: Sequence[Record]) -> Audit:
     return Audit(len(audited), fell, upper_bound(fell, len(audited)))
 
 
-def model_warnings(records: Sequence[Record], classes: int | None) -> Iterator[str]:
-    n = len(records)
-    if any(Note.RANDOM_MODEL in record.notes for record in records):
+def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
+    n, classes = len(records), store.fact("classes")
+    if any(facts["random_model"] for facts in store.facts):
         yield (
             "The model is random: it gave different outputs for the same image. Do not trust "
             "this figure. An example may have fooled it by luck, and no attack here averages over "
@@ -61,12 +61,12 @@ def model_warnings(records: Sequence[Record], classes: int | None) -> Iterator[s
         yield (
             f"The model's output was not finite during the search on {len(faulty)} of {n} "
             f"samples. That is no success and no proof of robustness, and "
-            f"{sum(r.verdict == 'robust' for r in faulty)} of them are counted as robust."
+            f"{sum(r.robust for r in faulty)} of them are counted as robust."
         )
     if tied := [record for record in records if record.margin == 0]:
         yield (
             f"The label's logit is tied with the highest other on {len(tied)} of {n} samples. The "
-            f"first class wins, as in argmax, so {sum(r.verdict == 'robust' for r in tied)} of "
+            f"first class wins, as in argmax, so {sum(r.robust for r in tied)} of "
             "them are counted as robust. Look for saturated, rounded or constant output."
         )
 
@@ -79,23 +79,23 @@ def attack_warnings(records: Sequence[Record], audit: Audit) -> Iterator[str]:
             f"{MASKING[note]}. They went to the Square attack, which is weaker, so robust accuracy "
             "may be overstated."
         )
-    blind = (r for r in records if r.had_slope is False and r.verdict == "robust")
+    blind = (r for r in records if r.had_slope is False and r.robust)
     if count := sum(record.notes.isdisjoint(MASKING) for record in blind):
         yield (
             f"The gradients are zero or not finite on {count} of the samples left robust, so "
             "gradient attacks prove nothing of them. The default attack sends those to Square."
         )
     if audit.fell:
-        robust = sum(record.verdict == "robust" for record in records) / len(records)
+        robust = sum(record.robust for record in records) / len(records)
         yield (
             f"The race missed some samples. In its audit, {audit.verdict(robust)}. "
             "Use the effort 'thorough', or add 'autoattack' to it."
         )
 
 
-def warnings_of(records: Sequence[Record], audit: Audit, settings: Mapping[str, Any]) -> list[str]:
-    found = [*model_warnings(records, settings["classes"]), *attack_warnings(records, audit)]
-    eps, (low, high) = settings["eps"], settings["bounds"] or (0, 1)
+def warnings_of(store: Store, audit: Audit) -> list[str]:
+    records, eps, (low, high) = list(store.records.values()), store.threat.eps, store.threat.bounds
+    found = [*model_warnings(store, records), *attack_warnings(records, audit)]
     if high - low >= 10 and 0 < eps < (high - low) / 1000:
         found.append(
             f"eps is in the pixels' units, and {eps:.3g} is a tiny part of [{low:g}, {high:g}]. "

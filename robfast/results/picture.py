@@ -10,9 +10,9 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import LogLocator
 from torch import Tensor
 
+from robfast.core.errors import InputError
+from robfast.core.record import Record
 from robfast.data.sources import Source
-from robfast.engine.job import Record
-from robfast.errors import InputError
 
 EXAMPLES = 5
 
@@ -44,10 +44,10 @@ def draw_examples(
 
 def convergence(records: list[Record]) -> tuple[np.typing.NDArray[np.float64], ...]:
     """Mean passes per image, and accuracy, had no image been allowed more than each count."""
-    passes = np.array([record.search_passes for record in records])
+    passes = np.array([record.forwards + record.backwards for record in records])
     caps, ended = np.unique(passes, return_counts=True)
     spent = np.cumsum(caps * ended) + caps * (len(records) - np.cumsum(ended))
-    falls = np.sort(passes[[record.verdict != "robust" for record in records]])
+    falls = np.sort(passes[[not record.robust for record in records]])
     return spent / len(records), 1 - np.searchsorted(falls, caps, "right") / len(records)
 
 

@@ -10,16 +10,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from robfast.checks.samples import as_pixels
+from robfast.core.errors import InputError
+from robfast.core.threat import Threat
+from robfast.core.verdict import Verdict, judge
+from robfast.data.checks import as_pixels
 from robfast.data.sources import Source
-from robfast.errors import InputError
-from robfast.verdict import Bounds, Verdict, judge
 
 
-def nearest_levels(
-    example: Tensor, clean: Tensor, eps: float, bounds: Bounds
-) -> tuple[Tensor, bool]:
+def nearest_levels(example: Tensor, clean: Tensor, threat: Threat) -> tuple[Tensor, bool]:
     """The nearest 8-bit image in the ball, and whether the ball has one at all."""
+    eps, bounds = threat.eps, threat.bounds
     centre, wanted = ((x.double() - bounds.low) * 255 / bounds.span for x in (clean, example))
     # An 8-bit pixel is at its level exactly, and 8/255 is eight levels, whatever floats make of it.
     centre = torch.where(as_pixels(centre.round().byte(), bounds) == clean, centre.round(), centre)
@@ -33,16 +33,16 @@ def write_pictures(
     folder: Path,
     source: Source,
     examples: Mapping[int, Tensor],
-    eps: float,
+    threat: Threat,
     classify: Callable[[Tensor], Tensor],
 ) -> int:
     """Writes a PNG for each example, and index.csv. Returns how many still fool the model."""
     if len(shape := source.shape) < 2 or shape[:-2] not in ((), (1,), (3,)):
         raise InputError(f"a PNG has one channel or three, and these samples are {tuple(shape)}")
     folder.mkdir(exist_ok=True)
-    rows = []
+    rows, fooling = [], 0
     for index, clean in source.stream(examples):
-        levels, is_inside = nearest_levels(examples[index], clean, eps, source.bounds)
+        levels, is_inside = nearest_levels(examples[index], clean, threat)
         planes, path = levels.reshape(-1, *shape[-2:]), folder / f"{index}.png"
         Image.fromarray(planes.permute(1, 2, 0).squeeze(2).numpy()).save(path)
         with Image.open(path) as picture:
@@ -50,7 +50,8 @@ def write_pictures(
         logits = classify(as_pixels(saved.reshape(1, *shape), source.bounds).contiguous()).cpu()
         label = source.labels[index, None]
         fools = is_inside and int(judge(logits, label)) in (Verdict.THIN, Verdict.BROKEN)
+        fooling += fools
         rows.append((path.name, int(label), int(logits.argmax()), int(is_inside), int(fools)))
     with (folder / "index.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("file", "label", "prediction", "in_ball", "fools"), *rows])
-    return sum(row[-1] for row in rows)
+    return fooling

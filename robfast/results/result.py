@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from robfast.attacks.run import Note
+from robfast.core.record import Note, Record
 from robfast.data.sources import Source
-from robfast.engine.job import Record
 from robfast.engine.tracer import Trace
 from robfast.results.findings import Audit, audit_of, warnings_of
+from robfast.results.store import Store
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+SETTINGS = "norm", "eps", "attacks", "seed", "mean", "std", "bounds"
+HOW = "classes", "device", "backend", "batch_size", "tuning"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,29 +89,32 @@ class Result:
         )
 
 
-def collect(
-    records: list[Record],
-    settings: dict[str, Any],
-    seconds: float,
-    source: Callable[[], Source],
-    found: Mapping[int, Tensor],
-) -> Result:
+def result_of(store: Store, source: Callable[[], Source], trace: Trace | None = None) -> Result:
+    """`source` gives the clean images, if they are asked for."""
+    records = [store.records[index] for index in range(len(store.records))]
+    settings = {key: store.identity[key] for key in SETTINGS} | {
+        key: store.fact(key) for key in HOW
+    }
+    passes = torch.tensor([(record.forwards, record.backwards) for record in records])
+    passes[0] += torch.tensor(store.overhead)  # so that the sums are the whole job's
+    forwards, backwards = passes.T.contiguous()
     audit = audit_of(records)
     return Result(
         clean=torch.tensor([record.correct for record in records]),
-        robust=torch.tensor([record.verdict == "robust" for record in records]),
-        thin=torch.tensor([record.thin for record in records]),
+        robust=torch.tensor([record.robust for record in records]),
+        thin=torch.tensor([record.verdict == "thin" for record in records]),
         nonfinite=torch.tensor([Note.NONFINITE_OUTPUT in record.notes for record in records]),
         margin=torch.tensor([record.margin for record in records]),
-        forwards=torch.tensor([record.forwards for record in records]),
-        backwards=torch.tensor([record.backwards for record in records]),
+        forwards=forwards,
+        backwards=backwards,
         audit=audit,
-        warnings=warnings_of(records, audit, settings),
+        warnings=warnings_of(store, audit),
         tuning=settings["tuning"],
         eps=settings["eps"],
-        seconds=seconds,
+        seconds=store.seconds,
+        trace=trace,
         _records=records,
         _settings=settings,
         _source=source,
-        _found=found,
+        _found=store.examples,
     )

@@ -1,65 +1,94 @@
-"""Checks adversarial examples again in plain PyTorch, with no kernel, scheduler or tuned copy."""
+"""Checks results again in plain PyTorch, with no kernel, scheduler or tuned copy."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from robfast.checks.interface import adapted
-from robfast.checks.outputs import check_logits
-from robfast.checks.settings import Normalisation
+from robfast.core.errors import InputError
+from robfast.core.record import Record
+from robfast.core.threat import Threat
+from robfast.core.verdict import Model, Verdict, is_near_tie, judge
 from robfast.data.sources import Source
-from robfast.verdict import Verdict, is_feasible, judge
+from robfast.model.batching import BatchSize
+from robfast.model.classify import outputs
+from robfast.model.fingerprint import matches, responses
+from robfast.results.folder import Folder
 
-BATCH = 32
+FOOLED = Verdict.THIN, Verdict.BROKEN
 
 
 @dataclass
 class Verification:
-    n: int
+    n: int = 0
     correct: int = 0  # clean images
     broken: int = 0  # of those, by an example that passed
     thin: list[int] = field(default_factory=list)
+    flipped: list[int] = field(default_factory=list)  # not as stored, but only by rounding
     failures: dict[int, str] = field(default_factory=dict)
 
 
-def verify(
-    model: Callable[[Tensor], Tensor],
-    source: Source,
-    examples: Mapping[int, Tensor],
-    claimed: Container[int],
-    eps: float,
-    device: torch.device,
-    normalisation: Normalisation | None,
-) -> Verification:
-    """Every example must be in the ball, and the `claimed` ones must fool the model."""
+class Verifier(NamedTuple):
+    model: Model
+    source: Source
+    device: torch.device
+    batch: BatchSize
 
-    def verdicts(images: Tensor, ids: list[int]) -> list[int]:
-        logits = check_logits(probe.adapter(images.to(device, copy=True)), len(ids))
-        return judge(logits.cpu(), source.labels[ids]).tolist()
+    def verdicts(self, images: Tensor, ids: list[int]) -> dict[int, tuple[int, bool]]:
+        """And whether rounding could change each."""
+        logits = outputs(self.model, images, self.device, self.batch)
+        verdicts, ties = judge(logits, self.source.labels[ids]), is_near_tie(logits)
+        return dict(zip(ids, zip(verdicts.tolist(), ties.tolist(), strict=True), strict=True))
 
-    found = Verification(len(source))
-    with adapted(model, source, device, normalisation) as (probe, _), torch.no_grad():
-        for ids, clean in source.batches(range(len(source)), BATCH):
-            points = torch.stack([examples.get(i, x) for i, x in zip(ids, clean, strict=True)])
-            inside = is_feasible(points, clean, eps, source.bounds).tolist()
-            before, after = verdicts(clean, ids), verdicts(points, ids)
-            for row, index in enumerate(ids):
-                was_correct = before[row] <= Verdict.TIED
-                found.correct += was_correct
-                if not inside[row]:
-                    excess = (points[row].double() - clean[row]).abs().max() - eps
-                    beyond = (
-                        f"{excess:.3g} outside the ball"
-                        if excess > 0
-                        else f"not within {source.bounds}"
-                    )
-                    found.failures[index] = f"is {beyond}"
-                elif after[row] in (Verdict.THIN, Verdict.BROKEN):
-                    found.broken += was_correct
-                    if was_correct and after[row] == Verdict.THIN:
-                        found.thin.append(index)
-                elif index in claimed:
+    def verify(
+        self,
+        ids: Iterable[int],
+        threat: Threat,
+        examples: Mapping[int, Tensor],
+        records: Mapping[int, Record],
+    ) -> Verification:
+        """Every example must be allowed, and the model must bear out every record."""
+        found = Verification()
+        for batch, images in self.source.batches(ids, self.batch.rows):
+            points = {i: point for i in batch if (point := examples.get(i)) is not None}
+            before = self.verdicts(images, batch)
+            after = self.verdicts(torch.stack([*points.values()]), [*points]) if points else {}
+            for index, clean in zip(batch, images.cpu(), strict=True):
+                (verdict, is_tie), record = before[index], records.get(index)
+                is_correct = verdict <= Verdict.TIED
+                found.n, found.correct = found.n + 1, found.correct + is_correct
+                if record and record.correct != is_correct:
+                    if is_tie:
+                        found.flipped.append(index)
+                    else:
+                        was = "correct" if record.correct else "wrong"
+                        found.failures[index] = f"was {was} when clean, and is not now"
+                if index not in points:
+                    continue
+                (verdict, is_tie), pair = after[index], (points[index][None], clean[None])
+                if not threat.allows(*pair):
+                    excess = threat.distances(*pair).item() - threat.eps
+                    outside = f"{excess:.3g} outside the ball" * (excess > 0)
+                    found.failures[index] = f"is {outside or f'not within {threat.bounds}'}"
+                elif verdict in FOOLED:
+                    found.broken += is_correct
+                    found.thin += [index] * (is_correct and verdict == Verdict.THIN)
+                elif record and record.verdict == "thin" and is_tie:
+                    found.flipped.append(index)
+                elif record:
                     found.failures[index] = "does not fool the model"
-    return found
+        return found
+
+    def check_fingerprint(self, folder: Folder) -> None:
+        stored = folder.fingerprint
+        if stored and not matches(responses(self.model, self.source, self.device), stored):
+            raise another_model(folder, "its outputs on the same images differ")
+
+
+def another_model(folder: Folder, sign: str) -> InputError:
+    return InputError(
+        f"{folder.path} was made with another model: {sign}. If its code or preprocessing has "
+        "changed, evaluate it afresh in another folder"
+    )

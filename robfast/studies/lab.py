@@ -1,7 +1,9 @@
 """One model and its samples, under many attacks."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,10 +11,12 @@ import torch
 from numpy.typing import NDArray
 
 from robfast.attacks.run import Attack
+from robfast.core.errors import InputError
+from robfast.core.record import Record
+from robfast.core.verdict import Model
 from robfast.data.sources import Source, TensorSource
-from robfast.engine.passes import Model
-from robfast.errors import InputError
 from robfast.evaluation import evaluate
+from robfast.pipeline.stages import cascade
 from robfast.results.result import Result
 
 Flags: TypeAlias = NDArray[np.bool_]
@@ -53,14 +57,21 @@ class Lab:
             )
         return self.done[attack, traced]
 
-    def tally(self, *cascade: Attack) -> Tally:
+    def tally(self, *parts: Attack) -> Tally:
         """Each part runs alone, once for all cascades. A sample pays for parts until it falls."""
-        fallen = ~self.run(cascade[0]).clean.numpy()
-        passes = np.ones(len(fallen), np.int64)  # the clean pass
-        for result in map(self.run, cascade):
-            passes += ~fallen * (np.array([record.search_passes for record in result._records]) - 1)
-            fallen |= ~result.robust.numpy()
-        return Tally(fallen, passes)
+        records = [Record(index, -1, forwards=1) for index in range(len(self.source))]
+        deque(cascade([partial(self.replay, part) for part in parts], records), 0)
+        passes = np.array([record.forwards + record.backwards for record in records])
+        return Tally(np.array([not record.robust for record in records]), passes)
+
+    def replay(self, attack: Attack, records: Iterable[Record]) -> Iterator[list[Record]]:
+        """A stage that looks up what the attack did, after the clean pass."""
+        for record in records:
+            alone = self.run(attack)._records[record.id]
+            record.forwards += alone.forwards - 1
+            record.backwards += alone.backwards
+            record.verdict = alone.verdict
+            yield [record]
 
     def steps(self, attack: Attack) -> NDArray[Any]:
         """The trace of an attack with one run, as [correctly classified sample, step]."""
@@ -71,10 +82,10 @@ class Lab:
             raise InputError("this study needs gradients, and the model gives none")
         return result.trace.reshape(correct, -1)
 
-    def other_seeds(self, cascade: list[Attack], chosen: Flags, seeds: int) -> NDArray[np.int64]:
+    def other_seeds(self, parts: list[Attack], chosen: Flags, seeds: int) -> NDArray[np.int64]:
         """For each chosen sample, with how many of the next seeds the cascade breaks it."""
         if not (ids := np.flatnonzero(chosen).tolist()):
             return np.zeros(0, np.int64)
         source = TensorSource(self.source.read(ids), self.source.labels[ids], self.source.bounds)
         labs = (replace(self, source=source, seed=self.seed + i + 1, done={}) for i in range(seeds))
-        return np.asarray(np.sum([lab.tally(*cascade).fallen for lab in labs], 0))
+        return np.asarray(np.sum([lab.tally(*parts).fallen for lab in labs], 0))

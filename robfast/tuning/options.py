@@ -4,8 +4,8 @@ from enum import Flag, auto
 
 import torch
 
-from robfast.attacks.settings import choose
-from robfast.errors import InputError
+from robfast.core.errors import InputError
+from robfast.core.settings import choose
 
 
 class Tuning(Flag):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robfast.engine.passes import Model
+from robfast.core.verdict import Model
 from robfast.model.view import PLAIN, View
 from robfast.tuning.options import Tuning
 from robfast.tuning.rewrite import rewritten

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robfast import losses
-from robfast.engine.passes import Objective, gradient_pass
+from robfast.core import losses
+from robfast.core.timing import synchronize
+from robfast.model.passes import Objective, gradient_pass
 from robfast.model.view import SearchModel, Viewed
-from robfast.timing import synchronize
 
 
 class Unfaithful(Exception):

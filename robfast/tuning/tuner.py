@@ -6,8 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from robfast.engine.job import Job, Models
-from robfast.errors import first_line
+from robfast.core.errors import first_line
 from robfast.model.view import PLAIN, Viewed
 from robfast.tuning.options import Tuning, reduced_precisions
 from robfast.tuning.search_copy import SearchCopy
@@ -35,29 +34,39 @@ class Tuner:
     def tuning(self) -> Tuning:
         return self.copy.tuning if self.copy else Tuning.OFF
 
-    def models(
-        self, viewed: Viewed, images: Tensor, labels: Tensor, job: Job, passes: int, seconds: float
-    ) -> Models:
+    @property
+    def exact_below(self) -> float:
+        """Under this share of the largest logit, a margin is within the copy's rounding."""
+        return 4 * self.error if self.tuning.dtype else 0
+
+    def prepare(
+        self,
+        viewed: Viewed,
+        images: Tensor,
+        labels: Tensor,
+        eps: float,
+        device: torch.device,
+        batch_size: int,
+        passes: int,
+        seconds: float,
+    ) -> None:
         """`images` is up to a batch. The job is thought to take so many `passes` and `seconds`."""
         self.skipped, self.forwards, self.backwards = [], 0, 0
         model, self.view = viewed
         is_short = seconds < SHORTEST_TUNED_JOB or passes < FEWEST_TUNED_PASSES
         wanted = not (is_short or self.is_settled) if self.pinned is None else self.pinned
         if self.copy or wanted:
-            self.images = images[torch.arange(job.batch.rows) % len(images)].to(job.device)
-            self.labels = labels[torch.arange(job.batch.rows) % len(images)].to(job.device)
-            self.eps, self.seconds, self.trials = job.eps, seconds, dict[int, Trial]()
-            rows = job.batch.rows if job.device.type != "cpu" else max(passes // 200, 2)
+            self.images = images[torch.arange(batch_size) % len(images)].to(device)
+            self.labels = labels[torch.arange(batch_size) % len(images)].to(device)
+            self.eps, self.seconds, self.trials = eps, seconds, dict[int, Trial]()
+            rows = batch_size if device.type != "cpu" else max(passes // 200, 2)
             with self.skipping("tuning"):
                 if not isinstance(model, nn.Module):
                     raise TypeError("the model is not an nn.Module, so it cannot be copied")
-                self.tune(model, min(rows, job.batch.rows))
+                self.tune(model, min(rows, batch_size))
             self.forwards += sum(trial.forwards for trial in self.trials.values())
             self.backwards += sum(trial.backwards for trial in self.trials.values())
             del self.images, self.labels, self.trials
-        if self.copy is None:
-            return Models(model, viewed, viewed)
-        return Models(model, viewed, self.copy, blur=4 * self.error if self.tuning.dtype else 0)
 
     @contextmanager
     def skipping(self, what: object) -> Iterator[None]:

@@ -6,7 +6,7 @@ import torch
 import robfast
 from benchmarks import linear
 from robfast import InputError, bundled
-from robfast.attacks.efforts import EFFORTS
+from robfast.attacks.race.efforts import EFFORTS
 from robfast.attacks.run import Attack
 from robfast.results.findings import Audit
 from robfast.results.statistics import upper_bound

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import robfast
 from robfast import bundled
-from robfast.attacks.efforts import EFFORTS
+from robfast.attacks.race.efforts import EFFORTS
 from robfast.model import kinks
 from robfast.model.survey import Surveyor
 from scripts import fashion, train_rugged

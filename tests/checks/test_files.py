@@ -17,8 +17,8 @@ from PIL import Image
 
 import robfast
 from robfast import bundled
+from robfast.core.workers import Workers
 from robfast.data.recipe import DataRecipe
-from robfast.workers import Workers
 from tests import toys
 
 JOB = "evaluate mine.py:build --weights w.pt --eps 0.02 --json"

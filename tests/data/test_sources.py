@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import robfast
 from robfast import InputError
+from robfast.core.workers import Workers
 from robfast.data.recipe import DataRecipe
-from robfast.workers import Workers
 from tests import toys
 
 MODEL, IMAGES, LABELS = toys.wavy()

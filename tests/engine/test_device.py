@@ -7,10 +7,12 @@ import torch
 import robfast
 from robfast import RobfastError
 from robfast.attacks import cascade
+from robfast.core.record import Record
+from robfast.core.threat import Threat
 from robfast.data.sources import TensorSource
 from robfast.engine import loop
-from robfast.engine.batching import BatchSize, best_batch_size
-from robfast.engine.job import Job, Models
+from robfast.engine.job import Job, ModelRunner
+from robfast.model.batching import BatchSize, best_batch_size
 from tests import toys
 
 
@@ -39,10 +41,10 @@ def test_a_tick_reads_from_the_device_once(monkeypatch):
     model, images, labels = toys.wavy()
     logits, meta = dict(enumerate(model(images).detach().numpy())), torch.device("meta")
     attacks = cascade([robfast.ACG(steps=1, runs=1, loss="dlr"), robfast.APGD(steps=2), "race"])
-    job = Job(attacks, 0.02, 0, meta, BatchSize(4), "eager")
-    models = Models(model.to(meta), model, model, blur=0.01)
+    runner = ModelRunner(model.to(meta), model, model, meta, BatchSize(4), "eager", 0.01)
+    job, records = Job(Threat(0.02), attacks, 0), map(Record, range(24), labels.tolist())
     finished = sum(
-        map(len, loop.Engine(models, TensorSource(images, labels), logits, range(24), job))
+        map(len, loop.Engine(job, runner, TensorSource(images, labels), logits, records))
     )
     assert finished == 24
     assert len(waits) == len(kinds)

@@ -8,7 +8,7 @@ import torch
 import robfast
 from robfast import PGD, InputError, RobfastError, losses
 from robfast.attacks.run import Attack, Move, Plan, Run, Step
-from robfast.engine import loop
+from robfast.engine import loop, pool
 from tests import toys
 
 
@@ -41,7 +41,7 @@ def test_the_order_of_samples_changes_nothing(monkeypatch, device):
     settings = {"eps": 0.02, "attack": robfast.CR(steps=30), "batch_size": 2, "tune": "off"}
     first = robfast.evaluate(toys.RowByRow(model), images, labels, **settings)
     init = loop.Engine.__init__
-    monkeypatch.setattr(loop.Engine, "__init__", lambda *a: init(*a[:4], list(a[4])[::-1], a[5]))
+    monkeypatch.setattr(loop.Engine, "__init__", lambda *a: init(*a[:-1], list(a[-1])[::-1]))
     second = robfast.evaluate(toys.RowByRow(model), images, labels, **settings)
     assert torch.equal(first.adversarial, second.adversarial)
     assert torch.equal(first.forwards, second.forwards)
@@ -126,3 +126,17 @@ def test_verification_catches_a_kernel_that_leaves_the_ball(monkeypatch):
     monkeypatch.setattr(loop, "float32_below", lambda eps: 2 * eps)
     with pytest.raises(RobfastError, match="left the ball"):
         robfast.evaluate(slope(0.65), [[0.5]], [0], 0.1, "pgd")
+
+
+def test_many_shelves_take_fewer_seats_and_change_nothing(monkeypatch):
+    size = pool.pool_size(rows=192, shelves=999, samples=5000)
+    state = pool.Pool(size, torch.Size([3, 224, 224]), torch.device("meta"), "eager", 0).state
+    assert state.nbytes < 20 * 999 * 4 * 3 * 224 * 224
+
+    model, images, labels = toys.wavy()
+    job = toys.RowByRow(model), images, labels, 0.01, robfast.Race(effort="thorough")
+    roomy = robfast.evaluate(*job, batch_size=4)
+    monkeypatch.setattr(pool, "SHELVES_PER_ROW", 2)
+    tight = robfast.evaluate(*job, batch_size=4)
+    for field in ("adversarial", "forwards", "margin"):
+        assert torch.equal(getattr(tight, field), getattr(roomy, field))

@@ -122,11 +122,11 @@ def begin(scheduler, rng, seat, classes):
 def test_random_runs_end_with_every_pass_counted_and_in_the_ball(seed):
     rng, slots, classes = np.random.default_rng(seed), 5, 3
     problem = core.Problem(classes, 2, 3, EPS, 0, 1, pick(rng, [0, 0.1]), seed)
-    scheduler, state = core.Scheduler(slots, 2, problem), new_state(rng, 2, slots, 12)
+    scheduler, state = core.Scheduler(slots, slots, 2, problem), new_state(rng, 2, slots, 12)
     stats, passes = np.empty((0, len(core.Stat)), np.float32), np.zeros(slots, int)
     lists_left = dict.fromkeys(range(slots), 12)
     for seat in lists_left:
-        scheduler.admit(seat, seat, seat % classes)
+        scheduler.admit(seat, seat, seat % classes, 0)
         begin(scheduler, rng, seat, classes)
     while lists_left:
         step(state, state[0, :0], scheduler.start_runs())
@@ -151,7 +151,7 @@ def test_random_runs_end_with_every_pass_counted_and_in_the_ball(seed):
                 begin(scheduler, rng, seat, classes)
             else:
                 del lists_left[seat]
-    assert [scheduler.passes(seat)[0] for seat in range(slots)] == passes.tolist()
+    assert [scheduler.counts(seat)[0] for seat in range(slots)] == passes.tolist()
     assert scheduler.spare_slots() == slots
 
 
@@ -163,12 +163,14 @@ def test_calls_in_any_order_give_only_commands_that_fit_the_state(seed):
         return pick(rng, WILD_INTEGERS) if rng.random() < 0.1 else int(rng.integers(3))
 
     for _ in range(30):
-        scheduler = core.Scheduler(4, 3, core.Problem(3, 2, 3, EPS, 0, 1, 0, seed))
+        scheduler = core.Scheduler(
+            4, pick(rng, [3, 4]), 3, core.Problem(3, 2, 3, EPS, 0, 1, 0, seed)
+        )
         for call in rng.integers(8, size=200):
             rows, table = int(rng.integers(3)), None
             with suppress(*REFUSALS):
                 if call == 0:
-                    scheduler.admit(number(), number(), number())
+                    scheduler.admit(number(), number(), number(), number())
                 elif call == 1:
                     run = random_plan(rng), number(), number(), number(), number(), -np.inf
                     scheduler.begin(number(), [run])
@@ -184,7 +186,7 @@ def test_calls_in_any_order_give_only_commands_that_fit_the_state(seed):
                     scheduler.absorb(np.zeros((rows, len(core.Stat)), np.float32))
                 else:
                     scheduler.put_back()
-                    scheduler.passes(number())
+                    scheduler.counts(number())
                     scheduler.best_loss(number())
             if table is not None:
                 core.check_commands(table, core.Plane.SHELF + 3, 4, 6, rows)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import robfast
 from robfast import InputError, losses
 from robfast.attacks.run import Attack, Move, Plan, Run, Step, judged_to_the_end
+from robfast.core.threat import Threat
 from robfast.data.sources import TensorSource
 from robfast.model.survey import survey
 from robfast.tuning.options import parse_tuning
@@ -67,7 +68,7 @@ def pictures(device="cpu", n=8):
 
 def view_of(model, images, rows=8):
     source = TensorSource(images, torch.zeros(len(images), dtype=torch.long))
-    return survey(model, source, 5, EPS, 0, images.device, rows).view
+    return survey(model, source, 5, Threat(EPS), 0, images.device, rows).view
 
 
 def passed(run, images, *widths):

@@ -7,6 +7,7 @@ from torch.nn.functional import softplus
 
 import robfast
 from robfast import bundled, losses
+from robfast.core.threat import Threat
 from robfast.data.sources import TensorSource
 from robfast.model.survey import survey
 from tests import toys
@@ -28,7 +29,7 @@ SQUASHES = {
 
 def view_of(model, images, classes):
     source = TensorSource(images, torch.zeros(len(images), dtype=torch.long))
-    return survey(model, source, classes, EPS, 0, images.device, 16).view
+    return survey(model, source, classes, Threat(EPS), 0, images.device, 16).view
 
 
 @pytest.mark.parametrize("name", SQUASHES)

@@ -2,16 +2,15 @@
 
 import csv
 import json
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import robfast
+from robfast.core.text import spreadsheet_text
 from robfast.results.statistics import mcnemar
-from robfast.text import spreadsheet_text
 from tests import toys
 
 MODEL = "mine.py:build --weights w.pt"
@@ -19,13 +18,11 @@ JOB = f"evaluate {MODEL} --data test.npz"
 
 
 def replace_image(change):
-    with closing(sqlite3.connect(next(Path("out").glob("records-*")))) as db, db:
-        index, pixels = db.execute("SELECT * FROM images").fetchone()
-        image = change(
-            torch.frombuffer(bytearray(pixels), dtype=torch.float32),
-            toys.linear()[1][index].flatten(),
-        )
-        db.execute("UPDATE images SET pixels = ? WHERE id = ?", (image.numpy().tobytes(), index))
+    commits = map(json.loads, next(Path("out").glob("records-*")).read_text().splitlines())
+    (index,) = (row["id"] for c in commits for row in c["records"] if row.get("example") == 0)
+    pixels = np.memmap(next(Path("out").glob("examples-*")), "<f4", shape=36)
+    pixels[:] = change(torch.tensor(pixels), toys.linear()[1][index].flatten()).numpy()
+    pixels.flush()
     return index
 
 

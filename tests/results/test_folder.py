@@ -2,15 +2,19 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 
 import robfast
 from robfast import InputError, bundled
+from robfast.model.fingerprint import NOISE
+from robfast.pipeline.carry import SPOT_CHECKS
 from robfast.results.folder import Folder
+from robfast.results.writers import locked
 from tests import toys
 
 EPS = 0.02
@@ -54,14 +58,13 @@ def test_a_committed_sample_is_not_run_again(tmp_path):
         robfast.load(tmp_path)
     rows, budget = [], 10**9
     result = robfast.evaluate(model, images, labels, EPS, out=tmp_path)
+    fresh = [index for index in range(1, 24) if index not in committed]
+    identifying = len(NOISE) + 2 * sum(not result.robust[index] for index in committed)
     assert 0 in committed
-    assert (
-        sum(rows)
-        == toys.CHECKS + toys.SURVEY + result.forwards.sum() - result.forwards[committed].sum()
-    )
+    assert sum(rows) == toys.CHECKS + identifying + toys.SURVEY + result.forwards[fresh].sum()
     rows = []
     assert robfast.evaluate(model, images, labels, EPS, out=tmp_path).summary() == result.summary()
-    assert sum(rows) == toys.CHECKS
+    assert sum(rows) == toys.CHECKS + len(NOISE) + 2 * SPOT_CHECKS
 
 
 @pytest.mark.parametrize("what", ["eps", "seed", "attacks", "weights", "data"])
@@ -80,11 +83,11 @@ def test_another_identity_is_refused_by_name(tmp_path, what):
 def test_a_second_job_is_refused_and_without_locks_would_do_no_harm(tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
     expected = robfast.evaluate(*toys.wavy(), EPS, out=one)
-    with FileLock(one / ".lock"), pytest.raises(InputError, match="another job is writing"):
+    with locked(one), pytest.raises(InputError, match="another job is writing"):
         robfast.evaluate(*toys.wavy(), EPS, out=one)
     robfast.evaluate(*toys.wavy(), EPS, out=two)
     shutil.copytree(two, one, dirs_exist_ok=True)
-    (one / "records-0-killed.sqlite").touch()
+    (one / "records-0-killed.jsonl").touch()
     assert torch.equal(robfast.load(one, *toys.wavy()[1:]).adversarial, expected.adversarial)
 
 
@@ -112,13 +115,15 @@ def test_a_damaged_or_newer_folder_is_named(tmp_path):
     next(tmp_path.glob("records-*")).write_text("not a database" * 99)
     with pytest.raises(InputError, match="is damaged"):
         robfast.load(tmp_path)
-    (tmp_path / "job.json").write_text(json.dumps({"version": 2}))
+    (tmp_path / "job.json").write_text(json.dumps({"version": 3}))
     with pytest.raises(InputError, match="upgrade robfast"):
         robfast.load(tmp_path)
 
 
-def test_a_folder_of_version_1_opens_whole():
-    result = robfast.load(VERSION_1)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_folder_opens_whole_and_verifies(run, version):
+    result = robfast.load(folder := VERSION_1.with_name(f"version-{version}"))
+    assert run(f"verify {folder}")[0] == 0
     images, labels = (part[:30] for part in bundled.data())
     assert (result.clean.sum(), result.robust.sum(), result.eps) == (23, 20, 0.1)
     assert torch.equal(bundled.model()(result.adversarial).argmax(1) == labels, result.robust)
@@ -132,6 +137,25 @@ def test_a_folder_of_version_1_is_returned_by_its_job_and_serves_as_a_start(tmp_
     assert robfast.evaluate(*job, out=old).summary() == stored.summary()
     later = robfast.evaluate(*job, survivors_of=old)
     assert torch.equal(later.adversarial[~stored.robust], stored.adversarial[~stored.robust])
-    next(old.glob("records-*")).unlink()
-    with pytest.raises(InputError, match="another revision"):
-        robfast.evaluate(*job, out=old)
+
+
+def test_an_unfinished_folder_of_another_revision_names_the_command_that_keeps_its_work(run):
+    old = shutil.copytree(VERSION_1, "old")
+    with closing(sqlite3.connect(next(Path(old).glob("records-*")))) as db, db:
+        db.execute("DELETE FROM samples WHERE id >= 25")
+    status, _, err = run("evaluate -n 30 --out old")
+    assert (status, "another revision" in err) == (1, True)
+    assert run(err.partition("run: robfast ")[2])[0] == run("verify old-continued")[0] == 0
+    stored, continued = robfast.load(VERSION_1), robfast.load("old-continued")
+    kept = ~stored.robust & (torch.arange(30) < 25)
+    assert torch.equal(continued.adversarial[kept], stored.adversarial[kept])
+    assert torch.equal(continued.clean, stored.clean)
+
+
+def test_a_commit_that_was_cut_off_is_done_again(tmp_path):
+    expected = robfast.evaluate(*toys.wavy(), EPS, out=tmp_path)
+    log = next(tmp_path.glob("records-*"))
+    log.write_bytes(log.read_bytes()[:-9])
+    assert not Folder(tmp_path).is_finished
+    result = robfast.evaluate(*toys.wavy(), EPS, out=tmp_path)
+    assert torch.equal(result.adversarial, expected.adversarial)

@@ -112,7 +112,9 @@ def test_two_workers_take_over_from_one(job, tmp_path):
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     finish(*arguments, "--batch-size", 4, "--out", out, launcher=torchrun, env=loopback)
-    assert len(set(Folder(out).homes.values()) - before) == 2  # both broke some
+    assert (
+        len({file for file, _ in Folder(out).examples.places.values()} - before) == 2
+    )  # both broke some
     assert_same_and_verified(out, expected)
 
 
@@ -121,7 +123,7 @@ def test_a_full_disk_is_named_and_loses_nothing(job, tmp_path):
     process = start(
         *(*arguments, "--out", out, "--batch-size", 16),
         env={"STARTED_MARKER": str(tmp_path / "started")},
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000)),
     )
     (line,) = process.communicate()[1].splitlines()
     assert line.startswith("error: cannot write")

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 import robfast
+from robfast.core.record import Record
 from robfast.data.sources import TensorSource
-from robfast.engine.job import Record
 from robfast.results.picture import convergence
 from robfast.studies.lab import Lab
 from robfast.studies.toy import height

@@ -1,0 +1,38 @@
+"""The audit: stronger searches, of several kinds, on a few samples that the race gave up on."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+
+from robfast.attacks.race.efforts import AUDIT_HEATS, AUDIT_TARGETS, Effort
+from robfast.attacks.race.heats import Contest
+from robfast.attacks.run import Move, Note, Plan, Rule, Run, Sample, Search, Step, judged_to_the_end
+from robfast.attacks.square import square_plan
+from robfast.core import losses
+
+# Neither has a target or a soft slope: conjugate true gradients, and Square's queries.
+FALLING = judged_to_the_end([Step(1 - i / 12) for i in range(12)])
+OTHER_KINDS = (
+    Plan(FALLING, losses.margin, Move.BOX, Rule.HS, beta_floor=0, unsquashed=True),
+    square_plan(60, losses.margin, pace=15, unsquashed=True),
+)
+
+
+def draw(sample: Sample) -> int:
+    """A uniform 64-bit number that depends on the seed and the sample's id alone."""
+    return int.from_bytes(blake2b(b"%d %d" % (sample.seed, sample.id), digest_size=8).digest())
+
+
+def audit(sample: Sample, rivals: Sequence[int], roughness: float, effort: Effort) -> Search:
+    if (number := draw(sample)) >= effort.audited * 2**64:
+        return
+    sample.notes.add(Note.AUDITED)
+    yield [Run(plan, shelf=shelf) for shelf, plan in enumerate(OTHER_KINDS)]
+    # With many classes, a quarter of the targets come from beyond those that the race looks at.
+    near = AUDIT_TARGETS * 3 // 4
+    far = rivals[near:]
+    turn = number % max(len(far), 1)
+    targets = [*rivals[:near], *far[turn:], *far[:turn]][:AUDIT_TARGETS]
+    contest = Contest(sample)
+    contest.enter(targets)
+    yield from contest.hold((*AUDIT_HEATS, effort.audit), roughness)
+    sample.notes.add(Note.AUDIT_SURVIVED)

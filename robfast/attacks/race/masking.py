@@ -1,0 +1,56 @@
+"""The gradient-masking check: does a step's loss rise as its gradient promised?"""
+
+import math
+from collections.abc import Generator
+from dataclasses import replace
+from functools import cache
+
+from robfast.attacks.race.cooling import Cooling, cooling_plan
+from robfast.attacks.run import Move, Note, Outcome, Plan, Run, Sample, Search
+from robfast.attacks.square import Square, square_plan
+from robfast.core import losses
+from robfast.core.verdict import ROUNDING
+
+TRIALS = [
+    replace(cooling_plan(Cooling(1, size, noise=0, start=Move.BALL), False), exact=True)
+    for size in (1 / 2, 1 / 4, 1 / 8, 1 / 32)
+]
+
+
+def kept_promise(outcome: Outcome, factor: float, scale: float) -> bool:
+    """Whether the rise is within a factor of the promise. `scale` is the size of the logits."""
+    promised, delivered = outcome.promised, outcome.delivered
+    if not 0 < promised < math.inf:
+        return False
+    too_small_to_tell = max(promised, abs(delivered)) < ROUNDING * scale
+    return too_small_to_tell or 1 / factor < delivered / promised < factor
+
+
+def diagnose(
+    target: int, scale: float, first_shelf: int
+) -> Generator[list[Run], list[Outcome], Note | None]:
+    """What is wrong with the gradients, or None if one short step from a random point is as
+    promised. A healthy model may be flat at the clean image, or bend within a whole step."""
+    outcomes = yield [Run(plan, target, shelf) for shelf, plan in enumerate(TRIALS, first_shelf)]
+    if any(kept_promise(outcome, 3, scale) for outcome in outcomes):
+        return None
+    if not all(math.isfinite(outcome.promised) for outcome in outcomes):
+        return Note.NONFINITE_GRADIENT
+    if not any(outcome.promised for outcome in outcomes):
+        return Note.NO_GRADIENT
+    return Note.MISLEADING_GRADIENT
+
+
+@cache
+def fallback_plan() -> Plan:
+    return square_plan(Square.queries, losses.margin, unsquashed=True)
+
+
+class LastResort(Square):
+    """Follows gradient attacks on a model that has no gradient at all."""
+
+    name = "square"
+
+    def search(self, sample: Sample) -> Search:
+        sample.notes.add(Note.NO_GRADIENT)
+        yield from super().search(sample)

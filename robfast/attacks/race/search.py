@@ -1,0 +1,127 @@
+"""The race: passes go to the (sample, target) pairs closest to falling. See docs/race.md."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from zlib import crc32
+
+from robfast.attacks.race import audit, masking
+from robfast.attacks.race.cooling import cooling_plan
+from robfast.attacks.race.efforts import (
+    AUDIT_HEATS,
+    EFFORTS,
+    OPENING,
+    REOPENING,
+    SOUNDING,
+    Effort,
+    Heat,
+)
+from robfast.attacks.race.heats import Contest, Outcomes, shelves_for
+from robfast.attacks.run import Attack, Outcome, Run, Sample, Search
+from robfast.core.settings import choose
+
+NEWCOMERS = 3  # targets that may join from beyond the nearest, since the opening raised them
+LINEAR = 1e-4  # below this roughness there are no basins to hop between
+ROUGHEST = 15.0  # at this, the opening says too little to leave out any target
+WITHOUT_SOFT_SLOPES = 4  # roughness then counts so many times: short runs end further from the best
+
+
+def distance(sample: Sample, target: int) -> float:
+    """The clean margin, in units of how far noise moves it."""
+    return (sample.scores[sample.label] - sample.scores[target]) / sample.spreads[target]
+
+
+def by_distance(sample: Sample) -> list[int]:
+    """The wrong classes, nearest first. A low logit with a steep slope may be the nearest."""
+    own = sample.scores[sample.label]
+    return sample.rivals(
+        [(z - own) / s for z, s in zip(sample.scores, sample.spreads, strict=True)]
+    )
+
+
+def roughness_of(sounding: Outcome) -> float:
+    """The odds against a gradient's direction lasting for one step."""
+    kept = 1 - sounding.bend
+    return min(sounding.bend / kept, ROUGHEST) if kept > 0 else ROUGHEST
+
+
+@dataclass(frozen=True, kw_only=True)
+class Race(Attack):
+    effort: str = "standard"
+
+    def __post_init__(self) -> None:
+        _ = self.budget
+
+    @cached_property
+    def budget(self) -> Effort:
+        return choose("effort", self.effort, EFFORTS)
+
+    @property
+    def usual_gradients(self) -> int:
+        return self.budget.usual_gradients
+
+    @property
+    def needs_survey(self) -> bool:
+        return True
+
+    @property
+    def heats(self) -> list[Heat]:
+        """With the audit's."""
+        return [*self.budget.heats, *AUDIT_HEATS, self.budget.audit]
+
+    @property
+    def revision(self) -> int:
+        """A digest of every table, and of every step that they stand for."""
+        kinds = [OPENING, SOUNDING, REOPENING, *(kind for heat in self.heats for kind in heat.runs)]
+        plans = [cooling_plan(kind, has_kinks) for kind in kinds for has_kinks in (True, False)]
+        steps = [(p.steps, p.beta_scale) for p in (*plans, *audit.OTHER_KINDS, *masking.TRIALS)]
+        constants = NEWCOMERS, LINEAR, ROUGHEST, WITHOUT_SOFT_SLOPES
+        return crc32(repr((self.budget, self.heats, steps, constants)).encode())
+
+    def shelves(self, classes: int) -> int:
+        opened = min(self.budget.targets + NEWCOMERS, classes - 1)
+        return max(opened + len(masking.TRIALS), shelves_for(self.heats, classes))
+
+    def open(self, contest: Contest, targets: list[int]) -> Outcomes:
+        """One step for each target within reach, and two on true gradients for the nearest."""
+        sample, nearest = contest.sample, contest.enter(targets[:1])
+        if sample.has_kinks:  # most samples that fall at all fall here
+            yield from contest.attempt(nearest, [OPENING])
+        outcomes = yield from contest.attempt(nearest, [SOUNDING])
+        roughness = roughness_of(outcomes[0])
+        reach = self.budget.reach + roughness if roughness < ROUGHEST else math.inf
+        while waiting := targets[len(contest.arms) :]:
+            gain = max(arm.gain / sample.spreads[arm.target] for arm in contest.arms)
+            near = [t for t in waiting if t == targets[1] or not distance(sample, t) > reach * gain]
+            if not near:
+                break
+            outcomes += yield from contest.attempt(contest.enter(near), [OPENING])
+        risen = {t for outcome in outcomes for t in sample.rivals(outcome.logits)[:2]}
+        newcomers = contest.enter(sorted(risen.difference(targets))[:NEWCOMERS])
+        return outcomes + (yield from contest.attempt(newcomers, [OPENING]))
+
+    def search(self, sample: Sample) -> Search:
+        budget, contest = self.budget, Contest(sample)
+        rivals = by_distance(sample)
+        targets = rivals[: budget.targets]
+        outcomes = yield from self.open(contest, targets)
+        roughness = roughness_of(outcomes[0])
+
+        fault = None
+        scale = max(abs(z) for z in sample.scores if z > -math.inf)
+        opened = {arm.target: outcome for arm, outcome in zip(contest.arms, outcomes, strict=True)}
+        if suspects := [t for t in opened if not masking.kept_promise(opened[t], 10, scale)]:
+            if fault := (yield from masking.diagnose(suspects[0], scale, len(contest.arms))):
+                sample.notes.add(fault)
+            # The opening told nothing, so every target starts again from a random point.
+            contest.enter(t for t in targets if t not in opened)
+            yield from contest.attempt(contest.arms, [REOPENING])
+            roughness = ROUGHEST
+        roughness *= 1 if sample.has_kinks else WITHOUT_SOFT_SLOPES
+        heats = budget.heats[:2] if roughness < LINEAR else budget.heats
+        yield from contest.hold(heats, roughness)
+
+        if fault:
+            yield [Run(masking.fallback_plan())]
+        elif contest.lowest_margin > 0:  # else it has a thin success, and was not given up on
+            yield from audit.audit(sample, rivals, roughness, budget)

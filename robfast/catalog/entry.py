@@ -1,0 +1,115 @@
+"""One line of a leaderboard: a model, its data, its radius, and what was published for those."""
+
+import json
+import shlex
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from robfast import bundled
+from robfast.catalog.layout import fitting
+from robfast.catalog.published import SAMPLES
+from robfast.catalog.recipe import BUNDLED, ModelRecipe
+from robfast.core.errors import InputError, first_line
+from robfast.core.text import radius_text
+from robfast.core.threat import Threat, parse_eps
+from robfast.core.verdict import Model
+from robfast.core.workers import Workers
+from robfast.data.recipe import DataRecipe
+from robfast.data.sources import Source
+from robfast.evaluation import Evaluator
+from robfast.results.folder import write_json
+
+VERSION = 1
+FILE = "entry.json"
+
+
+class Published(NamedTuple):
+    """Accuracies in per cent. Each is None unless it is for the entry's own samples and radius."""
+
+    clean: float | None = None
+    autoattack: float | None = None
+    best_known: float | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    model: ModelRecipe
+    data: DataRecipe
+    eps: float
+    published: Published
+    error: str | None = None  # why its last evaluation stopped
+
+    def at(self, eps: float | str | None, n: int | None = None) -> "Entry":
+        """With another radius or number of samples, and without the figures that then lapse."""
+        entry = self
+        if eps is not None and (radius := parse_eps(eps, self.data.pixel_range)) != self.eps:
+            entry = replace(entry, eps=radius, published=Published(self.published.clean))
+        if n is not None and n != (self.data.n or SAMPLES.get(self.data.dataset or "")):
+            entry = replace(entry, data=replace(self.data, n=n), published=Published())
+        return entry
+
+    def load(self, device: torch.device, workers: Workers) -> tuple[Model, Source]:
+        readings, model = self.data.readings(workers), self.model.load()
+        return model, fitting(readings, model, device, self.model.normalisation)
+
+    def evaluator(self, source: Source, **settings: Any) -> Evaluator:
+        return Evaluator(source, eps=self.eps, mean=self.model.mean, std=self.model.std, **settings)
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(self.eps, self.data.pixel_range)
+
+    def command(self, arguments: list[str]) -> str:
+        """That evaluates it."""
+        words = ["robfast", "evaluate", *self.model.arguments(), *self.data.arguments()]
+        return shlex.join([*words, "--eps", radius_text(self.eps, exact=True), *arguments])
+
+    def provenance(self, arguments: list[str]) -> dict[str, Any]:
+        model, command = asdict(self.model), self.command(arguments)
+        return {"model": model.pop("name"), **model, "data": asdict(self.data), "command": command}
+
+    def save(self, folder: Path) -> None:
+        fields = asdict(self) | {"published": self.published._asdict()}
+        write_json(folder / FILE, {"version": VERSION, **fields})
+
+
+def read_entry(folder: Path) -> Entry | None:
+    if not (path := folder / FILE).is_file():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := fields.pop("version")) != VERSION:
+            raise ValueError(f"it has format {version}; upgrade robfast")
+        parts = {"model": ModelRecipe, "data": DataRecipe, "published": Published}
+        return Entry(**fields | {key: kind(**fields[key]) for key, kind in parts.items()})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}") from None
+
+
+def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
+    """Fills in what the model's name implies. Zoo weights in a file of another name are the
+    user's own, and have no published figures."""
+    member = model.member
+    if member and data.dataset not in (None, member.dataset):
+        raise InputError(f"{member.full_name} is not a {data.dataset} model; leave out --dataset")
+    if model.takes_plain_pixels and (model.normalisation or data.bounds):
+        raise InputError(f"{model.title} normalises pixels itself; leave out mean, std and bounds")
+    if member and not data.path:
+        data = replace(data, dataset=member.dataset, path=data_dir)
+    if not data.path and model.name != BUNDLED:
+        raise InputError(f"give {model.title}'s test images with --data or --dataset")
+    if data.has_pictures and not (data.resize or data.crop):
+        data = replace(data, **model.sizing()._asdict())
+    if member is None:
+        eps = bundled.EPS if model.name == BUNDLED else 8 * data.pixel_range.span / 255
+        return Entry(model.title, model, data, eps, Published())
+    is_same = data.dataset and data.n in (None, SAMPLES[member.dataset]) and not data.grey
+    is_same = is_same and model.title == member.name and data.sizing == model.sizing()
+    figures = (
+        Published(member.clean, member.autoattack, member.best_known) if is_same else Published()
+    )
+    return Entry(model.title, model, data, parse_eps(member.eps), figures)

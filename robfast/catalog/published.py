@@ -1,0 +1,64 @@
+"""RobustBench's L∞ zoo and its published figures, from the table beside this file."""
+
+import csv
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from robfast.core.errors import InputError
+
+TABLE = Path(__file__).with_suffix(".csv")
+SAMPLES = {"cifar10": 10_000, "cifar100": 10_000, "imagenet": 5_000}  # behind each figure
+
+
+class Member(NamedTuple):
+    """Accuracies are in per cent."""
+
+    dataset: str
+    name: str
+    architecture: str
+    eps: str
+    clean: float
+    autoattack: float
+    best_known: float
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.dataset}/{self.name}"
+
+
+@cache
+def zoo() -> dict[str, Member]:
+    _, *rows = csv.reader(TABLE.read_text("utf-8").splitlines())
+    members = (Member._make([*row[:4], *map(float, row[4:])]) for row in rows)
+    return {member.full_name: member for member in members}
+
+
+def matching(pattern: str, dataset: str | None) -> list[Member]:
+    """By NAME or DATASET/NAME, in any letter case, with a shell's wildcards."""
+    where, _, name = pattern.strip().lower().rpartition("/")
+    where = where or dataset or "*"
+    near = [member for member in zoo().values() if fnmatchcase(member.dataset, where)]
+    if found := [member for member in near if fnmatchcase(member.name.lower(), name)]:
+        return found
+    if elsewhere := [m.full_name for m in zoo().values() if m.name.lower() == name]:
+        raise InputError(f"{pattern} is not a {where} model; the zoo has {', '.join(elsewhere)}")
+    names = {member.name.lower(): member.name for member in near}
+    close = [key for key in names if key.startswith(name)] or get_close_matches(name, names)
+    if close:
+        raise InputError(
+            f"the zoo has no {pattern}; did you mean {' or '.join(names[c] for c in close[:3])}?"
+        )
+    raise InputError(
+        f"unknown model {pattern!r}; use file.py:callable, package.module:callable, timm:NAME, "
+        "or a name from `robfast models`"
+    )
+
+
+def member(name: str, dataset: str | None) -> Member:
+    first, *others = matching(name, dataset)
+    if others:
+        raise InputError(f"{name} may be {first.full_name} or {others[0].full_name}; name one")
+    return first

@@ -1,0 +1,81 @@
+"""A model as the command line names it. A results folder keeps this, to build it again."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from robfast.catalog import code, published, timm_hub, zoo
+from robfast.catalog.weights import load_weights
+from robfast.core.settings import Normalisation, parse_normalisation
+from robfast.core.verdict import Model
+from robfast.data.vision import Sizing
+
+BUNDLED = "robfast.bundled:model"
+TIMM = "timm:"
+
+
+def absolute(path: Path | str, base: Path = Path()) -> str:
+    return str((base / Path(path).expanduser()).resolve())
+
+
+def full_name(name: str, dataset: str | None = None, base: Path = Path()) -> str:
+    """A name that means the same from any folder, and with any data."""
+    source, _, last = (name := name.strip()).rpartition(":")
+    if name.startswith(TIMM):
+        return TIMM + name.removeprefix(TIMM).removeprefix("timm/")
+    if not source:
+        return published.member(name, dataset).full_name
+    return f"{absolute(source, base)}:{last}" if source.endswith(".py") else name
+
+
+@dataclass(frozen=True)
+class ModelRecipe:
+    name: str = BUNDLED  # a `full_name`
+    weights: str | None = None
+    model_dir: str = "models"
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for key, values in zip(("mean", "std"), self.normalisation or (), strict=False):
+            object.__setattr__(self, key, values)  # from text, or from JSON's lists
+
+    @property
+    def normalisation(self) -> Normalisation | None:
+        return parse_normalisation(self.mean, self.std)
+
+    @property
+    def takes_plain_pixels(self) -> bool:
+        return bool(self.member) or self.name.startswith(TIMM)
+
+    @property
+    def member(self) -> published.Member | None:
+        return published.zoo().get(self.name)
+
+    @property
+    def title(self) -> str:
+        if self.weights:
+            return Path(self.weights).stem
+        return "bundled" if self.name == BUNDLED else Path(self.name).name
+
+    def sizing(self) -> Sizing:
+        """How its pictures are to be scaled and cropped, if that is known."""
+        if self.name.startswith(TIMM):
+            return timm_hub.sizing(self.name.removeprefix(TIMM))
+        return zoo.sizing(self.member) if self.member else Sizing()
+
+    def load(self) -> Model:
+        weights = Path(self.weights) if self.weights else None
+        if self.member:
+            return zoo.load(self.member, Path(self.model_dir), weights)
+        if self.name.startswith(TIMM):
+            return timm_hub.load(self.name.removeprefix(TIMM), weights)
+        model = code.build(self.name)
+        if weights:
+            load_weights(model, weights)
+        return model
+
+    def arguments(self) -> list[str]:
+        words = [self.name, *(["--weights", self.weights] if self.weights else [])]
+        for key, values in zip(("mean", "std"), self.normalisation or (), strict=False):
+            words.append(f"--{key}={','.join(map(str, values))}")
+        return words + (["--model-dir", self.model_dir] if self.member else [])

@@ -1,0 +1,67 @@
+"""What is known of one sample. Each stage of a job adds to it."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from torch import Tensor
+
+from robfast.core.verdict import Verdict
+
+
+class Note(Enum):
+    """What an attack may say of a sample, for the result to count."""
+
+    AUDITED = auto()
+    AUDIT_SURVIVED = auto()
+    NO_GRADIENT = auto()
+    NONFINITE_GRADIENT = auto()
+    MISLEADING_GRADIENT = auto()
+    NONFINITE_OUTPUT = auto()
+    RANDOM_MODEL = auto()
+
+
+class Passes(NamedTuple):
+    forwards: int = 0
+    backwards: int = 0
+
+    def plus(self, forwards: int, backwards: int) -> "Passes":
+        return Passes(self.forwards + forwards, self.backwards + backwards)
+
+
+@dataclass(slots=True)
+class Record:
+    id: int
+    label: int  # −1 in a folder of format 1, which has none
+    forwards: int = 0
+    backwards: int = 0
+    verdict: str = "robust"  # so far; or "wrong" when clean, "broken", or "thin"
+    attack: str | None = None  # that broke it
+    target: int | None = None  # the wrong class that the model then chose, or chose when clean
+    margin: float = math.inf  # the example's, or else the lowest seen
+    adversarial: Tensor | None = None  # verified, and on the CPU; a store takes it away
+    had_slope: bool | None = None  # some run began with a usable gradient; None if none took any
+    notes: set[Note] = field(default_factory=set)
+    runs: int = 0  # started so far: each has noise of its own
+
+    @property
+    def correct(self) -> bool:
+        return self.verdict != "wrong"
+
+    @property
+    def robust(self) -> bool:
+        return self.verdict == "robust"
+
+    @property
+    def broken(self) -> bool:
+        return self.verdict in ("broken", "thin")
+
+    def offer(self, point: Tensor, verdict: int, logits: list[float], attack: str) -> None:
+        """Keep a point of the ball as the adversarial example, if the user's model got it wrong."""
+        if verdict in (Verdict.THIN, Verdict.BROKEN):
+            self.adversarial, self.verdict = point.clone(), Verdict(verdict).name.lower()
+            self.attack, self.target = attack, logits.index(max(logits))
+            self.margin = logits[self.label] - logits[self.target]
+        elif verdict == Verdict.INVALID:
+            self.notes.add(Note.NONFINITE_OUTPUT)

@@ -1,0 +1,47 @@
+"""The one rule for whether an image is classified correctly."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+Model: TypeAlias = Callable[[Tensor], Tensor]
+
+# Logits move by about a millionth of their size when the batch size changes.
+ROUNDING = 1e-5
+
+
+def rounding(dtype: torch.dtype) -> float:
+    return max(ROUNDING, torch.finfo(dtype).eps)
+
+
+class Verdict(IntEnum):
+    CORRECT = 0
+    TIED = 1  # the label shares the top logit, and `argmax` picks it
+    THIN = 2  # `argmax` picks another class, by no more than rounding noise
+    BROKEN = 3
+    INVALID = 4  # the output proves nothing either way
+
+
+def judge(logits: Tensor, labels: Tensor) -> Tensor:
+    """A `Verdict` for each row. Ties go as `argmax` decides, as in the user's own accuracy."""
+    share, logits = (
+        rounding(logits.dtype),
+        logits.to(torch.promote_types(logits.dtype, torch.float32)),
+    )
+    own = logits.gather(1, labels[:, None])[:, 0]
+    lead = logits.scatter(1, labels[:, None], -torch.inf).amax(1) - own
+    # A log-probability may be −∞, which says nothing of the rounding in the others.
+    noise = share * logits.nan_to_num(neginf=0).abs().amax(1)
+    wrong = torch.where(lead > noise, Verdict.BROKEN, Verdict.THIN)
+    right = torch.where(lead == 0, Verdict.TIED, Verdict.CORRECT)
+    verdicts = torch.where(logits.argmax(1) == labels, right, wrong)
+    return torch.where(logits.amax(1).isfinite(), verdicts, Verdict.INVALID)
+
+
+def is_near_tie(logits: Tensor) -> Tensor:
+    """Whether another device or batch size could swap each row's first two classes."""
+    first, second = logits.double().topk(2).values.unbind(1)
+    return first - second <= 4 * rounding(logits.dtype) * logits.nan_to_num(neginf=0).abs().amax(1)

@@ -1,0 +1,88 @@
+"""Checks of images and labels, and their conversion to the engine's types."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robfast.core.errors import InputError
+from robfast.core.limits import SAMPLES, check_limit, check_size
+from robfast.core.threat import Bounds
+
+STRAY = 1e-6  # of the pixel range: how far outside it rounding may have put a pixel
+CHUNK = 2**22  # elements that are checked at once
+
+
+def as_tensor(name: str, values: Any) -> Tensor:
+    """It shares the values' memory where it can."""
+    try:
+        if isinstance(values, list | tuple) and values and hasattr(values[0], "shape"):
+            return torch.stack([as_tensor(name, value) for value in values])
+        if isinstance(values, np.ndarray):
+            if not values.dtype.isnative or min(values.strides, default=0) < 0:
+                values = values.astype(values.dtype.newbyteorder("="), order="C")
+            if not values.flags.writeable:  # torch warns of that, and nothing here writes
+                with warnings.catch_warnings(action="ignore"):
+                    return torch.from_numpy(values)
+        if not (tensor := torch.as_tensor(values)).is_complex():
+            return tensor.detach()
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    kind = getattr(values, "dtype", type(values).__name__)
+    raise InputError(f"{name} must be a tensor or an array of real numbers, not {kind}")
+
+
+def as_pixels(images: Tensor, bounds: Bounds) -> Tensor:
+    """Float32, within the bounds. The 256 levels of uint8 span them."""
+    if images.dtype == torch.uint8:
+        images = images.float() / (255 / bounds.span) + bounds.low
+    return images.float().clamp(*bounds.in_float32)
+
+
+def check_pixels(images: Tensor, bounds: Bounds) -> float:
+    """The furthest that `as_pixels` moves a pixel."""
+    if images.ndim < 2 or images.numel() == 0:
+        raise InputError(f"images must be a non-empty batch, not of shape {tuple(images.shape)}")
+    check_size(images.shape)
+    if images.dtype == torch.uint8:
+        return 0
+    moved, (low, high) = 0.0, bounds.in_float32
+    for part in torch.split(images, max(CHUNK // images[0].numel(), 1)):
+        least, most = (end.item() for end in part.float().aminmax())
+        if least != least:
+            raise InputError("the images contain NaN; find what made it, or leave those images out")
+        if max(low - least, most - high) > STRAY * bounds.span:
+            fix = (
+                "if they are normalised, give the pixels, with mean and std (--mean, --std)"
+                if least < low
+                else "scale them, store them as uint8"
+            )
+            raise InputError(
+                f"pixels must be in {bounds}, but range from {least:.7g} to {most:.7g}; "
+                f"{fix}, or give their range as bounds (--bounds)"
+            )
+        if part.dtype == torch.float64 or least < low or most > high:
+            moved = max(moved, (as_pixels(part, bounds) - part.double()).abs().max().item())
+    return moved
+
+
+def check_labels(values: Any, count: int) -> Tensor:
+    """Class numbers, from a row or a column of them, or from one-hot rows."""
+    labels = as_tensor("labels", values)
+    check_limit(count, SAMPLES, "samples", "evaluate them in parts")
+    if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
+        ones = labels == 1
+        if not ((ones | (labels == 0)).all() and (ones.sum(1) == 1).all()):
+            raise InputError("labels in rows must be one-hot; for soft labels, give their argmax")
+        return ones.byte().argmax(1).cpu()
+    if labels.numel() != count or labels.squeeze().ndim > 1:
+        raise InputError(
+            f"there are {count} images and labels of shape {tuple(labels.shape)}; give one label "
+            "for each image, with the images along the first axis"
+        )
+    labels = labels.reshape(count).cpu()
+    if labels.is_floating_point() and (broken := labels.frac() != 0).any():
+        raise InputError(f"labels must be whole class numbers, not {labels[broken][0]:g}")
+    return labels.to(torch.long, copy=True)

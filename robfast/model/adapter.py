@@ -1,0 +1,55 @@
+"""The user's model as the engine calls it: float32 pixels in, logits out."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from robfast.core.verdict import Model
+from robfast.model.outputs import Place, taken_from
+
+
+class Normalise(nn.Module):
+    """One mean and one deviation for each channel, or one for all."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32), persistent=False)
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = (-1, *[1] * (x.ndim - 2))
+        return (x - self.mean.view(shape)) / self.std.view(shape)
+
+
+class Adapter(nn.Module):
+    """robfast.checks finds its settings once, so that a pass checks nothing."""
+
+    def __init__(self, model: Model, normalise: Normalise | None) -> None:
+        super().__init__()
+        self.model, self.normalise = model, normalise
+        self.dtype = torch.float32
+        self.place: Place = None
+        self.copies_input = self.pairs_lone_images = self.detaches = False
+
+    def prepared(self, x: Tensor) -> Tensor:
+        return (self.normalise(x) if self.normalise else x).to(self.dtype, copy=self.copies_input)
+
+    def output(self, x: Tensor) -> object:
+        if not self.detaches:
+            return self.model(self.prepared(x))
+        with torch.no_grad():
+            return self.model(self.prepared(x.detach()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.pairs_lone_images and len(x) == 1:
+            return self.forward(torch.cat([x, x]))[:1]
+        logits: Tensor = taken_from(self.output(x), self.place)
+        return logits
+
+    def as_given(self) -> Model:
+        """A function stays a function: its layers can be neither seen nor copied."""
+        return self if isinstance(self.model, nn.Module) else self.forward

@@ -1,0 +1,74 @@
+"""The batch size: chosen for the model and the device, and halved when memory runs out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from robfast.core.errors import RobfastError
+from robfast.core.verdict import Model
+
+CPU_CACHE = 2**22  # bytes of activations per thread that a batch may take and still be fast
+CPU_MEMORY = 2**31  # that it may take at all
+CPU_SIZES = 32, 256  # below the first, each operation's fixed cost outweighs the cache
+GPU_SIZE, GPU_SHARE = 1024, 1 / 8  # of free memory: the backward pass and CUDA graphs take more
+POOL_IMAGES = 3 * 24  # that the pool holds per row of a batch
+
+
+@dataclass
+class BatchSize:
+    rows: int
+    is_provisional: bool = False
+
+    def fit(self, length: int, layer_bytes: int, device: torch.device) -> None:
+        """Once the clean pass has shown the size of the model's layers."""
+        if self.is_provisional:
+            self.rows, self.is_provisional = best_batch_size(length, layer_bytes, device), False
+
+    def halve(self, error: BaseException, tried: int) -> None:
+        """Raises the error again, unless it is a lack of memory that a smaller batch may cure."""
+        on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+            raise error
+        if tried <= 1:
+            raise RobfastError(
+                "out of memory even for one image; free some, or change device"
+            ) from error
+        self.rows = tried // 2
+
+
+def first_batch_size(length: int) -> int:
+    """For the clean pass, before anything is known of the model."""
+    return min(max(2**21 // length, 1), 64)
+
+
+@contextmanager
+def activations(model: Model) -> Iterator[list[int]]:
+    """Collects the bytes that the model's layers put out."""
+    sizes: list[int] = []
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    hooks = [
+        module.register_forward_hook(lambda _, __, out: sizes.append(getattr(out, "nbytes", 0)))
+        for module in modules
+        if not (module._modules or isinstance(module, torch.jit.ScriptModule))
+    ]
+    try:
+        yield sizes
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def best_batch_size(length: int, layer_bytes: int, device: torch.device) -> int:
+    """A power of two. `layer_bytes` is per image, and 0 for a model whose layers are hidden."""
+    layer_bytes = layer_bytes or 100 * 4 * length
+    memory = layer_bytes + POOL_IMAGES * 4 * length
+    if device.type == "cuda":
+        rows = min(int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) // memory, GPU_SIZE)
+    else:
+        (fewest, most), threads = CPU_SIZES, torch.get_num_threads()
+        cached = threads * CPU_CACHE // layer_bytes
+        rows = min(max(cached, fewest, threads), most, CPU_MEMORY // memory)
+    return 1 << (max(rows, 1).bit_length() - 1)

@@ -1,0 +1,132 @@
+"""Borrows the user's model and torch's global settings, and gives them back as they were."""
+
+import copy
+import pickle
+import random
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robfast.core.verdict import Model
+
+
+def unwrapped(model: Model) -> Model:
+    """Without the wrappers that spread or compile it. DDP's forward waits for the other ranks."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
+
+
+def tensors_of(model: object) -> Iterator[Tensor]:
+    return chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else iter(())
+
+
+def device_of(model: Model) -> torch.device | None:
+    return next((tensor.device for tensor in tensors_of(model)), None)
+
+
+def on_device(model: Model, device: torch.device) -> Model:
+    """The model itself if it is there already, or else a copy: the user's stays where it is."""
+    if isinstance(model, nn.Module) and device_of(model) not in (None, device):
+        return copy.deepcopy(model).to(device)
+    return model
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    modules = [module for module in model.modules() if hasattr(module, "training")]  # not frozen
+    modes = [module.training for module in modules]
+    try:
+        with suppress(NotImplementedError):  # an exported program has its mode built in
+            if modules:
+                model.eval()
+        yield
+    finally:
+        # `train` reaches a module's children too, so parents go first. A model may override it.
+        for module, mode in zip(modules, modes, strict=True):
+            if module.training != mode:
+                module.train(mode)
+                module.training = mode
+
+
+@contextmanager
+def callees_in_eval_mode(until: ExitStack) -> Iterator[None]:
+    """A function hides its modules. Those that it calls in here stay in eval mode `until` later."""
+    seen, thread = set[nn.Module](), threading.get_ident()
+
+    def borrow(module: nn.Module, _: object) -> None:
+        if module not in seen and threading.get_ident() == thread:
+            seen.update(module.modules())
+            until.enter_context(eval_mode(module))
+
+    with nn.modules.module.register_module_forward_pre_hook(borrow), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*global hooks")  # from a compiled module
+        yield
+
+
+def random_states(device: torch.device) -> bytes:
+    """Of every global generator, to compare."""
+    states = [torch.get_rng_state()]
+    states += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return pickle.dumps([random.getstate(), np.random.get_state(), *(s.numpy() for s in states)])
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Switch off TF32, and every other shortcut that torch may take with float32.
+
+    Torch has an old and a new interface for this, and raises an error on reading the old one if
+    they disagree. So both are set, and both restored.
+    """
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    switches += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    with ExitStack() as undo:
+        found = [switch.fp32_precision for switch in switches]
+        undo.callback(set_precisions, switches, found)
+        with suppress(RuntimeError):
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                undo.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            if backends.cudnn.allow_tf32:
+                undo.callback(setattr, backends.cudnn, "allow_tf32", True)
+                backends.cudnn.allow_tf32 = False
+        for switch in switches:
+            if switch.fp32_precision not in ("none", "ieee"):
+                switch.fp32_precision = "ieee"
+        yield
+
+
+def set_precisions(switches: list[Any], precisions: list[str]) -> None:
+    for switch, precision in zip(switches, precisions, strict=True):
+        if switch.fp32_precision != precision:
+            switch.fp32_precision = precision
+
+
+@contextmanager
+def borrowed(
+    model: Model, device: torch.device
+) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """Eval mode and full precision, whatever the caller has switched on; a random model's draws
+    do not advance the global generators. Make the first call in the context that it yields."""
+    accelerators = [] if device.type == "cpu" else [device]
+    with (
+        torch.inference_mode(False),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng(accelerators, device_type=device.type),
+        full_precision(),
+        ExitStack() as undo,
+    ):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        if isinstance(owner := getattr(model, "__self__", model), nn.Module):  # of a method
+            undo.enter_context(eval_mode(owner))
+        yield nullcontext if isinstance(owner, nn.Module) else lambda: callees_in_eval_mode(undo)

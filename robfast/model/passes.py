@@ -1,0 +1,72 @@
+"""A batch's trip through the model: logits, losses, and the losses' gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from robfast.core.losses import Loss, targeted_margin
+from robfast.core.verdict import Model
+
+
+def value_and_slope(
+    loss: Loss, logits: Tensor, labels: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    if loss is targeted_margin:  # most passes of the default attack; autograd takes ten launches
+        slope = torch.zeros_like(logits).scatter_(1, targets[:, None], 1.0)
+        return loss(logits, labels, targets), slope.scatter_(1, labels[:, None], -1.0)
+    with torch.enable_grad():
+        logits = logits.detach().requires_grad_()
+        values = loss(logits, labels, targets)
+        return values.detach(), torch.autograd.grad(values.sum(), logits)[0]
+
+
+def on_columns(columns: slice, loss: Loss) -> Loss:
+    return lambda logits, labels, targets: loss(logits[:, columns], labels, targets)
+
+
+class Objective(NamedTuple):
+    groups: Sequence[tuple[Loss, int]]  # each loss takes the next so many rows
+    labels: Tensor
+    targets: Tensor
+
+    def split(self, logits: Tensor) -> list[tuple[Loss, Tensor, Tensor, Tensor]]:
+        if len(self.groups) == 1:
+            return [(self.groups[0][0], logits, self.labels, self.targets)]
+        losses, counts = zip(*self.groups, strict=True)
+        pieces = (torch.split(rows, list(counts)) for rows in (logits, self.labels, self.targets))
+        return list(zip(losses, *pieces, strict=True))
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def forward_pass(model: Model, images: Tensor, goal: Objective) -> tuple[Tensor, Tensor]:
+    with torch.no_grad():
+        logits = model(images).float()
+        return logits, joined([loss(*rows) for loss, *rows in goal.split(logits)])
+
+
+def gradient_pass(
+    model: Model, images: Tensor, goal: Objective
+) -> tuple[Tensor, Tensor, Callable[[], Tensor]]:
+    """Logits, losses, and the backward pass, so that the first two can set off for the host first.
+
+    Asking autograd for the images' gradient alone skips every weight gradient.
+    """
+    with torch.enable_grad():
+        output = model(images.requires_grad_()).float()
+    logits = output.detach()
+    values, slopes = zip(*(value_and_slope(*part) for part in goal.split(logits)), strict=True)
+
+    def backward() -> Tensor:
+        if not output.requires_grad:
+            return torch.zeros_like(images)
+        # A scalar, since `grad_outputs` makes torch import sympy, which takes half a second.
+        with torch.enable_grad():
+            total = (output * joined(slopes)).sum()
+        return torch.autograd.grad(total, images, materialize_grads=True)[0]
+
+    return logits, joined(values), backward

@@ -1,1 +1,0 @@
-"""Models as the command line names them. See docs/models.md."""

@@ -1,0 +1,183 @@
+"""The two stages that run the model: the clean pass, and the attacks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from robfast.attacks.fab import FAB
+from robfast.attacks.race import Race
+from robfast.attacks.race.masking import LastResort
+from robfast.attacks.run import Attack
+from robfast.attacks.square import Square
+from robfast.core.errors import InputError
+from robfast.core.record import Record
+from robfast.core.verdict import Model
+from robfast.core.workers import Workers
+from robfast.data.sources import Source
+from robfast.engine.fab import fab_targeted
+from robfast.engine.job import Job, ModelRunner
+from robfast.engine.loop import Engine
+from robfast.engine.tracer import Trace
+from robfast.model.batching import BatchSize
+from robfast.model.behaviour import CheckedModel
+from robfast.model.classify import CleanPass, classify
+from robfast.model.survey import IMAGES, Survey, survey
+from robfast.model.view import PLAIN, Viewed
+from robfast.pipeline.stages import Stage, cascade
+from robfast.tuning.tuner import Tuner
+
+FORWARDS_PER_GRADIENT = 2.5  # in time
+# A cascade with FAB-T takes so many batches through all its stages, so that records keep coming.
+BATCHES_PER_CASCADE = 4
+
+
+class Runtime(NamedTuple):
+    """How a job is run, which is no part of what it is. An `Evaluator` keeps it between calls."""
+
+    device: torch.device
+    backend: str
+    batch: BatchSize
+    tuner: Tuner
+    workers: Workers
+
+
+def without_gradients(attacks: Sequence[Attack]) -> list[Attack]:
+    """The race turns to Square by itself, and FAB-T cannot start without a slope."""
+    kept = [attack for attack in attacks if not isinstance(attack, FAB)]
+    if any(isinstance(attack, Race) for attack in kept):
+        return kept
+    if any(isinstance(attack, Square) for attack in kept):
+        needs_none = all(isinstance(attack, Square) for attack in attacks)
+        return [
+            LastResort(queries=a.queries) if isinstance(a, Square) and not needs_none else a
+            for a in kept
+        ]
+    return [*kept, LastResort()]
+
+
+class Search:
+    """Every worker is given every record. Each is finished by one worker."""
+
+    def __init__(self, job: Job, model: CheckedModel, source: Source, runtime: Runtime) -> None:
+        if model.classes < (needed := max(attack.classes_needed for attack in job.attacks)):
+            raise InputError(
+                f"this attack's DLR loss needs {needed} classes and the model has {model.classes}; "
+                "use the margin loss or another attack"
+            )
+        attacks = job.attacks if model.has_gradient else without_gradients(job.attacks)
+        # So that examples are within eps of the images as they were given, too.
+        threat = job.threat.widened(-source.rounding)
+        self.job = replace(job, threat=threat, attacks=tuple(attacks))
+        self.model, self.source, self.runtime = model, source, runtime
+        self.logits: dict[int, NDArray[np.float32]] = {}
+        self.forward_seconds, self.overhead, self.trace = 0.0, model.passes, list[Trace]()
+
+    def facts(self) -> dict[str, Any]:
+        """Of the whole job, as they stand now."""
+        return {
+            "classes": self.model.classes,
+            "random_model": self.model.is_random,
+            "device": str(self.runtime.device),
+            "backend": self.runtime.backend,
+            "batch_size": self.runtime.batch.rows,
+            "tuning": str(self.runtime.tuner.tuning),
+            "overhead": self.overhead,
+        }
+
+    def classified(self, model: Model, ids: list[int]) -> list[CleanPass]:
+        """Each worker's share."""
+        runtime, mine = self.runtime, self.runtime.workers.share(ids)
+        return runtime.workers.gather(
+            lambda: classify(model, self.source, mine, runtime.device, runtime.batch)
+        )
+
+    def clean_pass(self, records: Iterable[Record]) -> Iterator[list[Record]]:
+        by_id = {record.id: record for record in records}
+        shares = self.classified(self.model.judge, list(by_id))
+        for share in shares:
+            rows = zip(share.ids, share.logits.numpy(), share.correct.tolist(), strict=True)
+            for index, logits, is_correct in rows:
+                self.logits[index], record, row = logits, by_id[index], logits.tolist()
+                if not is_correct:
+                    record.verdict, record.target = "wrong", row.index(max(row))
+                record.margin = min(record.margin, row.pop(record.label) - max(row))
+                record.forwards += 1
+        self.forward_seconds = shares[0].seconds
+        self.runtime.batch.fit(
+            self.source.shape.numel(), shares[0].layer_bytes, self.runtime.device
+        )
+        yield [record for record in by_id.values() if record.correct]
+        yield [*self.runtime.workers.share([r for r in by_id.values() if not r.correct])]
+
+    def attack(self, records: Iterable[Record]) -> Iterator[list[Record]]:
+        waiting, batch, workers = list(records), self.runtime.batch, self.runtime.workers
+        if self.job.threat.eps == 0:
+            yield [*workers.share(waiting)]
+            return
+        runner, stages = self.prepare(waiting), list[Stage]()
+        for is_fab, attacks in groupby(self.job.attacks, lambda attack: isinstance(attack, FAB)):
+            job = replace(self.job, attacks=tuple(attacks))
+            stages.append(partial(self.on_batches if is_fab else self.on_engine, job, runner))
+        claimed = (waiting[i] for i in workers.hand_out(range(len(waiting)), batch.rows))
+        if len(stages) == 1:
+            yield from stages[0](claimed)
+        while chunk := list(islice(claimed, BATCHES_PER_CASCADE * batch.rows)):
+            yield from cascade(stages, chunk)
+
+    def on_batches(
+        self, job: Job, runner: ModelRunner, records: Iterable[Record]
+    ) -> Iterator[list[Record]]:
+        return fab_targeted(job, runner, self.source, self.model.classes, records)
+
+    def on_engine(
+        self, job: Job, runner: ModelRunner, records: Iterable[Record]
+    ) -> Iterator[list[Record]]:
+        engine = Engine(job, runner, self.source, self.logits, records)
+        yield from engine
+        self.trace += engine.tracer.parts if engine.tracer else []
+
+    def surveyed(self) -> Survey:
+        batch = self.runtime.batch
+        settings = self.model.classes, self.job.threat, self.job.seed, self.runtime.device
+        while True:
+            try:
+                found = survey(self.model.exact, self.source, *settings, batch.rows)
+            except (RuntimeError, MemoryError) as error:
+                batch.halve(error, min(batch.rows, IMAGES))
+            else:
+                self.overhead = self.overhead.plus(found.forwards, found.backwards)
+                return found
+
+    def add_scores(self, exact: Viewed, records: list[Record]) -> None:
+        """The clean pass again, through the view."""
+        shares = self.classified(
+            lambda images: exact(images, images.new_zeros(len(images)))[:, self.model.classes :],
+            [record.id for record in records],
+        )
+        for share in shares:
+            for index, scores in zip(share.ids, share.logits.numpy(), strict=True):
+                self.logits[index] = np.concatenate([self.logits[index], scores])
+        for record in records:
+            record.forwards += 1
+
+    def prepare(self, records: list[Record]) -> ModelRunner:
+        """Surveys and tunes the model."""
+        job, (device, backend, batch, tuner, workers) = self.job, self.runtime
+        found = self.surveyed() if any(attack.needs_survey for attack in job.attacks) else None
+        exact = Viewed(self.model.exact, found.view if found else PLAIN)
+        if exact.view.is_squashed:
+            self.add_scores(exact, records)
+        passes = len(records) * sum(a.usual_gradients for a in job.attacks) // workers.count
+        seconds = passes * FORWARDS_PER_GRADIENT * self.forward_seconds
+        ids = [record.id for record in records[: batch.rows]]
+        images, labels = self.source.read(ids), self.source.labels[ids]
+        tuner.prepare(exact, images, labels, job.threat.eps, device, batch.rows, passes, seconds)
+        self.overhead = self.overhead.plus(tuner.forwards, tuner.backwards)
+        forms = self.model.judge, exact, tuner.copy or exact
+        return ModelRunner(*forms, device, batch, backend, tuner.exact_below, found)

@@ -1,0 +1,160 @@
+"""A folder knows its model by what it does, and a result does not depend on its caller's memory."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import robfast
+from robfast import InputError, bundled
+from robfast.results.folder import Folder
+from tests import toys
+
+EPS = 0.02
+NETWORK, IMAGES, LABELS = toys.wavy()
+
+
+class Around(nn.Module):
+    def __init__(self, call, network=NETWORK):
+        super().__init__()
+        self.network, self.call = network, call
+
+    def forward(self, x):
+        return self.call(self.network, x)
+
+
+def refusing_near_ties(network, x):
+    """Clean and noisy images rarely meet this defence, but stored examples do."""
+    logits = network(x)
+    is_doubtful = logits.topk(2).values.diff() > -0.003
+    return torch.where(is_doubtful, logits.roll(1, 1), logits)
+
+
+def contents(folder):
+    return {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in folder.rglob("*") if p.is_file()}
+
+
+EDITS = {
+    "preprocessing": lambda network, x: network(x.flip(1)),
+    "a slight scaling": lambda network, x: network(x * 1.01),
+    "nothing on clean images": lambda network, x: network((x * 255).round() / 255),
+    "one more class": lambda network, x: nn.functional.pad(network(x), (0, 1), value=0.3),
+}
+
+
+@pytest.mark.parametrize("option", ["out", "survivors_of"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_same_weights_with_other_code_are_refused(tmp_path, edit, option):
+    robfast.evaluate(Around(lambda network, x: network(x)), IMAGES, LABELS, EPS, out=tmp_path)
+    (tmp_path / ".lock").unlink()
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match="another model"):
+        robfast.evaluate(Around(EDITS[edit]), IMAGES, LABELS, EPS, **{option: tmp_path})
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("option", ["out", "survivors_of"])
+def test_a_change_at_the_boundary_alone_shows_in_the_examples(tmp_path, option):
+    slow = robfast.PGD(steps=200, relative_step=0.01)  # stops just past the boundary
+    robfast.evaluate(NETWORK, IMAGES, LABELS, EPS, slow, out=tmp_path)
+    with pytest.raises(InputError, match=r"sample \d+ does not fool"):
+        robfast.evaluate(
+            Around(refusing_near_ties), IMAGES, LABELS, EPS, slow, **{option: tmp_path}
+        )
+
+
+@pytest.mark.parametrize("hide", ["list", "frozen", "function"])
+def test_weights_that_no_digest_sees_still_tell_models_apart(tmp_path, hide):
+    def hidden(network):
+        if hide == "frozen":
+            return torch.jit.freeze(torch.jit.trace(network.eval(), IMAGES))
+        return (
+            (lambda x: network(x))
+            if hide == "function"
+            else Around(lambda n, x: n[0](x), [network])
+        )
+
+    other = toys.wavy()[0]
+    other.second.data[0] += 0.1
+    first = robfast.evaluate(hidden(NETWORK), IMAGES, LABELS, EPS, out=tmp_path)
+    again = robfast.evaluate(hidden(NETWORK), IMAGES, LABELS, EPS, out=tmp_path)
+    assert again.summary() == first.summary()
+    with pytest.raises(InputError, match="another model"):
+        robfast.evaluate(hidden(other), IMAGES, LABELS, EPS, out=tmp_path)
+
+
+def test_rounding_as_on_another_device_is_the_same_model(tmp_path):
+    first = robfast.evaluate(NETWORK, IMAGES, LABELS, EPS, out=tmp_path)
+    other = Around(lambda network, x: network(x) + 1e-5 * (1e4 * network(x)).sin())
+    assert robfast.evaluate(other, IMAGES, LABELS, EPS, out=tmp_path).summary() == first.summary()
+
+
+def test_a_thin_success_that_no_longer_holds_is_attacked_again(tmp_path):
+    def tying(nudge):  # at the top of the ball
+        return lambda x: torch.stack([torch.ones_like(x[:, 0]) + nudge, x[:, 0] + 0.25], 1)
+
+    job = torch.full((1, 1), 0.5), [0], 0.25, "pgd"
+    assert robfast.evaluate(tying(-1e-6), *job, out=tmp_path).thin.all()
+    assert robfast.evaluate(tying(1e-6), *job, survivors_of=tmp_path).robust.all()
+
+
+def test_a_random_module_resumes_and_a_random_function_is_refused(tmp_path):
+    noisy = Around(lambda network, x: network(x + 0.1 * torch.randn_like(x)))
+    job = IMAGES, LABELS, EPS, "pgd"
+    first = robfast.evaluate(noisy, *job, out=tmp_path)
+    assert "random" in first.warnings[0]
+    assert robfast.evaluate(noisy, *job, out=tmp_path).summary() == first.summary()
+    with pytest.raises(InputError, match="random function"):
+        robfast.evaluate(lambda x: noisy(x), *job, out=tmp_path / "other")
+
+
+@pytest.mark.parametrize("option", ["out", "survivors_of"])
+def test_format_1_has_no_fingerprint_so_every_record_is_verified(tmp_path, option):
+    old = shutil.copytree(Path(__file__).with_name("version-1"), tmp_path / "old")
+    edited, data = Around(lambda n, x: n(0.9 * x), bundled.model()), bundled.data()
+    assert Folder(old).fingerprint is None
+    with pytest.raises(InputError, match="another model: sample"):
+        robfast.evaluate(edited, *(part[:30] for part in data), 0.1, **{option: old})
+
+
+def test_verify_holds_the_stored_clean_verdicts_to_the_model(run):
+    run("evaluate mine.py:build --weights w.pt --data test.npz --eps 0.02 --out out")
+    log = next(Path("out").glob("records-*"))
+    log.write_text(log.read_text().replace('"robust"', '"wrong"', 1))
+    status, out, _ = run("verify out --trust --json")
+    assert (status, [*json.loads(out)["failures"].values()]) == (
+        1,
+        ["was wrong when clean, and is not now"],
+    )
+
+
+def test_an_edited_model_fails_verify_and_leaves_a_leaderboard_as_it_is(run):
+    board = "leaderboard w.pt --architecture mine.py:build --data test.npz --eps 0.02 --out b"
+    assert run(board)[0] == 0
+    before, code = contents(Path("b")), Path("mine.py")
+    for line in (f"{board} --seed 1", f"{board} --eps 0.01"):
+        status, _, err = run(line)
+        assert (status, "another job" in err) == (1, True)
+    code.write_text(
+        code.read_text().replace("nn.Flatten()", "nn.Sequential(nn.Flatten(), nn.Tanh())")
+    )
+    for line in (board, "verify b/w --trust"):
+        status, _, err = run(line)
+        assert (status, "another model" in err) == (1, True)
+    assert contents(Path("b")) == before
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_result_pickles_and_notices_a_write_to_its_images(tmp_path, is_stored):
+    images = IMAGES.numpy().copy()
+    result = robfast.evaluate(NETWORK, images, LABELS, EPS, out=tmp_path if is_stored else None)
+    copy, expected = pickle.loads(pickle.dumps(result)), result.adversarial
+    images[3] = images[3, :, :, ::-1].copy()
+    assert torch.equal(copy.adversarial, expected)
+    assert copy.summary() == result.summary()
+    with pytest.raises(InputError, match="images"):
+        _ = result.adversarial
