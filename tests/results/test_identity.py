@@ -27,11 +27,10 @@ class Around(nn.Module):
         return self.call(self.network, x)
 
 
-def refusing_near_ties(network, x):
+def swapping_near_ties(network, x):
     """Clean and noisy images rarely meet this defence, but stored examples do."""
-    logits = network(x)
-    is_doubtful = logits.topk(2).values.diff() > -0.003
-    return torch.where(is_doubtful, logits.roll(1, 1), logits)
+    values, classes = (logits := network(x)).topk(2)
+    return torch.where(values.diff() > -0.01, logits.scatter(1, classes, values.flip(1)), logits)
 
 
 def contents(folder):
@@ -59,11 +58,12 @@ def test_the_same_weights_with_other_code_are_refused(tmp_path, edit, option):
 
 @pytest.mark.parametrize("option", ["out", "survivors_of"])
 def test_a_change_at_the_boundary_alone_shows_in_the_examples(tmp_path, option):
+    network, *data, _ = toys.linear()
     slow = robfast.PGD(steps=200, relative_step=0.01)  # stops just past the boundary
-    robfast.evaluate(NETWORK, IMAGES, LABELS, EPS, slow, out=tmp_path)
+    robfast.evaluate(network, *data, EPS, slow, out=tmp_path)
     with pytest.raises(InputError, match=r"sample \d+ does not fool"):
         robfast.evaluate(
-            Around(refusing_near_ties), IMAGES, LABELS, EPS, slow, **{option: tmp_path}
+            Around(swapping_near_ties, network), *data, EPS, slow, **{option: tmp_path}
         )
 
 
