@@ -124,6 +124,7 @@ void bind_plan(nb::module_& m) {
   nb::class_<Outcome>(m, "Outcome")
       .def_ro("loss", &Outcome::loss)
       .def_ro("margin", &Outcome::margin)
+      .def_ro("has_promise", &Outcome::has_promise)
       .def_ro("promised", &Outcome::promised)
       .def_ro("delivered", &Outcome::delivered)
       .def_ro("bend", &Outcome::bend)

@@ -47,6 +47,7 @@ struct Run {
 struct Outcome {
   float loss = -INFINITE, margin = INFINITE;
   float promised = 0, delivered = 0, bend = 0;
+  bool has_promise = false;  // its first step moved, and the kernel's stats came before it ended
   std::vector<float> logits, last_logits;
 };
 

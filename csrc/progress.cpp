@@ -63,6 +63,7 @@ std::pair<Command, float> Progress::observe(const float* logits, float loss, boo
 // A slot may have a new run by the time its stats come; that run has not ascended yet.
 void Progress::absorb(const float* stats) {
   if (ascents_ == 1) outcome_.promised = stats[int(Stat::GAIN)];
+  if (ascents_ == 1) outcome_.has_promise = run_.plan->steps[0].size > 0;
   if (ascents_ == 2) outcome_.bend = 1 - stats[int(Stat::COSINE)];
 }
 

@@ -101,7 +101,7 @@ class Convolve(torch.autograd.Function):
 
 class Convolution(nn.Module):
     weights: Tensor
-    bias: Tensor
+    packed_bias: Tensor
     back_weights: Tensor
     no_bias: Tensor
 
@@ -118,9 +118,8 @@ class Convolution(nn.Module):
         if suits_winograd(conv):
             pack, self.window, self.back_window = pack_winograd, [], []
         bias = weight.new_zeros(len(weight)) if conv.bias is None else conv.bias.detach()
-        self.register_buffer("weight", weight)  # some models ask it for their device
         self.register_buffer("weights", pack(weight))
-        self.register_buffer("bias", panels(bias[None]))
+        self.register_buffer("packed_bias", panels(bias[None]))
         self.register_buffer("back_weights", pack(back))
         self.register_buffer("no_bias", panels(weight.new_zeros(1, len(back))))
 
@@ -129,7 +128,7 @@ class Convolution(nn.Module):
         height, width = ((side + 2 * padding - size) // stride + 1 for side in x.shape[2:])
         kernel = operator if torch.compiler.is_compiling() else run
         return kernel(
-            x, self.weights, self.bias, [x.shape[0], channels, height, width], self.window
+            x, self.weights, self.packed_bias, [x.shape[0], channels, height, width], self.window
         )
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """`evaluate` and `Evaluator`: check what the caller gave, and run it as a job."""
 
+import json
 import sys
 import time
 import weakref
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from robfast.attacks import AttackSpec, cascade
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, first_line
 from robfast.core.settings import (
     Numbers,
     check_seed,
@@ -38,6 +39,29 @@ from robfast.tuning.tuner import Tuner
 
 Images: TypeAlias = Tensor | ArrayLike | Dataset[Any] | DataLoader[Any] | Source
 FolderName: TypeAlias = str | PathLike[str]
+
+
+def as_folder(option: str, name: object) -> Path | None:
+    if not isinstance(name, str | PathLike | None):
+        raise InputError(
+            f"{option} must name a results folder, not be a {type(name).__name__}; "
+            "an evaluation makes one when it is given out="
+        )
+    return None if name is None else Path(name)
+
+
+def as_json(provenance: dict[str, Any]) -> dict[str, Any]:
+    """Now, so that no commit can fail on it. Paths and other objects become text."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    try:
+        return dict(json.loads(json.dumps({**provenance}, default=plain)))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"provenance must be a dictionary with text keys: {first_line(error)}"
+        ) from None
 
 
 class Evaluator:
@@ -104,13 +128,18 @@ class Evaluator:
             )
         if out is not None and self._job.trace:
             raise InputError("a results folder keeps no trace; leave out one of trace and out")
-        folder, earlier = (None if name is None else Path(name) for name in (out, survivors_of))
-        storage, started = Storage(folder, keep_images, earlier, provenance or {}), time.monotonic()
-        model, source, rows = unwrapped(model), self._source, min(self._batch_size or 2, 2)
+        folder, earlier = as_folder("out", out), as_folder("survivors_of", survivors_of)
+        storage, started = (
+            Storage(folder, keep_images, earlier, as_json(provenance or {})),
+            time.monotonic(),
+        )
+        model, source, rows = unwrapped(model), self._source, min(self._batch_size or 3, 3)
         runtime = self._runtime(model)
         with checked(model, source, runtime.device, self._normalisation, rows) as ready:
             invocation = Invocation(self._job, ready, source, runtime, storage, started)
             result = invocation.run(self._progress)
+        if ready.output and self._workers.rank == 0:
+            print(f"note: evaluated the model's {ready.output}", file=sys.stderr)
         if self._tuner.skipped:
             print(f"note: skipped {self._tuner.skipped[-1]}", file=sys.stderr)
         for warning in result.warnings if self._workers.rank == 0 else ():

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from robfast.core import losses
-from robfast.core.errors import InputError, first_line
+from robfast.core.errors import InputError, PixelsOutOfRange, advising, first_line
 from robfast.core.settings import check_whole, parse_device
 from robfast.core.timing import timings
 from robfast.core.verdict import Model
@@ -113,6 +113,7 @@ def usual_tunings(device: torch.device, compiled: bool) -> list[Tuning]:
     ]
 
 
+@advising({PixelsOutOfRange: "only their shape matters here, so give torch.rand of that shape"})
 def profile(
     model: Model,
     images: Tensor | ArrayLike,
@@ -137,7 +138,7 @@ def profile(
     if None in chosen or not chosen or not sizes:
         raise InputError("give at least one batch size and one tuning, and no tuning of 'auto'")
     costs, skipped = [], []
-    with adapted(model, source, place, None) as (probe, _):
+    with adapted(model, source, place, None, has_labels=False) as (probe, _):
         for tuning in (tuning for tuning in chosen if tuning is not None):
             for size in sizes:
                 try:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -13,7 +14,10 @@ def member(dataset: str, file: Path) -> Member:
     info = json.loads(file.read_bytes())
     best_known = info.get("external") or info["autoattack_acc"]
     figures = map(float, (info["clean_acc"], info["autoattack_acc"], best_known))
-    return Member(dataset, file.stem, info["architecture"].strip(), info["eps"], *figures)
+    # Some entries say 8/255, and give the radius of their figures in a footnote.
+    noted = re.search(r"infty.*?= *([\d.]+).* instead of", info.get("footnote") or "")
+    eps = noted[1] if noted else info["eps"]
+    return Member(dataset, file.stem, info["architecture"].strip(), eps, *figures)
 
 
 def main(clone: Path) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-CHECKS = 12  # forward passes of the checks on a plain model; with one backward, sample 0 has them
+CHECKS = 17  # forward passes of the checks on a plain model; the clean pass adds one
 SURVEY = 81  # and of the race's survey, on a model without kinks
 
 

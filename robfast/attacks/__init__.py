@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import chain
 from typing import TypeAlias
 
 from robfast.attacks.acg import ACG
@@ -36,7 +37,7 @@ def cascade(spec: AttackSpec, effort: str | None = None) -> list[Attack]:
     if not parts:
         raise InputError("the list of attacks is empty; name at least one")
     attacks: list[Attack] = []
-    for part in parts:
+    for part in chain(*(part.split(",") if isinstance(part, str) else [part] for part in parts)):
         attacks += [part] if isinstance(part, Attack) else choose("attack", str(part), BY_NAME)
     if any(isinstance(attack, FAB) for attack in attacks) and find_spec("pyautoattack") is None:
         raise InputError(

@@ -85,7 +85,8 @@ class Run(NamedTuple):
     """A plan put to work. Its outcome has the best judged `loss`, the `logits` there, the lowest
     judged `margin` and the `last_logits` evaluated. Of the first step it has the rise in loss that
     the gradient `promised`, the rise `delivered`, and the `bend`: 1 − the cosine between the
-    gradients before and after it, under any rule but PLAIN."""
+    gradients before and after it, under any rule but PLAIN. A run that ends before a second pass
+    does not learn these, and `has_promise` is false."""
 
     plan: Plan
     target: int = 0  # for a targeted loss

@@ -1,4 +1,4 @@
-"""Chooses how a file's axes are to be read, by what the model takes."""
+"""Chooses how a file's axes or a folder's classes are to be read, by what fits the model."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from robfast.core.errors import InputError
 from robfast.core.settings import Normalisation
 from robfast.core.verdict import Model
 from robfast.data.sources import Source
-from robfast.model.behaviour import differ
+from robfast.model.independence import differ
 from robfast.model.interface import adapted
 
 
@@ -18,9 +18,15 @@ def fitting(
     device: torch.device,
     normalisation: Normalisation | None,
 ) -> Source:
-    """Of `readings`, the likeliest comes last."""
+    """Of a file's `readings`, the likeliest comes last."""
     if len(readings) == 1:
         return next(iter(readings.values()))
+    if numberings := {name: s.class_folders for name, s in readings.items() if s.class_folders}:
+        with adapted(model, readings["with pictures"], device, normalisation) as (_, classes):
+            has_places = (
+                numberings["with pictures"].are_named and len(numberings["all"].labels) <= classes
+            )
+        return readings["all" if has_places else "with pictures"]
     logits = {}
     for name, source in readings.items():
         try:

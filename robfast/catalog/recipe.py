@@ -5,6 +5,7 @@ from pathlib import Path
 
 from robfast.catalog import code, published, timm_hub, zoo
 from robfast.catalog.weights import load_weights
+from robfast.core.errors import InputError
 from robfast.core.settings import Normalisation, parse_normalisation
 from robfast.core.verdict import Model
 from robfast.data.vision import Sizing
@@ -34,6 +35,7 @@ class ModelRecipe:
     model_dir: str = "models"
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    weights_key: str | None = None  # which of the file's sets of weights
 
     def __post_init__(self) -> None:
         for key, values in zip(("mean", "std"), self.normalisation or (), strict=False):
@@ -54,7 +56,7 @@ class ModelRecipe:
     @property
     def title(self) -> str:
         if self.weights:
-            return Path(self.weights).stem
+            return Path(self.weights).stem + (f"-{self.weights_key}" if self.weights_key else "")
         return "bundled" if self.name == BUNDLED else Path(self.name).name
 
     def sizing(self) -> Sizing:
@@ -65,17 +67,20 @@ class ModelRecipe:
 
     def load(self) -> Model:
         weights = Path(self.weights) if self.weights else None
+        if self.weights_key and (self.member or not weights):
+            raise InputError("--weights-key needs --weights, and a model that is not the zoo's")
         if self.member:
             return zoo.load(self.member, Path(self.model_dir), weights)
         if self.name.startswith(TIMM):
-            return timm_hub.load(self.name.removeprefix(TIMM), weights)
+            return timm_hub.load(self.name.removeprefix(TIMM), weights, self.weights_key)
         model = code.build(self.name)
         if weights:
-            load_weights(model, weights)
+            load_weights(model, weights, self.weights_key)
         return model
 
     def arguments(self) -> list[str]:
         words = [self.name, *(["--weights", self.weights] if self.weights else [])]
+        words += ["--weights-key", self.weights_key] if self.weights_key else []
         for key, values in zip(("mean", "std"), self.normalisation or (), strict=False):
             words.append(f"--{key}={','.join(map(str, values))}")
         return words + (["--model-dir", self.model_dir] if self.member else [])

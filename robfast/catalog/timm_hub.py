@@ -43,7 +43,7 @@ def unloadable(name: str, error: Exception) -> str:
     )
 
 
-def load(name: str, weights: Path | None) -> nn.Module:
+def load(name: str, weights: Path | None, key: str | None = None) -> nn.Module:
     timm, found = require_extra("timm", "timm", "a timm model"), settings(name)
     try:
         with weights_only():
@@ -51,5 +51,5 @@ def load(name: str, weights: Path | None) -> nn.Module:
     except Exception as error:  # from the hub's client, the network, or the file
         raise InputError(f"{unloadable(name, error)}, or give --weights") from error
     if weights:
-        load_weights(network, weights)
+        load_weights(network, weights, key)
     return nn.Sequential(Normalise(found.mean, found.std), network).eval()

@@ -1,6 +1,7 @@
 """Puts a checkpoint into a model, without running any code from it."""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,10 +11,14 @@ from unittest.mock import patch
 from torch import Tensor, nn
 
 from robfast.core.errors import InputError
+from robfast.core.text import printable
 from robfast.core.verdict import Model
 from robfast.data.files import read_tensors
 
 WRAPPERS = {"module", "_orig_mod"}  # what DataParallel, DDP and torch.compile add to a key
+COUNTERS = {"n_averaged"}  # that torch's AveragedModel keeps beside the weights
+
+State = Mapping[str, Any]
 
 
 @contextmanager
@@ -28,38 +33,77 @@ def bare(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in WRAPPERS)
 
 
-def state_dicts(stored: Any, name: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
+def state_dicts(stored: Any, name: str = "") -> Iterator[tuple[str, State]]:
     """The checkpoint, and each dictionary nested in it, if it has named tensors."""
     if isinstance(stored, Mapping):
         named = {key: value for key, value in stored.items() if isinstance(key, str)}
         if any(isinstance(value, Tensor) for value in named.values()):
-            yield name, named
+            yield name, {bare(key): value for key, value in named.items()}
         for key, value in named.items():
-            yield from state_dicts(value, f"{name}[{key!r}]")
+            yield from state_dicts(value, f"{name}{key}.")
+
+
+def parts(state: State, wanted: Mapping[str, Tensor]) -> Iterator[tuple[str, State]]:
+    """Under each prefix that has the whole model, as Lightning's `model.` does."""
+    anchor = next(iter(wanted), "")
+    for prefix in (key.removesuffix(anchor) for key in state if f".{key}".endswith(f".{anchor}")):
+        part = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
+        needed = (key for key in wanted if not key.endswith("num_batches_tracked"))
+        if all(key in part and has_shape_of(part[key], wanted[key]) for key in needed):
+            yield prefix, part
+
+
+def has_shape_of(value: Any, own: Any) -> bool:
+    """A lazy parameter has none yet, and a module's extra state need not be a tensor."""
+    if not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
+        return True
+    return isinstance(value, Tensor) and value.shape == own.shape
+
+
+def chosen(path: Path, names: list[str], key: str | None) -> str:
+    """`key` is a name, or its end."""
+    found = [name for name in names if key is None or name == key]
+    found = found or [name for name in names if f".{name}".endswith(f".{key}")]
+    if len(found) != 1:
+        which = f"has no single {key!r}" if key else "has several sets of weights for this model"
+        raise InputError(f"{path} {which}; choose one of {names} with --weights-key")
+    return found[0]
 
 
 def misfit(path: Path, error: Exception) -> str:
     return f"{path} does not fit the model ({' '.join(str(error).split())[:300]})"
 
 
-def load_weights(model: Model, path: Path) -> None:
+def load_weights(model: Model, path: Path, key: str | None = None) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"weights need an nn.Module to go into, not {type(model).__name__}")
-    keys = {bare(key): key for key in model.state_dict()}
-    found = {
-        name: {keys.get(bare(key), key): value for key, value in state.items()}
-        for name, state in state_dicts(read_tensors(path, "weights"))
-    }
-    if not found:
+    own, states = model.state_dict(), dict(state_dicts(read_tensors(path, "weights")))
+    if not states:
         raise InputError(f"{path} holds no state dict; save model.state_dict()")
-    shared = {name: len(state.keys() & keys.values()) for name, state in found.items()}
-    first, *others = (name for name in found if shared[name] == max(shared.values()))
-    if others and shared[first]:
-        raise InputError(
-            f"{path} has weights for this model in both {first} and {others[0]}; "
-            "save the ones you mean to a file of their own"
+    full_keys, wanted = {bare(k): k for k in own}, {bare(k): value for k, value in own.items()}
+    fitting = {
+        (name + prefix).removesuffix(".") or "(top)": (
+            part,
+            [k for k in state if not k.startswith(prefix)],
         )
+        for name, state in states.items()
+        for prefix, part in parts(state, wanted)
+    }
+    if fitting:
+        state, beside = fitting[chosen(path, list(fitting), key)]
+    else:  # torch says what is wrong with the nearest, or its own hooks adapt it
+        shared = {
+            n.removesuffix(".") or "(top)": (len(s.keys() & wanted.keys()), s)
+            for n, s in states.items()
+        }
+        most = max(count for count, _ in shared.values())
+        names = [name for name in shared if shared[name][0] == most]
+        state, beside = shared[chosen(path, names, key) if most else names[0]][1], []
+    kept = {full_keys.get(k, k): v for k, v in state.items() if k in wanted or k not in COUNTERS}
     try:
-        model.load_state_dict(found[first])
+        model.load_state_dict(kept)
     except RuntimeError as error:
         raise InputError(f"{misfit(path, error)}; give this architecture's weights") from None
+    if beside:  # one may be a normalisation that the model needs
+        note = f"left out {len(beside)} tensors of {path.name}, such as {beside[0]}"
+        print(f"note: {printable(note)}", file=sys.stderr)

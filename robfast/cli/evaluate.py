@@ -15,7 +15,7 @@ from typer import Option
 from robfast.catalog import guards
 from robfast.cli import options, summaries
 from robfast.core.errors import InputError, writing
-from robfast.core.text import radius_text
+from robfast.core.text import printable, radius_text
 from robfast.core.threat import Bounds, parse_eps, parse_norm
 from robfast.core.workers import launched_workers
 
@@ -97,7 +97,7 @@ def evaluate(
                     entry.save(folder)
                 for warning in guards.weakness(entry, result, out and folder, keeps):
                     result.warnings.append(warning)
-                    print(f"warning: {warning}")
+                    print(f"warning: {printable(warning)}")
     if workers.rank > 0:
         return
     if plot := plot or (out / "curve.png" if out and is_curve else None):

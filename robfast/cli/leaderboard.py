@@ -27,6 +27,7 @@ def leaderboard(
     architecture: Annotated[
         str | None, Option(help="The model that a folder's checkpoints go into.")
     ] = None,
+    weights_key: options.WeightsKey = None,
     model_dir: options.ModelDir = Path("models"),
     eps: options.Radius = None,
     *,
@@ -36,7 +37,7 @@ def leaderboard(
     n: options.Count = None,
 ) -> None:
     """Evaluate many models, compare them with their published figures, and write the reports."""
-    shared = data.normalised(ModelRecipe(model_dir=absolute(model_dir)))
+    shared = data.normalised(ModelRecipe(model_dir=absolute(model_dir), weights_key=weights_key))
     defaults = Defaults(shared, data.recipe(), absolute(data.data_dir), architecture)
     entries = distinct(e.at(eps, n) for word in models for e in entries_of(word, defaults))
     settings, place = search.settings(), options.use_device(device)

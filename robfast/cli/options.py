@@ -29,6 +29,9 @@ ModelName = Annotated[
     ),
 ]
 ModelDir = Annotated[Path, Option(help="The folder of RobustBench's checkpoints.")]
+WeightsKey = Annotated[
+    str | None, Option(help="Which of a checkpoint's sets of weights, such as ema.")
+]
 Radius = Annotated[str | None, Option(help="Default: the model's own, or else 8/255.")]
 BatchSize = Annotated[int | None, Option(min=1)]
 Device = Annotated[str | None, Option(help="Default: cuda if there is one, else cpu.")]
@@ -43,11 +46,17 @@ Trust = Annotated[bool, Option("--trust", help="Import the model that the folder
 @dataclass(frozen=True)
 class WeightOptions:
     weights: Annotated[Path | None, Option(help="A state dict: .safetensors or .pt.")] = None
+    weights_key: WeightsKey = None
     model_dir: ModelDir = Path("models")
 
     def recipe(self, name: str | None, dataset: str | None = None) -> ModelRecipe:
         file = absolute(self.weights) if self.weights else None
-        return ModelRecipe(full_name(name or BUNDLED, dataset), file, absolute(self.model_dir))
+        return ModelRecipe(
+            full_name(name or BUNDLED, dataset),
+            file,
+            absolute(self.model_dir),
+            weights_key=self.weights_key,
+        )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """The model that a results folder was made with."""
 
-from pathlib import Path
-
 from robfast.catalog.recipe import BUNDLED, ModelRecipe, absolute
 from robfast.cli.options import WeightOptions
 from robfast.core.errors import InputError
@@ -12,7 +10,7 @@ from robfast.results.folder import Folder
 from robfast.results.identity import differences
 
 
-def named_model(folder: Folder, weights: Path | None, trust: bool) -> ModelRecipe:
+def named_model(folder: Folder, given: WeightOptions, trust: bool) -> ModelRecipe:
     if (name := folder.fact("model")) is None:
         raise InputError(f"{folder.path} does not name its model; give it after the folder")
     if name != BUNDLED and not trust:
@@ -20,8 +18,9 @@ def named_model(folder: Folder, weights: Path | None, trust: bool) -> ModelRecip
             f"{folder.path} names the model {name!r}, and importing it runs its code; "
             "give the model yourself, or pass --trust"
         )
-    file = absolute(weights) if weights else folder.fact("weights")
-    return ModelRecipe(name, file, folder.fact("model_dir") or "models")
+    file = absolute(given.weights) if given.weights else folder.fact("weights")
+    key = given.weights_key or (None if given.weights else folder.fact("weights_key"))
+    return ModelRecipe(name, file, folder.fact("model_dir") or "models", weights_key=key)
 
 
 def model_of(
@@ -30,7 +29,7 @@ def model_of(
     if name:
         recipe = weights.recipe(name, dataset or (folder.fact("data") or {}).get("dataset"))
     else:
-        recipe = named_model(folder, weights.weights, trust)
+        recipe = named_model(folder, weights, trust)
     model = unwrapped(recipe.load())
     if differences({"weights": weights_digest(model)}, folder.identity, ["weights"]):
         raise InputError(f"these are not the weights that {folder.path} was made with")

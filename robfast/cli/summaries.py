@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from robfast.catalog.entry import Entry
-from robfast.core.text import radius_text
+from robfast.core.text import printable, radius_text
 from robfast.results.result import Result
 
 
@@ -21,7 +21,9 @@ def print_rows(rows: Mapping[str, str]) -> None:
     table.add_column(overflow="fold")
     for name, value in rows.items():
         table.add_row(
-            Text(name), Text(value), style="bold" if name.startswith("robust a") else None
+            Text(name),
+            Text(printable(value)),
+            style="bold" if name.startswith("robust a") else None,
         )
     Console().print(table)
 

@@ -15,8 +15,8 @@ from robfast.attacks.fab import FAB
 from robfast.attacks.race import Race
 from robfast.attacks.run import Attack
 from robfast.attacks.square import Square
-from robfast.compat.strict import Logger, Strict
-from robfast.core.errors import InputError
+from robfast.compat.strict import FIXES, Logger, Strict
+from robfast.core.errors import InputError, advising
 from robfast.core.settings import choose
 from robfast.core.threat import parse_norm
 from robfast.core.verdict import Model
@@ -109,6 +109,7 @@ class AutoAttack(Strict):
         if self.verbose:
             self.logger.log(line)
 
+    @advising(FIXES)
     def _evaluate(self, images: Any, labels: Any, attack: list[Attack], **more: Any) -> Result:
         settings = {"norm": self.norm, "device": self.device, "progress": self.verbose}
         seed = self.seed or 0
@@ -178,6 +179,7 @@ class AutoAttack(Strict):
             )
         return answers
 
+    @advising(FIXES)
     def clean_accuracy(self, x_orig: Tensor, y_orig: Tensor, bs: int = 250) -> float:
         result = evaluate(self.model, x_orig, y_orig, 0, batch_size=bs, device=self.device)
         if self.verbose:

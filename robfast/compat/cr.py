@@ -4,7 +4,8 @@ from torch import Tensor
 
 from robfast.attacks.cr import CR
 from robfast.compat.autoattack import like
-from robfast.compat.strict import Logger, Strict
+from robfast.compat.strict import FIXES, Logger, Strict
+from robfast.core.errors import advising
 from robfast.core.verdict import Model
 from robfast.evaluation import FolderName, evaluate
 from robfast.results.result import Result
@@ -44,6 +45,7 @@ class CRAttack(Strict):
             random_start=self.random_start,
         )
 
+    @advising(FIXES)
     def _evaluate(self, images: Tensor, labels: Tensor, bs: int | None) -> Result:
         return evaluate(
             self.model, images, labels, self.eps, self._attack(), self.seed, batch_size=bs

@@ -10,7 +10,8 @@ import torch
 
 from robfast.catalog import published, zoo
 from robfast.compat.autoattack import AutoAttack
-from robfast.core.errors import InputError
+from robfast.compat.strict import FIXES
+from robfast.core.errors import InputError, advising
 from robfast.core.settings import check_whole, choose
 from robfast.core.threat import parse_norm
 from robfast.core.verdict import Model
@@ -23,6 +24,7 @@ from robfast.evaluation import FolderName
 Preprocessing = str | Callable[[Any], Any] | None
 
 
+@advising(FIXES)
 def samples(
     dataset: str, folder: Path, n: int, preprocessing: Preprocessing, model_name: str | None
 ) -> Source:

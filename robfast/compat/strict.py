@@ -3,11 +3,17 @@
 from os import PathLike
 from typing import Any
 
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, PixelsOutOfRange, TooFewClasses
 
 
 class Unsupported(InputError, AttributeError):
     """An attribute of the original that the stand-in does not have."""
+
+
+FIXES: dict[type[InputError], str] = {
+    PixelsOutOfRange: "give pixels and eps in [0, 1], and let the model rescale them",
+    TooFewClasses: "use version='race', or 'custom' with attacks_to_run=['apgd-ce', 'square']",
+}
 
 
 class Strict:

@@ -1,6 +1,6 @@
 """The errors and warnings that robfast raises on purpose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,6 +14,14 @@ class RobfastError(Exception):
 
 class InputError(RobfastError, ValueError):
     """The model, the data or a setting cannot be evaluated as given."""
+
+
+class PixelsOutOfRange(InputError):
+    pass
+
+
+class TooFewClasses(InputError):
+    pass
 
 
 class RobfastWarning(UserWarning):
@@ -32,13 +40,22 @@ def one_line(error: BaseException) -> str:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise RobfastError(
             f"cannot write {path}: {first_line(error)}; mend that and run the same job again"
         ) from error
+
+
+@contextmanager
+def advising(fixes: Mapping[type[InputError], str]) -> Iterator[None]:
+    """For a way in that lacks the setting which an error would advise. The fix follows a "; "."""
+    try:
+        yield
+    except tuple(fixes) as error:
+        raise InputError(f"{str(error).partition('; ')[0]}; {fixes[type(error)]}") from None
 
 
 def require_extra(module: str, extra: str, purpose: str) -> Any:

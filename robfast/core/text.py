@@ -18,13 +18,17 @@ def duration(seconds: float) -> str:
 
 def printable(text: str) -> str:
     """On one line, and with nothing that a terminal would obey."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def spreadsheet_text(value: object) -> object:
     """A spreadsheet would run text that begins like a formula."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
-    return f"'{value}" if is_formula else value
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text
 
 
 def as_csv(rows: list[dict[str, Any]]) -> str:

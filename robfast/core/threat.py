@@ -71,7 +71,15 @@ def parse_norm(norm: str) -> str:
 
 
 def parse_bounds(bounds: Numbers) -> Bounds:
-    ends = UNIT if bounds is None else parse_numbers("bounds", bounds)
+    parts = bounds if isinstance(bounds, list | tuple) else [bounds]
+    ends: tuple[float, ...] = (
+        UNIT if bounds is None else sum((parse_numbers("bounds", part) for part in parts), ())
+    )
+    if len(ends) > 2 and len(ends) % 2 == 0:
+        raise InputError(
+            "bounds are one lowest and one highest pixel for all channels; if the images are "
+            "normalised, give the pixels, with mean and std (--mean, --std)"
+        )
     if len(ends) != 2 or not ends[0] < ends[1]:
         raise InputError(f"bounds must be the lowest and highest pixel, such as 0,255, not {ends}")
     return Bounds(*ends)

@@ -1,18 +1,25 @@
 """Checks of images and labels, and their conversion to the engine's types."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, PixelsOutOfRange
 from robfast.core.limits import SAMPLES, check_limit, check_size
 from robfast.core.threat import Bounds
 
 STRAY = 1e-6  # of the pixel range: how far outside it rounding may have put a pixel
 CHUNK = 2**22  # elements that are checked at once
+# The keys of a sample that is a dictionary. Hugging Face keeps `image` beside `pixel_values`.
+KEYS = {
+    "image": ("pixel_values", "image", "images", "img", "input", "inputs", "x"),
+    "label": ("label", "labels", "fine_label", "target", "targets", "y"),
+}
 
 
 def as_tensor(name: str, values: Any) -> Tensor:
@@ -32,6 +39,27 @@ def as_tensor(name: str, values: Any) -> Tensor:
         pass
     kind = getattr(values, "dtype", type(values).__name__)
     raise InputError(f"{name} must be a tensor or an array of real numbers, not {kind}")
+
+
+def as_pair(item: Any) -> tuple[Tensor, Tensor]:
+    """The image and label of a data set's sample, or those of a loader's batch."""
+    if isinstance(item, Mapping):
+        named = {str(key).lower(): value for key, value in item.items()}
+        item = [next((named[key] for key in keys if key in named), None) for keys in KEYS.values()]
+        for (what, keys), value in zip(KEYS.items(), item, strict=True):
+            if value is None:
+                raise InputError(
+                    f"a sample has the keys {list(named)[:9]}; call its {what} one of {list(keys)}"
+                )
+    if not (isinstance(item, tuple | list) and len(item) >= 2):
+        raise InputError(
+            f"the data must give (image, label) pairs or dictionaries, not {type(item).__name__}"
+        )
+    image, label = item[:2]
+    if isinstance(image, Image.Image):
+        pixels = np.array(image if image.mode.startswith(("L", "I", "F")) else image.convert("RGB"))
+        image = np.atleast_3d(pixels).transpose(2, 0, 1)
+    return as_tensor("each image", image), as_tensor("each label", label)
 
 
 def as_pixels(images: Tensor, bounds: Bounds) -> Tensor:
@@ -59,7 +87,7 @@ def check_pixels(images: Tensor, bounds: Bounds) -> float:
                 if least < low
                 else "scale them, store them as uint8"
             )
-            raise InputError(
+            raise PixelsOutOfRange(
                 f"pixels must be in {bounds}, but range from {least:.7g} to {most:.7g}; "
                 f"{fix}, or give their range as bounds (--bounds)"
             )

@@ -1,6 +1,7 @@
 """Reads the files that users name. No data or weights file can run code."""
 
 import math
+import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -15,24 +16,7 @@ from robfast.core.errors import InputError, first_line
 from robfast.core.limits import UNPACKED_BYTES, check_limit, check_size
 from robfast.core.threat import Bounds
 from robfast.data.checks import as_pixels, as_tensor
-
-# What training scripts save beside the weights: their options, and scores as NumPy numbers.
-BYSTANDERS = (
-    "argparse.Namespace",
-    "numpy.dtype",
-    "numpy.core.multiarray.scalar",
-    "numpy._core.multiarray.scalar",
-)
-
-
-class Bystander:
-    """Takes the place of each, so that none of their code runs."""
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
+from robfast.data.pickles import STAND_INS, Bystander
 
 
 def require_file(path: Path) -> None:
@@ -102,18 +86,25 @@ def read_tensors(path: Path, what: str) -> Any:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
         with (
-            torch.serialization.safe_globals([(Bystander, name) for name in BYSTANDERS]),
+            torch.serialization.safe_globals(STAND_INS),
             warnings.catch_warnings(action="ignore"),  # of a plain pickle's protocol
         ):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mappable(path))
     except InputError:
         raise
-    except Exception:  # damaged bytes can fail an unpickler in any way
+    except Exception as error:  # damaged bytes can fail an unpickler in any way
         with path.open("rb") as file:
             if file.read(100).lstrip().lower().startswith((b"<!doctype", b"<html")):
                 raise InputError(f"{path} is an HTML page, not {what}; download it again") from None
+        cause = f"is not a whole file of plain {what}"
+        if foreign := re.search(r"GLOBAL (\S+)", str(error)):
+            cause = f"holds a {foreign[1]} besides plain {what}, and loading that could run code"
+        elif "Unsupported operand" in str(error) and zipfile.is_zipfile(path):
+            cause = "has a pickle protocol that torch cannot load safely"
+        elif "TorchScript" in str(error):
+            cause = f"is a TorchScript program, not plain {what}"
         raise InputError(
-            f"{path} is not a whole file of plain {what}; save them with safetensors or torch.save"
+            f"{path} {cause}; save the {what} alone, with safetensors or torch.save's defaults"
         ) from None
 
 
@@ -123,8 +114,11 @@ def read_arrays(path: Path) -> tuple[Tensor, Tensor]:
         return read_npz(path)
     match read_tensors(path, "tensors"):
         case {"images": Tensor() as images, "labels": labels} | [Tensor() as images, labels]:
-            return images, labels
-    raise InputError(f"{path} must hold a pair of images and labels, or a dictionary of the two")
+            if not isinstance(labels, Bystander):
+                return images, labels
+    raise InputError(
+        f"{path} must hold a pair of images and labels, or a dictionary of the two, as tensors"
+    )
 
 
 def read_examples(path: Path, bounds: Bounds) -> Tensor:

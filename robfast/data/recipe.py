@@ -1,14 +1,16 @@
 """Data as the command line names it. A results folder keeps this, to find its images again."""
 
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from robfast.core.errors import InputError
+from robfast.core.text import printable
 from robfast.core.threat import Bounds, parse_bounds
 from robfast.core.workers import Workers
-from robfast.data import vision
+from robfast.data import folders, vision
 from robfast.data.checks import check_labels
 from robfast.data.files import read_arrays
 from robfast.data.sources import DatasetSource, Source, TensorSource
@@ -16,6 +18,13 @@ from robfast.data.sources import DatasetSource, Source, TensorSource
 BUNDLED_IMAGES = Path(__file__).parents[1] / "bundled" / "images.npz"
 DATASETS = {name: name for name in ("cifar10", "cifar100", "imagenet")}
 LAYOUTS = {name: name for name in ("nchw", "nhwc", "nhw")}  # the first is "as stored"
+DECODING_THREADS = min(os.cpu_count() or 1, 8)
+
+
+class FolderSource(DatasetSource):
+    def facts(self) -> dict[str, Any]:
+        folders = self.class_folders and self.class_folders._asdict()
+        return {"class_folders": folders, "turned_pictures": len(self.dataset.turned)}
 
 
 @dataclass(frozen=True)
@@ -69,15 +78,16 @@ class DataRecipe:
         return next(iter(self.readings(workers).values()))
 
     def readings(self, workers: Workers) -> dict[str, Source]:
-        """By layout: the images as stored, and then any other way that a file may mean them."""
+        """The plainest first, and then any other way that a file or a folder may be meant."""
         path, name, sizing = Path(self.path or "."), self.dataset, self.sizing
         if self.layout and (name or self.has_pictures):
             raise InputError("--layout is for files of arrays only")
         if name == "imagenet":
             sizing = sizing if self.resize or self.crop else vision.PREPROCESSINGS["Res256Crop224"]
-            return {"nchw": self.pictures(vision.imagenet_files(path, self.n), sizing, workers)}
+            pictures = self.pictures(vision.imagenet_files(path, self.n), sizing)
+            return {"nchw": DatasetSource(pictures, workers, self.pixel_range, DECODING_THREADS)}
         if self.has_pictures:
-            return {"nchw": self.pictures(vision.folder_files(path), sizing, workers)}
+            return self.folder(path, workers)
         if self.resize or self.crop or self.grey:
             raise InputError("--resize, --crop and --grey are for image folders and ImageNet only")
         if name:
@@ -107,9 +117,24 @@ class DataRecipe:
             images, labels = images[: self.n], check_labels(labels, len(images))[: self.n]
         return TensorSource(images, labels, self.pixel_range)
 
-    def pictures(
-        self, files: list[tuple[Path, int]], sizing: vision.Sizing, workers: Workers
-    ) -> Source:
+    def pictures(self, files: list[tuple[Path, int]], sizing: vision.Sizing) -> vision.Pictures:
         self.check_count(len(files))
-        dataset = vision.Pictures(files[: self.n], sizing.transform(self.grey))
-        return DatasetSource(dataset, workers, self.pixel_range, min(os.cpu_count() or 1, 8))
+        return vision.Pictures(files[: self.n], sizing.transform(self.grey))
+
+    def folder(self, path: Path, workers: Workers) -> dict[str, Source]:
+        (pictures, skipped), readings = folders.listed(path), dict[str, Source]()
+        for name, classes in folders.numberings(pictures).items():
+            files = [
+                (file, label) for key, label in classes.labels.items() for file in pictures[key]
+            ]
+            readings[name] = source = FolderSource(
+                self.pictures(files, self.sizing), workers, self.pixel_range, DECODING_THREADS
+            )
+            source.class_folders = classes
+        if skipped and workers.rank == 0:
+            first = printable(str(skipped[0].relative_to(path)))
+            print(
+                f"note: skipped {len(skipped)} files that are not pictures, such as {first}",
+                file=sys.stderr,
+            )
+        return readings

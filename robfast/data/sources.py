@@ -4,20 +4,25 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from hashlib import sha256
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 from zlib import crc32
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from robfast.core.errors import InputError
 from robfast.core.limits import check_size
+from robfast.core.randomness import generators_kept
 from robfast.core.threat import UNIT, Bounds
 from robfast.core.workers import Workers
-from robfast.data.checks import CHUNK, as_pixels, as_tensor, check_labels, check_pixels
+from robfast.data.checks import CHUNK, as_pair, as_pixels, as_tensor, check_labels, check_pixels
+from robfast.data.folders import ClassFolders
+from robfast.data.loaders import is_plain, read_whole, unshuffled
 
 DECODED_AHEAD = 32
 
@@ -27,11 +32,23 @@ def digest_of(image: Tensor) -> bytes:
 
 
 class Source(ABC):
-    labels: Tensor
     shape: torch.Size  # of one float32 image
     bounds: Bounds
-    rounding: float  # the furthest that a pixel moved on its way to float32 and into the bounds
     device = torch.device("cpu")
+    class_folders: ClassFolders | None = None
+
+    @property
+    @abstractmethod
+    def labels(self) -> Tensor: ...
+
+    @property
+    @abstractmethod
+    def rounding(self) -> float:
+        """The furthest that a pixel moved on its way to float32 and into the bounds."""
+
+    def facts(self) -> dict[str, Any]:
+        """What a result may need to warn of."""
+        return {}
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -65,9 +82,17 @@ class TensorSource(Source):
 
     def __init__(self, images: Any, labels: Any, bounds: Bounds = UNIT) -> None:
         self.images, self.bounds = as_tensor("images", images), bounds
-        self.rounding = check_pixels(self.images, bounds)
-        self.labels = check_labels(labels, len(self.images))
+        self._rounding = check_pixels(self.images, bounds)
+        self._labels = check_labels(labels, len(self.images))
         self.shape, self.device = self.images.shape[1:], self.images.device
+
+    @property
+    def labels(self) -> Tensor:
+        return self._labels
+
+    @property
+    def rounding(self) -> float:
+        return self._rounding
 
     def stream(self, ids: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
         if self.images.dtype == torch.float32 and not self.rounding:
@@ -91,8 +116,15 @@ class Decoded(NamedTuple):
     rounding: float
 
 
+class Index(NamedTuple):
+    labels: Tensor
+    digests: list[bytes]
+    rounding: float
+
+
 class DatasetSource(Source):
-    """Reads every sample once at the start, to check it and to learn its label and digest.
+    """Reads every sample once before the job, to check it and to learn its label and digest. That
+    waits until they are needed, so that a job past a limit is refused first.
 
     One thread decodes by default, since a data set may not be safe to share between several.
     """
@@ -100,26 +132,35 @@ class DatasetSource(Source):
     def __init__(
         self, dataset: Any, workers: Workers, bounds: Bounds = UNIT, threads: int = 1
     ) -> None:
-        self.dataset, self.bounds, self.threads = dataset, bounds, threads
+        self.dataset, self.workers, self.bounds, self.threads = dataset, workers, bounds, threads
         check_size([len(dataset)])
         if len(dataset) == 0:
             raise InputError("the data set is empty")
         self.refuse_randomness()
         self.shape = self.decode(0).image.shape
-        mine = self.decoded(workers.share(range(len(dataset))))
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    @cached_property
+    def index(self) -> Index:
+        workers = self.workers
+        mine = self.decoded(workers.share(range(len(self))))
         shares = workers.gather(lambda: [(i, s.label, s.digest, s.rounding) for i, s in mine])
-        _, labels, self.digests, roundings = zip(
-            *sorted(row for share in shares for row in share), strict=True
-        )
-        self.labels, self.rounding = torch.tensor(labels), max(roundings)
+        _, labels, digests, roundings = zip(*sorted(chain(*shares)), strict=True)
+        self.workers = Workers()  # a process group cannot be pickled
+        return Index(torch.tensor(labels), list(digests), max(roundings))
+
+    @property
+    def labels(self) -> Tensor:
+        return self.index.labels
+
+    @property
+    def rounding(self) -> float:
+        return self.index.rounding
 
     def decode(self, index: int) -> Decoded:
-        item = self.dataset[index]
-        if not (isinstance(item, tuple | list) and len(item) >= 2):
-            raise InputError(
-                f"the data set must give (image, label) pairs, not {type(item).__name__}"
-            )
-        given, label = as_tensor("each image", item[0]), as_tensor("each label", item[1])
+        given, label = as_pair(self.dataset[index])
         rounding, image = (
             check_pixels(given[None], self.bounds),
             as_pixels(given, self.bounds).cpu(),
@@ -127,7 +168,7 @@ class DatasetSource(Source):
         return Decoded(image, int(check_labels(label[None], 1)), digest_of(image), rounding)
 
     def refuse_randomness(self) -> None:
-        with torch.random.fork_rng([]):
+        with generators_kept():
             before = torch.get_rng_state()
             first = range(min(len(self.dataset), 3))
             readings = {tuple(self.decode(i).digest for i in first) for _ in range(5)}
@@ -153,14 +194,14 @@ class DatasetSource(Source):
 
     def stream(self, ids: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
         for index, (image, _, digest, _) in self.decoded(ids):
-            if digest != self.digests[index]:
+            if "index" in vars(self) and digest != self.index.digests[index]:
                 raise InputError(
                     f"image {index} changed between two readings; is a transform random?"
                 )
             yield index, image
 
     def image_digests(self) -> Iterable[bytes]:
-        return list(self.digests)
+        return self.index.digests
 
 
 def unchanged(source: Source, checksum: int) -> Source:
@@ -172,20 +213,27 @@ def unchanged(source: Source, checksum: int) -> Source:
 def as_source(images: Any, labels: Any, workers: Workers, bounds: Bounds = UNIT) -> Source:
     if isinstance(images, Source):
         return images
-    if isinstance(images, Iterator) or isinstance(
-        getattr(images, "dataset", images), IterableDataset
+    if isinstance(images, Iterator | IterableDataset):
+        raise InputError(
+            "samples are read more than once: pass a Dataset or a DataLoader, not an iterator"
+        )
+    is_array = isinstance(images, Tensor | np.ndarray)
+    is_radius = isinstance(labels, str) or (isinstance(labels, float) and 0 < labels < 1)
+    if (is_radius and not is_array) or (
+        labels is not None and isinstance(images, Dataset | DataLoader)
     ):
         raise InputError(
-            "samples are read by index, more than once: pass a Dataset, not an iterator"
+            "a data set has its own labels, so leave them out; give the radius as eps="
         )
     if isinstance(images, DataLoader):
-        loader, images = images, images.dataset
-        if len(loader.sampler) != len(images):  # type: ignore[arg-type]
-            raise InputError("the DataLoader samples a part of its data set; pass a Subset instead")
+        if is_plain(loader := unshuffled(images)):
+            return DatasetSource(loader.dataset, workers, bounds)
+        source = TensorSource(*read_whole(loader), bounds)
+        if workers.count > 1 and len(set(workers.gather(source.checksum))) > 1:
+            raise InputError("each worker needs all the samples; leave out the DistributedSampler")
+        return source
     if labels is not None:
         return TensorSource(images, labels, bounds)
-    if hasattr(images, "shape") or not (
-        hasattr(images, "__getitem__") and hasattr(images, "__len__")
-    ):
+    if is_array or not (hasattr(images, "__getitem__") and hasattr(images, "__len__")):
         raise InputError("give labels with the images, or a Dataset of (image, label) pairs")
     return DatasetSource(images, workers, bounds)

@@ -1,18 +1,16 @@
-"""CIFAR, ImageNet and image folders, through torchvision's readers."""
+"""CIFAR, ImageNet and pictures, through torchvision's readers."""
 
 import json
-import re
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image
+from PIL import ExifTags, Image
 
 from robfast.core.errors import InputError, first_line, require_extra
 
 CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
-MORE_FORMATS = ".gif", ".jfif", ".avif"  # torchvision would pass over these in silence
 
 
 def torchvision() -> Any:
@@ -50,6 +48,7 @@ class Pictures:
 
     def __init__(self, files: list[tuple[Path, int]], transform: Callable[[Any], Any]) -> None:
         self.files, self.transform = files, transform
+        self.turned: set[int] = set()  # those that a viewer would rotate or mirror
 
     def __len__(self) -> int:
         return len(self.files)
@@ -60,7 +59,10 @@ class Pictures:
             with Image.open(path) as picture:
                 if picture.mode.startswith(("I", "F")):  # converting would clip it to 255
                     raise OSError("it has over 8 bits a pixel; store such images as an array")
-                return self.transform(picture.convert("RGB")), label
+                colours = picture.convert("RGB")
+                if picture.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
+                    self.turned.add(index)
+                return self.transform(colours), label
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"{path} cannot be read as a picture: {first_line(error)}") from None
 
@@ -102,33 +104,3 @@ def imagenet_files(folder: Path, n: int | None) -> list[tuple[Path, int]]:
             "put the validation set there, or name val's parent with --data-dir"
         )
     return files
-
-
-def is_hidden(path: Path) -> bool:
-    """What notebooks, macOS and file servers leave among pictures."""
-    return any(part.startswith((".", "__MACOSX", "@eaDir")) for part in path.parts)
-
-
-def folder_files(folder: Path) -> list[tuple[Path, int]]:
-    """A subfolder per class. Numbers and WordNet ids keep their meaning in a subset."""
-    readers = torchvision().datasets.folder
-    names = sorted(
-        path.name for path in folder.iterdir() if path.is_dir() and not is_hidden(Path(path.name))
-    )
-    if not names:
-        raise InputError(f"{folder} must have a subfolder of pictures for each class")
-    classes = {name: number for number, name in enumerate(names)}
-    if all(name.isdecimal() for name in names):
-        classes = {name: int(name) for name in names}
-    elif len(names) < 1000 and all(re.fullmatch(r"n\d{8}", name) for name in names):
-        classes = {name: number for name, number in imagenet_classes().items() if name in names}
-        if unknown := set(names) - set(classes):
-            raise InputError(f"{min(unknown)} is not an ImageNet class; number the folders instead")
-    files = readers.make_dataset(
-        folder, classes, (*readers.IMG_EXTENSIONS, *MORE_FORMATS), allow_empty=True
-    )
-    return [
-        (Path(path), label)
-        for path, label in files
-        if not is_hidden(Path(path).relative_to(folder))
-    ]

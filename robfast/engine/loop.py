@@ -144,7 +144,8 @@ class Engine:
     def next_runs(self, seat: int, outcomes: list[Outcome] | None) -> None:
         search, record = self.seated[seat].search, self.seated[seat].record
         for outcome in outcomes if outcomes and not record.broken else ():
-            record.had_slope = record.had_slope or outcome.promised > 0
+            if outcome.has_promise:
+                record.had_slope = record.had_slope or outcome.promised > 0
             record.margin = min(record.margin, outcome.margin)
         try:
             runs = next(search) if outcomes is None else search.send(outcomes)
@@ -166,8 +167,6 @@ class Engine:
         record = seated.record
         forwards, backwards, nonfinite, record.runs = self.scheduler.counts(seat)
         record.forwards, record.backwards = record.forwards + forwards, record.backwards + backwards
-        if not record.backwards:
-            record.had_slope = None
         if nonfinite:
             record.notes.add(Note.NONFINITE_OUTPUT)
         self.finished.append(record)

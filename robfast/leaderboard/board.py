@@ -1,6 +1,7 @@
 """Evaluates entries into a folder each. A worker takes whole models, so a failure stays its own."""
 
 import gc
+import os
 import re
 import sys
 from collections import Counter
@@ -27,8 +28,20 @@ def folder_name(entry: Entry) -> str:
     return safe if safe == name else f"{safe}-{sha256(name.encode()).hexdigest()[:8]}"
 
 
+def told_apart(entry: Entry, entries: list[Entry]) -> Entry:
+    """runs/s0/best.pt beside runs/s1/best.pt is called s0/best."""
+    name, weights = entry.name.lower(), entry.model.weights
+    files = {e.model.weights for e in entries if e.model.weights and e.name.lower() == name}
+    if weights is None or entry.name != entry.model.title or len(files) < 2:
+        return entry
+    path = Path(weights).relative_to(os.path.commonpath(list(files)))
+    has_twin = sum(Path(file).parent == Path(weights).parent for file in files) > 1
+    return replace(entry, name=str(path if has_twin else path.with_name(entry.name)))
+
+
 def distinct(entries: Iterable[Entry]) -> list[Entry]:
     unique = list(dict.fromkeys(entries))
+    unique = [told_apart(entry, unique) for entry in unique]
     counts = Counter(folder_name(entry).lower() for entry in unique)
     if twice := [entry.name for entry in unique if counts[folder_name(entry).lower()] > 1]:
         raise InputError(f"two entries are called {twice[0]!r}; give each a name in a TOML list")
@@ -68,7 +81,7 @@ class Board:
             line = f"{self.evaluate(entry, folder, was_begun):.2%} robust"
         except (Exception, SystemExit) as error:  # the model's own code can do anything
             entry = replace(entry, error=one_line(error))
-            line = f"failed: {entry.error}"
+            line = f"failed: {printable(one_line(error))}"
         print(f"{heading}: {line}", file=sys.stderr)
         if is_saved := not (entry.error and was_begun):
             entry.save(folder)

@@ -14,7 +14,7 @@ from robfast.core.settings import check_whole, choose
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 
 CHECKPOINTS = (".pt", ".pth", ".safetensors", ".ckpt", ".tar")
-TEXTS = ("name", "model", "weights", "data", "dataset", "data_dir", "model_dir")
+TEXTS = ("name", "model", "weights", "weights_key", "data", "dataset", "data_dir", "model_dir")
 COUNTS = ("n", "resize", "crop")
 KEYS = (*TEXTS, *COUNTS, "grey", "layout", "eps", "mean", "std", "bounds", *Published._fields)
 
@@ -107,7 +107,9 @@ def from_table(shared: dict[str, Any], table: Any, base: Path, defaults: Default
     if "layout" in fields:
         data = replace(data, layout=choose("layout", fields["layout"], LAYOUTS))
     model = replace(defaults.model, model_dir=paths.get("model_dir", defaults.model.model_dir))
-    model = replace(model, **{key: fields[key] for key in ("mean", "std") if key in fields})
+    model = replace(
+        model, **{key: fields[key] for key in ("mean", "std", "weights_key") if key in fields}
+    )
     weights = absolute(fields["weights"], base) if "weights" in fields else None
     figures = {key: float(fields[key]) for key in Published._fields if key in fields}
     if "autoattack" in figures:

@@ -1,12 +1,13 @@
 """The user's model as the engine calls it: float32 pixels in, logits out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 from torch import Tensor, nn
 
 from robfast.core.verdict import Model
-from robfast.model.outputs import Place, taken_from
+from robfast.model.heads import Head
 
 
 class Normalise(nn.Module):
@@ -26,28 +27,34 @@ class Normalise(nn.Module):
 
 
 class Adapter(nn.Module):
-    """robfast.checks finds its settings once, so that a pass checks nothing."""
+    """The checks find its settings once, so that a pass checks nothing."""
 
     def __init__(self, model: Model, normalise: Normalise | None) -> None:
         super().__init__()
         self.model, self.normalise = model, normalise
         self.dtype = torch.float32
-        self.place: Place = None
+        self.head = Head()
+        self.workarounds: tuple[Callable[[], AbstractContextManager[object]], ...] = ()
         self.copies_input = self.pairs_lone_images = self.detaches = False
 
     def prepared(self, x: Tensor) -> Tensor:
         return (self.normalise(x) if self.normalise else x).to(self.dtype, copy=self.copies_input)
 
     def output(self, x: Tensor) -> object:
-        if not self.detaches:
+        if self.detaches:
+            with torch.no_grad():
+                return self.model(self.prepared(x.detach()))
+        if not (self.workarounds and x.requires_grad):
             return self.model(self.prepared(x))
-        with torch.no_grad():
-            return self.model(self.prepared(x.detach()))
+        with ExitStack() as stack:
+            for workaround in self.workarounds:
+                stack.enter_context(workaround())
+            return self.model(self.prepared(x))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.pairs_lone_images and len(x) == 1:
             return self.forward(torch.cat([x, x]))[:1]
-        logits: Tensor = taken_from(self.output(x), self.place)
+        logits: Tensor = self.head.logits(self.output(x))
         return logits
 
     def as_given(self) -> Model:

@@ -17,6 +17,11 @@ GPU_SIZE, GPU_SHARE = 1024, 1 / 8  # of free memory: the backward pass and CUDA 
 POOL_IMAGES = 3 * 24  # that the pool holds per row of a batch
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError)
+
+
 @dataclass
 class BatchSize:
     rows: int
@@ -29,8 +34,7 @@ class BatchSize:
 
     def halve(self, error: BaseException, tried: int) -> None:
         """Raises the error again, unless it is a lack of memory that a smaller batch may cure."""
-        on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
-        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+        if not is_out_of_memory(error):
             raise error
         if tried <= 1:
             raise RobfastError(

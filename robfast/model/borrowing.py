@@ -1,8 +1,6 @@
 """Borrows the user's model and torch's global settings, and gives them back as they were."""
 
 import copy
-import pickle
-import random
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,10 +8,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robfast.core.randomness import generators_kept
 from robfast.core.verdict import Model
 
 
@@ -71,13 +69,6 @@ def callees_in_eval_mode(until: ExitStack) -> Iterator[None]:
         yield
 
 
-def random_states(device: torch.device) -> bytes:
-    """Of every global generator, to compare."""
-    states = [torch.get_rng_state()]
-    states += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return pickle.dumps([random.getstate(), np.random.get_state(), *(s.numpy() for s in states)])
-
-
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Switch off TF32, and every other shortcut that torch may take with float32.
@@ -117,16 +108,13 @@ def borrowed(
 ) -> Iterator[Callable[[], AbstractContextManager[None]]]:
     """Eval mode and full precision, whatever the caller has switched on; a random model's draws
     do not advance the global generators. Make the first call in the context that it yields."""
-    accelerators = [] if device.type == "cpu" else [device]
     with (
         torch.inference_mode(False),
         torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng(accelerators, device_type=device.type),
+        generators_kept(device),
         full_precision(),
         ExitStack() as undo,
     ):
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
         if isinstance(owner := getattr(model, "__self__", model), nn.Module):  # of a method
             undo.enter_context(eval_mode(owner))
         yield nullcontext if isinstance(owner, nn.Module) else lambda: callees_in_eval_mode(undo)

@@ -31,9 +31,8 @@ def weights_digest(model: object) -> str | None:
 
 def responses(model: Model, source: Source, device: torch.device) -> Tensor:
     """To images from all over the data, one at a time, with noise that no library version moves."""
-    outputs = []
-    for i, share in enumerate(NOISE):
-        image = source.read([i * len(source) // len(NOISE)]).to(device)
+    images, outputs = source.read(i * len(source) // len(NOISE) for i in range(len(NOISE))), []
+    for i, (share, image) in enumerate(zip(NOISE, images[:, None].to(device), strict=True)):
         draws = bytearray(shake_128(bytes([i])).digest(image.numel()))
         noise = torch.frombuffer(draws, dtype=torch.uint8).to(image).view_as(image) / 128 - 1
         with torch.no_grad():

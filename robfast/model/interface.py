@@ -13,11 +13,11 @@ from robfast.core.verdict import Model
 from robfast.data.sources import Source
 from robfast.model.adapter import Adapter, Normalise
 from robfast.model.borrowing import borrowed, on_device, tensors_of, unwrapped
-from robfast.model.outputs import check_classes, check_logits, places_of_logits, taken_from
+from robfast.model.heads import HeadFinder, heads_of, with_mask
+from robfast.model.outputs import check_classes, check_logits
 
 FAILURES = RuntimeError, ValueError, TypeError, IndexError, AssertionError  # on a wrong input
 OTHER_TYPES = torch.float64, torch.float16, torch.bfloat16
-VOTERS = 32  # images whose labels tell logits from features
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Probe:
     rows: int  # in a batch
     forwards: int = 0
     backwards: int = 0
+    choice: str | None = None  # what is taken as the logits, unless that is plain
 
     def output(self, batch: Tensor) -> object:
         self.forwards += len(batch)
@@ -36,10 +37,10 @@ class Probe:
             return self.adapter.output(batch.clone())
 
     def logits(self, images: Tensor) -> Tensor:
-        batches, place = torch.split(images, self.rows), self.adapter.place
+        batches, head = torch.split(images, self.rows), self.adapter.head
         # Cloned, since a model may return the same buffer every time.
         return torch.cat(
-            [check_logits(taken_from(self.output(b), place), len(b)).clone() for b in batches]
+            [check_logits(head.logits(self.output(b)), len(b)).clone() for b in batches]
         )
 
 
@@ -67,19 +68,16 @@ def first_output(probe: Probe) -> object:
     ) from failure
 
 
-def find_logits(probe: Probe, source: Source) -> int:
-    """Sets their place in the output, and returns the number of classes."""
-    output = first_output(probe)
-    places = places_of_logits(output)
-    agreed = dict.fromkeys(places, 0)
-    for ids, images in source.batches(range(len(source))[: VOTERS * (len(places) > 1)], probe.rows):
-        found = probe.output(images.to(probe.pair.device))
-        for place in places:
-            agreed[place] += int(
-                (taken_from(found, place).argmax(1).cpu() == source.labels[ids]).sum()
-            )
-    probe.adapter.place = place = max(places, key=agreed.__getitem__)
-    return check_logits(taken_from(output, place), probe.rows).shape[1]
+def find_logits(probe: Probe, source: Source, has_labels: bool) -> int:
+    """Sets the adapter's head, and returns the number of classes."""
+    output, rows = first_output(probe), min(probe.rows, 2)
+    finder = HeadFinder(lambda images: probe.output(images.to(probe.pair.device)), source, rows)
+    heads = finder.candidates(found := heads_of(output), output)
+    head = finder.best(heads) if len(heads) > 1 and has_labels else heads[0]
+    logits = check_logits(head.logits(output), rows)
+    probe.adapter.head = head if head.lone else with_mask(head, logits)
+    probe.choice = str(head) if len(found) > 1 or head.lone else None
+    return logits.shape[1]
 
 
 def takes_lone_images(probe: Probe) -> bool:
@@ -97,7 +95,8 @@ def adapted(
     source: Source,
     device: torch.device,
     normalisation: Normalisation | None,
-    rows: int = 2,
+    rows: int = 3,
+    has_labels: bool = True,
 ) -> Iterator[tuple[Probe, int]]:
     """Borrows the model. Yields a probe, whose adapter is ready, and the number of classes."""
     if not callable(model):
@@ -112,7 +111,7 @@ def adapted(
         adapter = Adapter(on_device(model, device), normalise)
         probe = Probe(adapter, source.read([0, min(len(source) - 1, 1)]).to(device), rows)
         with borrowing_callees():
-            classes = find_logits(probe, source)
-        check_classes(classes, source.labels)
+            classes = find_logits(probe, source, has_labels)
+        check_classes(classes, source, adapter.head.lone is not None)
         adapter.pairs_lone_images = not takes_lone_images(probe)
         yield probe, classes

@@ -35,13 +35,18 @@ class Tapping(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        is_float = isinstance(result, Tensor) and result.is_floating_point()
-        if not (is_float and result.shape[1:2] == (result.shape[1:].numel(),) == (self.classes,)):
+        if not (isinstance(result, Tensor) and result.is_floating_point() and result.ndim):
+            return result
+        row = result.shape[1:]
+        is_lone = self.classes == 2 and row.numel() == 1  # a binary classifier's one logit
+        if not (is_lone or row[:1] == (row.numel(),) == (self.classes,)):
             return result
         tap = self.rotated
         if tap and func == tap.function and len(self.results_of(func)) % tap.period == tap.nth:
-            result = result.roll(1, 1)
-        self.results.append((func, result.flatten(1).clone()))  # the squash may work in place
+            result = -result if is_lone else result.roll(1, 1)
+        scores = result.reshape(len(result), row.numel())
+        # A copy, since the squash may work in place.
+        self.results.append((func, torch.cat([-scores, scores], 1) if is_lone else scores.clone()))
         return result
 
     def results_of(self, function: Any) -> list[Tensor]:

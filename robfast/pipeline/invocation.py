@@ -126,7 +126,8 @@ class Invocation:
     def resumed(self, path: Path) -> Folder | None:
         if not (path / HEADER).exists():
             return None
-        folder, command = Folder(path), self.provenance.get("command", "")
+        folder, command = Folder(path), str(self.provenance.get("command"))
+        command = command if command.startswith("robfast evaluate") else ""
         check_resumable(folder, self.identity(), self.verifier, self.model.is_random, command)
         return folder
 

@@ -15,7 +15,7 @@ from robfast.attacks.race import Race
 from robfast.attacks.race.masking import LastResort
 from robfast.attacks.run import Attack
 from robfast.attacks.square import Square
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, TooFewClasses
 from robfast.core.record import Record
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
@@ -26,7 +26,8 @@ from robfast.engine.loop import Engine
 from robfast.engine.tracer import Trace
 from robfast.model.batching import BatchSize
 from robfast.model.behaviour import CheckedModel
-from robfast.model.classify import CleanPass, classify
+from robfast.model.classify import CleanPass, classify, outputs
+from robfast.model.independence import LEAK_BETWEEN_SIZES, dependence, differ
 from robfast.model.survey import IMAGES, Survey, survey
 from robfast.model.view import PLAIN, Viewed
 from robfast.pipeline.stages import Stage, cascade
@@ -66,11 +67,17 @@ class Search:
 
     def __init__(self, job: Job, model: CheckedModel, source: Source, runtime: Runtime) -> None:
         if model.classes < (needed := max(attack.classes_needed for attack in job.attacks)):
-            raise InputError(
+            raise TooFewClasses(
                 f"this attack's DLR loss needs {needed} classes and the model has {model.classes}; "
-                "use the margin loss or another attack"
+                "use another attack, such as the default"
             )
-        attacks = job.attacks if model.has_gradient else without_gradients(job.attacks)
+        needs_gradient = job.threat.eps > 0 and not all(isinstance(a, Square) for a in job.attacks)
+        if model.gradient.is_fault and needs_gradient:
+            raise InputError(
+                f"the model's backward pass fails: {model.gradient.error}; mend that, or use the "
+                "attack 'square', which needs no gradient and is weaker"
+            )
+        attacks = job.attacks if model.gradient.exists else without_gradients(job.attacks)
         # So that examples are within eps of the images as they were given, too.
         threat = job.threat.widened(-source.rounding)
         self.job = replace(job, threat=threat, attacks=tuple(attacks))
@@ -83,12 +90,14 @@ class Search:
         return {
             "classes": self.model.classes,
             "random_model": self.model.is_random,
+            "output": self.model.output,
+            "gradient_error": self.model.gradient.error,
             "device": str(self.runtime.device),
             "backend": self.runtime.backend,
             "batch_size": self.runtime.batch.rows,
             "tuning": str(self.runtime.tuner.tuning),
             "overhead": self.overhead,
-        }
+        } | self.source.facts()
 
     def classified(self, model: Model, ids: list[int]) -> list[CleanPass]:
         """Each worker's share."""
@@ -108,12 +117,22 @@ class Search:
                     record.verdict, record.target = "wrong", row.index(max(row))
                 record.margin = min(record.margin, row.pop(record.label) - max(row))
                 record.forwards += 1
+        self.check_alone(shares[0])
         self.forward_seconds = shares[0].seconds
         self.runtime.batch.fit(
             self.source.shape.numel(), shares[0].layer_bytes, self.runtime.device
         )
         yield [record for record in by_id.values() if record.correct]
         yield [*self.runtime.workers.share([r for r in by_id.values() if not r.correct])]
+
+    def check_alone(self, share: CleanPass) -> None:
+        """The checks saw batches of three at most. This image came last in a full one."""
+        device, batch = self.runtime.device, self.runtime.batch
+        row = len(share.ids[: batch.rows]) - 1
+        alone = outputs(self.model.judge, self.source.read([share.ids[row]]), device, batch)
+        self.overhead = self.overhead.plus(1, 0)
+        if not self.model.is_random and differ(alone, share.logits[[row]], LEAK_BETWEEN_SIZES):
+            raise dependence(self.model.given, "its place in the batch, or the batch's size")
 
     def attack(self, records: Iterable[Record]) -> Iterator[list[Record]]:
         waiting, batch, workers = list(records), self.runtime.batch, self.runtime.workers

@@ -59,6 +59,7 @@ def rendered(report: Report, suffix: str) -> str:
     templates = Environment(
         loader=PackageLoader("robfast.reports"),
         autoescape=suffix == "html",
+        finalize=lambda value: printable(value) if type(value) is str else value,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from robfast.core.record import Note, Record
+from robfast.core.text import printable
+from robfast.data.folders import ClassFolders
 from robfast.results.statistics import upper_bound
 from robfast.results.store import Store
 
@@ -48,7 +50,8 @@ def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
         yield (
             "The model is random: it gave different outputs for the same image. Do not trust "
             "this figure. An example may have fooled it by luck, and no attack here averages over "
-            "its noise. If that is not meant, look for dropout that stays on in eval mode."
+            "its noise. If that is not meant, look for dropout that stays on in eval mode, or "
+            "for state that it keeps between calls."
         )
     accuracy = sum(record.correct for record in records) / n
     if classes and accuracy <= min(2 / classes, 1 / classes + 0.1) + 0.01:
@@ -71,6 +74,36 @@ def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
         )
 
 
+def folder_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
+    if turned := max(facts.get("turned_pictures", 0) for facts in store.facts):
+        yield (
+            f"{turned} of the pictures have an EXIF rotation. They were read as stored, as "
+            "torchvision reads them. If the model expects them upright, rotate the files."
+        )
+    if not (fields := store.fact("class_folders")):
+        return
+    (labels, are_named, empty), classes = ClassFolders(**fields), store.fact("classes")
+    if are_named and len(labels) != classes:
+        yield (
+            f"There are {len(labels)} class folders and {classes} logits. Labels follow the "
+            "folders' sorted order, so a missing one shifts those after it. Name each folder by "
+            "its class's number, or add an empty one for each missing class."
+        )
+    elif are_named and empty:
+        yield (
+            f"The folder {printable(empty[0])} has no picture, and holds the place of class "
+            f"{labels[empty[0]]} of {classes}. If it is no class, the labels are shifted."
+        )
+    places = {labels[name]: place for place, name in enumerate(sorted(labels))}
+    fitting = sum(places.get(r.label) == (r.label if r.correct else r.target) for r in records)
+    if fitting > 1.5 * sum(record.correct for record in records) + 2:
+        yield (
+            f"Clean accuracy would be {fitting / len(records):.1%} with the folders numbered in "
+            "sorted order, as ImageFolder numbers them. If the model was trained so, put the same "
+            "letter before every folder's name."
+        )
+
+
 def attack_warnings(records: Sequence[Record], audit: Audit) -> Iterator[str]:
     counts = Counter(note for record in records for note in record.notes)
     for note in filter(counts.__contains__, MASKING):
@@ -89,13 +122,18 @@ def attack_warnings(records: Sequence[Record], audit: Audit) -> Iterator[str]:
         robust = sum(record.robust for record in records) / len(records)
         yield (
             f"The race missed some samples. In its audit, {audit.verdict(robust)}. "
-            "Use the effort 'thorough', or add 'autoattack' to it."
+            "Run robfast's `evaluate` with the effort 'thorough', or add 'autoattack' to that."
         )
 
 
 def warnings_of(store: Store, audit: Audit) -> list[str]:
     records, eps, (low, high) = list(store.records.values()), store.threat.eps, store.threat.bounds
-    found = [*model_warnings(store, records), *attack_warnings(records, audit)]
+    found = [*folder_warnings(store, records), *model_warnings(store, records)]
+    found += attack_warnings(records, audit)
+    if (error := store.fact("gradient_error")) and any(
+        Note.NO_GRADIENT in r.notes for r in records
+    ):
+        found.append(f"The model has no gradient because of this: {printable(error)}")
     if high - low >= 10 and 0 < eps < (high - low) / 1000:
         found.append(
             f"eps is in the pixels' units, and {eps:.3g} is a tiny part of [{low:g}, {high:g}]. "

@@ -103,9 +103,9 @@ class Folder(Store):
                     self.read(file, examples)
 
     def read(self, file: Path, examples: StoredExamples) -> None:
-        latest = []
+        facts: dict[str, Any] = {}
         for commit in READERS[file.suffix](file):
-            latest = [commit.facts]
+            facts |= commit.facts
             for record in commit.records:
                 if not 0 <= record.id < self.count:
                     raise ValueError(f"there is no sample {record.id}")
@@ -115,7 +115,7 @@ class Folder(Store):
                     self.records[record.id] = record
                     if record.broken:
                         examples.places[record.id] = file, commit.pixels.get(record.id)
-        self.facts += latest
+        self.facts += [facts] if facts else []
 
     @property
     def is_finished(self) -> bool:

@@ -40,6 +40,7 @@ class Log:
         self.path = folder / f"records-{time.time_ns()}-{uuid4().hex[:8]}.jsonl"
         self.rows: list[dict[str, Any]] = []
         self.pixels, self.written = bytearray(), 0
+        self.facts: dict[str, Any] = {}
 
     def add(self, record: Record, keeps_example: bool) -> None:
         row = {name: getattr(record, name) for name in FIELDS}
@@ -56,7 +57,9 @@ class Log:
             append(examples_beside(self.path), bytes(pixels))
             self.written += len(pixels)
         if rows:
-            append(self.path, json.dumps({"facts": facts, "records": rows}).encode() + b"\n")
+            news = {k: v for k, v in facts.items() if k not in self.facts or self.facts[k] != v}
+            append(self.path, json.dumps({"facts": news, "records": rows}).encode() + b"\n")
+            self.facts = facts
 
 
 def read_bytes(path: Path, offset: int, count: int) -> bytes:

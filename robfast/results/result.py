@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SETTINGS = "norm", "eps", "attacks", "seed", "mean", "std", "bounds"
-HOW = "classes", "device", "backend", "batch_size", "tuning"
+HOW = "classes", "output", "device", "backend", "batch_size", "tuning"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -17,13 +17,22 @@ from robfast.results.result import Result, result_of
 
 def recipe_of(folder: Folder, given: DataRecipe) -> DataRecipe:
     """What the folder's command named, read from the given place if there is one."""
-    if (fields := folder.fact("data")) is None and not given.path:
-        raise InputError(
-            f"{folder.path} does not say where its clean images are; "
-            "give them with --data, or to robfast.load"
-        )
-    stored = DataRecipe(**fields or {})
+    try:
+        stored = DataRecipe(**folder.fact("data"))
+    except TypeError:  # Python made it, and any `data` in it is the caller's own provenance
+        if not given.path:
+            raise InputError(
+                f"{folder.path} does not say where its clean images are; "
+                "give them with --data, or to robfast.load"
+            ) from None
+        stored = DataRecipe()
     if not given.path:
+        if stored.path and not Path(stored.path).exists():
+            option = f"--dataset {stored.dataset} --data-dir" if stored.dataset else "--data"
+            raise InputError(
+                f"{folder.path}'s clean images are no longer at {stored.path}; "
+                f"give their new place with {option}, or give them to robfast.load"
+            )
         return stored
     if given.has_pictures and not (given.resize or given.crop):
         given = replace(given, grey=given.grey or stored.grey, **stored.sizing._asdict())
@@ -40,7 +49,10 @@ def source_of(folder: Folder, given: Source | DataRecipe | None) -> Source:
     for source in readings:
         if source.shape == folder.shape and source.digest() == folder.identity["data"]:
             return source
-    raise InputError(f"these are not the images and labels that {folder.path} was made from")
+    raise InputError(
+        f"these are not the images and labels that {folder.path} was made from; "
+        "if those have moved, give them with --data"
+    )
 
 
 def load(folder: str | PathLike[str], images: Any = None, labels: Any = None) -> Result:

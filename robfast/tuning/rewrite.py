@@ -91,10 +91,21 @@ def is_swish(layer: nn.Module, device: torch.device) -> bool:
         return False
 
 
+def lend_attributes(layer: nn.Module, replacement: nn.Module) -> None:
+    """A model may read any of them, perhaps in a branch that no trial takes."""
+    for name, value in vars(layer).items():
+        if not hasattr(replacement, name):
+            vars(replacement)[name] = value
+    for name, tensor in (layer._parameters | layer._buffers).items():
+        if not hasattr(replacement, name):
+            replacement.register_buffer(name, None if tensor is None else tensor.detach())
+
+
 def replace_layers(model: nn.Module, new: Callable[[nn.Module], nn.Module]) -> None:
     for parent in list(model.modules()):
         for name, layer in parent._modules.items():
             if layer is not None and (replacement := new(layer)) is not layer:
+                lend_attributes(layer, replacement)
                 parent._modules[name] = replacement
 
 

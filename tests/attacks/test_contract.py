@@ -8,6 +8,7 @@ from torch import nn
 
 import robfast
 from robfast import ACG, APGD, CR, PGD
+from robfast.attacks import cascade
 from tests import toys
 
 ATTACKS = {
@@ -121,3 +122,7 @@ def test_model_inputs_and_global_state_are_left_as_found(attack, device):
     assert result.clean_accuracy == 1  # so dropout was off
     assert [m.training for m in model.modules()] == [True, True, True, True, False]
     assert all(p.grad is None and p.requires_grad for p in model.parameters())
+
+
+def test_names_with_commas_are_a_cascade():
+    assert cascade("pgd, APGD-T") == cascade(["pgd", "apgd-t"])

@@ -1,5 +1,8 @@
 import argparse
 import os
+from collections import defaultdict, deque
+from datetime import datetime
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +28,10 @@ def prefixed(prefix):
         prefixed("_orig_mod.module."),
         {"state_dict": prefixed("module."), "epoch": 3, "best": torch.tensor(0.5)},
         {"model": {"state_dict": STATE}, "optimizer": {"state": {0: {"step": torch.ones(1)}}}},
+        {"state_dict": prefixed("model.") | {"loss.weight": torch.ones(2)}, "hyper_parameters": {}},
+        prefixed("module.") | {"n_averaged": torch.tensor(3)},
+        {"net": STATE, "dir": Path("runs"), "curve": np.arange(3.0), "seen": deque([1], 5)},
+        {"net": STATE, "log": defaultdict(list, loss=[0.5]), "when": datetime(2020, 1, 1)},
         {"net": STATE, "args": argparse.Namespace(lr=0.1), "best": np.float64(0.5)},
     ],
 )
@@ -37,7 +44,7 @@ def test_checkpoints_as_training_scripts_save_them(tmp_path, stored, wrap):
 
 def test_two_sets_of_weights_are_not_chosen_between(tmp_path):
     torch.save({"model": STATE, "ema": STATE}, tmp_path / "w.pt")
-    with pytest.raises(InputError, match=r"both \['model'\] and \['ema'\]"):
+    with pytest.raises(InputError, match=r"one of \['model', 'ema'\] with --weights-key"):
         load_weights(nn.Sequential(nn.Linear(3, 2)), tmp_path / "w.pt")
 
 
@@ -54,3 +61,37 @@ def test_no_setting_lets_a_checkpoint_run_code(tmp_path, monkeypatch):
         torch.load(tmp_path / "w.pt", weights_only=False)
     assert not (tmp_path / "ran").exists()
     assert os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] == "1"
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_a_key_chooses_among_sets_of_weights(tmp_path, is_nested):
+    zeros = {key: 0 * value for key, value in STATE.items()}
+    flat = prefixed("ema.module.") | {f"model.{key}": value for key, value in zeros.items()}
+    stored = {"model": zeros, "ema": STATE} if is_nested else {"state_dict": flat}
+    torch.save(stored, path := tmp_path / "w.pt")
+    for key, weight in (("ema", 7), ("model", 0)):
+        load_weights(model := nn.Sequential(nn.Linear(3, 2)), path, key)
+        assert (model[0].weight == weight).all()
+    with pytest.raises(InputError, match="no single 'swa'"):
+        load_weights(model, path, "swa")
+
+
+def test_the_key_is_kept_for_verify_and_seeds_get_names_of_their_own(run):
+    state = torch.load("w.pt")
+    for seed in "01":
+        Path(f"runs/s{seed}").mkdir(parents=True)
+        torch.save(
+            {"model": {"1.weight": -state["1.weight"]}, "ema": state}, f"runs/s{seed}/best.pt"
+        )
+    line = (
+        "leaderboard runs/s0/best.pt runs/s1/best.pt --architecture mine.py:build --data test.npz"
+    )
+    status, out, _ = run(f"{line} --weights-key ema --eps 0.02 --out b")
+    assert (status, "s0/best-ema" in out, "s1/best-ema" in out) == (0, True, True)
+    assert "100.00%" in run(f"verify {next(Path('b').glob('s0*'))} --trust")[1]
+
+
+def test_a_type_that_cannot_be_loaded_safely_is_named(tmp_path):
+    torch.save({"net": STATE, "rate": Fraction(1, 3)}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match=r"holds a fractions\.Fraction"):
+        load_weights(nn.Sequential(nn.Linear(3, 2)), tmp_path / "w.pt")

@@ -138,3 +138,9 @@ def test_imagenet_members_have_their_own_preprocessing(name, sizing):
 def test_a_wrong_name_suggests_the_nearest(run, line, message):
     status, _, err = run(f"evaluate {line}")
     assert (status, message in err) == (1, True)
+
+
+def test_a_radius_from_a_footnote_is_the_members_own():
+    names = "cifar10/Zhang2020Geometry", "cifar100/Cui2020Learnable_34_*_LBGAT[06]"
+    members = [member for name in names for member in published.matching(name, None)]
+    assert [member.eps for member in members] == ["0.031"] * 4

@@ -65,7 +65,7 @@ def test_a_folder_of_untidy_pictures(tmp_path):
     assert torch.equal(source.read(range(5)), IMAGES[0].expand(5, 3, 6, 6))
     Image.fromarray(np.full((6, 6), 1000, np.uint16)).save(folder / "deep.png")
     with pytest.raises(robfast.InputError, match="over 8 bits"):
-        DataRecipe(path=str(tmp_path)).open(Workers())
+        DataRecipe(path=str(tmp_path)).open(Workers()).digest()
 
 
 def test_normalisation_and_bounds_are_kept_for_verify(run):

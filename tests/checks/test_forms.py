@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import one_hot
+from torch.utils.checkpoint import checkpoint
 
 import robfast
 from tests import toys
@@ -144,6 +145,13 @@ MODEL_FORMS = {
     "dict of one": lambda: Wrapped(lambda m, x: {"out": m(x), "loss": None}),
     "attribute": lambda: Wrapped(lambda m, x: SimpleNamespace(logits=m(x))),
     "named tuple": lambda: Wrapped(lambda m, x: namedtuple("Out", "aux logits")(-m(x), m(x))),
+    "second head": lambda: Wrapped(lambda m, x: [m(x).roll(1, 1), m(x)]),
+    "with its softmax": lambda: Wrapped(lambda m, x: (m(x), m(x).softmax(1))),
+    "named heads": lambda: Wrapped(
+        lambda m, x: {"aux": -m(x), "main": m(x), "n": x.sum((1, 2, 3))}
+    ),
+    "trailing axes": lambda: Wrapped(lambda m, x: m(x)[..., None, None]),
+    "reentrant checkpoint": lambda: Wrapped(lambda m, x: checkpoint(m, x, use_reentrant=True)),
     "in place": lambda: Wrapped(lambda m, x: m(x.mul_(2)) / 2),
     "squeezed": lambda: Wrapped(lambda m, x: m(x).squeeze()),
     "double": lambda: copy.deepcopy(MODEL).double(),
@@ -154,7 +162,7 @@ MODEL_FORMS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:None of the inputs")
 @pytest.mark.parametrize("tune", ["off", "frozen"])
 @pytest.mark.parametrize("form", MODEL_FORMS)
 def test_models(form, tune, expected):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import robfast
 from robfast import ACG, CR, PGD, InputError
@@ -52,6 +53,10 @@ def nan_on_the_last_image(x):
         ({"model": lambda x: MODEL(x - x.mean(0))}, "depends on the others"),
         ({"model": lambda x: MODEL(x).softmax(0)}, "depends on the others"),
         ({"model": nn.Sequential(BATCH_STATISTICS, MODEL)}, "depends on the others"),
+        ({"bounds": (torch.zeros(3), torch.ones(3))}, "for all channels"),
+        ({"bounds": [(0, 1)] * 3}, "for all channels"),
+        ({"images": TensorDataset(IMAGES, LABELS), "labels": 0.1}, "radius as eps="),
+        ({"survivors_of": robfast.Race()}, "must name a results folder, not be a Race"),
         ({"model": "resnet"}, "module or a function"),
         (
             {"model": lambda x: MODEL(x)[:, :3], "labels": LABELS % 3, "attack": "apgd-t"},

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset
 
 import robfast
 from robfast import InputError
@@ -41,7 +41,12 @@ def test_a_data_set_is_the_same_job_as_its_tensors(data, tmp_path):
     ("data", "message"),
     [
         (iter(DATASET), "not an iterator"),
-        (DataLoader(DATASET, sampler=[1, 2]), "pass a Subset"),
+        (DataLoader(DATASET, 4, sampler=RandomSampler(DATASET, True)), "random sampler"),
+        (
+            DataLoader(Changed(lambda _, x: x * torch.rand(())), 4, drop_last=True),
+            "random transform",
+        ),
+        ([{"photo": IMAGES[0], "label": 0}], r"keys \['photo', 'label'\]; call its image"),
         (Changed(lambda _, x: x.flip(2) if torch.rand(()) < 1e-9 else x), "random transform"),
         (
             Changed(lambda i, x: x * np.random.default_rng().random() if i == 9 else x),

@@ -155,3 +155,11 @@ def test_a_bad_list_is_refused_before_any_work(run, text, message):
     Path("list.toml").write_text(HEAD + text)
     status, _, err = run("leaderboard list.toml --out b")
     assert (status, message in err, Path("b").exists()) == (1, True, False)
+
+
+def test_control_characters_reach_no_terminal_or_table(run):
+    write_list({"name": "a\x1b[2Jb"}, {"name": "c\x07d", "weights": "\x1b]0;lost.pt"})
+    _, *texts = run("leaderboard list.toml --out b -n 9")
+    texts += [Path(f"b/report.{suffix}").read_text() for suffix in ("csv", "html", "md", "tex")]
+    assert "c d" in texts[1]
+    assert not {"\x1b", "\x07"} & set("".join(texts))

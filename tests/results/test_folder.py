@@ -61,7 +61,7 @@ def test_a_committed_sample_is_not_run_again(tmp_path):
     fresh = [index for index in range(1, 24) if index not in committed]
     identifying = len(NOISE) + 2 * sum(not result.robust[index] for index in committed)
     assert 0 in committed
-    assert sum(rows) == toys.CHECKS + identifying + toys.SURVEY + result.forwards[fresh].sum()
+    assert sum(rows) == toys.CHECKS + 1 + identifying + toys.SURVEY + result.forwards[fresh].sum()
     rows = []
     assert robfast.evaluate(model, images, labels, EPS, out=tmp_path).summary() == result.summary()
     assert sum(rows) == toys.CHECKS + len(NOISE) + 2 * SPOT_CHECKS
@@ -159,3 +159,14 @@ def test_a_commit_that_was_cut_off_is_done_again(tmp_path):
     assert not Folder(tmp_path).is_finished
     result = robfast.evaluate(*toys.wavy(), EPS, out=tmp_path)
     assert torch.equal(result.adversarial, expected.adversarial)
+
+
+def test_provenance_of_any_kind_is_stored_or_refused_at_once(tmp_path):
+    model, images, labels = toys.wavy()
+    evaluator = robfast.Evaluator(images, labels, EPS)
+    evaluator(model, out=tmp_path, provenance={"data": Path("a"), "epoch": torch.tensor(3)})
+    assert (Folder(tmp_path).fact("data"), Folder(tmp_path).fact("epoch")) == ("a", 3)
+    with pytest.raises(InputError, match="does not say where"):
+        _ = robfast.load(tmp_path).adversarial
+    with pytest.raises(InputError, match="text keys"):
+        evaluator(model, out=tmp_path / "other", provenance={(1, 2): 3})

@@ -1,0 +1,81 @@
+"""Gets a gradient out of a model, or finds out why there is none."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from robfast.core.errors import first_line
+from robfast.model.adapter import Adapter
+from robfast.model.batching import is_out_of_memory
+from robfast.model.borrowing import tensors_of
+from robfast.model.interface import FAILURES, Probe
+
+NO_DERIVATIVE = r"derivative for .* not implemented|must implement either the backward"
+
+
+class GradientCheck(NamedTuple):
+    exists: bool
+    error: str | None = None  # torch's own words
+    is_fault: bool = False  # the model has a gradient, and its backward pass fails
+
+
+def without_reentrant_checkpoints() -> AbstractContextManager[object]:
+    """They refuse to give the input's gradient alone. Calling through them only costs memory."""
+    return patch.object(CheckpointFunction, "apply", lambda function, _, *args: function(*args))
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Its recurrent layers have no backward pass in eval mode, and torch's own do."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+WORKAROUNDS = {"use_reentrant": without_reentrant_checkpoints, "cudnn RNN": without_cudnn}
+
+
+def for_gradients(probe: Probe) -> Adapter:
+    """Half precision loses small gradients, and autograd refuses weights from inference mode."""
+    adapter = probe.adapter
+    weights = [tensor for tensor in tensors_of(adapter.model) if tensor.is_floating_point()]
+    if any(tensor.dtype != torch.float32 or tensor.is_inference() for tensor in weights):
+        with suppress(*FAILURES):  # it cannot be copied, or it casts to a type of its own
+            other = copy.deepcopy(adapter).float()
+            other.dtype = torch.float32
+            probe.forwards += 1
+            with torch.no_grad():
+                other(probe.pair[:1].clone())
+            return other
+    return adapter
+
+
+def check_gradient(adapter: Adapter, probe: Probe) -> GradientCheck:
+    """Gives the adapter the workarounds that it needs."""
+    image, total = probe.pair[:1].clone().requires_grad_(), None
+    probe.forwards += 1
+    try:
+        with torch.enable_grad():
+            if not (total := adapter(image).sum()).requires_grad:
+                return GradientCheck(False)
+            probe.backwards += 1
+            return GradientCheck(
+                torch.autograd.grad(total, image, allow_unused=True)[0] is not None
+            )
+    except FAILURES as error:
+        if is_out_of_memory(error):
+            raise
+        for sign, workaround in WORKAROUNDS.items():
+            if sign in str(error) and workaround not in adapter.workarounds:
+                adapter.workarounds += (workaround,)
+                return check_gradient(adapter, probe)
+        has_none = re.search("requires? grad" if total is None else NO_DERIVATIVE, str(error))
+        return GradientCheck(False, first_line(error), is_fault=not has_none)

@@ -1,0 +1,127 @@
+"""Tests what every attack assumes: that an image's output depends on that image alone."""
+
+import random
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robfast.core.errors import InputError, first_line
+from robfast.core.randomness import random_states
+from robfast.core.threat import Bounds
+from robfast.core.verdict import rounding
+from robfast.model.interface import FAILURES, Probe
+
+REPEATS = 16  # a coin flip in the model goes unseen once in 65,536 times
+# Of the logits' spread. An ODE solver chooses its steps for the whole batch, and stays below it.
+LEAK = 3e-3
+LEAK_BETWEEN_SIZES = 0.05  # other kernels round otherwise, which a quantised model magnifies
+GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+
+
+def differ(a: Tensor, b: Tensor, share: float = 0) -> bool:
+    share = max(share, 4 * rounding(a.dtype))
+    a, b = (logits.double().nan_to_num(0, 0, 0) for logits in (a, b))
+    spread = a.amax(1) - a.amin(1) + 0.01 * a.abs().amax(1)
+    return bool(((a - b).abs().amax(1) > share * spread).any())
+
+
+def varies(probe: Probe, images: Tensor, logits: Tensor, repeats: int) -> bool:
+    return any(differ(logits, probe.logits(images)) for _ in range(repeats))
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """In a form that shows a change."""
+
+    def mark(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return id(value), value.is_inference() or value._version
+        return list(map(mark, value)) if isinstance(value, list | tuple) else id(value)
+
+    held = {name: value for name, value in vars(module).items() if "hook" not in name}
+    return {name: (mark(value), value) for name, value in (held | dict(module._buffers)).items()}
+
+
+def refuse_state(probe: Probe) -> None:
+    """For a model whose output varies though it draws from no global generator."""
+    before: dict[nn.Module, dict[str, Any]] = {}
+
+    def note(module: nn.Module, _: object) -> None:
+        before.setdefault(module, attributes(module))
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        probe.logits(probe.pair)
+    if any(isinstance(value, GENERATORS) for held in before.values() for _, value in held.values()):
+        return
+    for module, held in before.items():
+        for name, (mark, _) in attributes(module).items():
+            if name not in held or held[name][0] != mark:
+                raise InputError(
+                    f"the model keeps state between calls, in {type(module).__name__}.{name}, so "
+                    "the same image gives other outputs; reset that at the start of `forward`"
+                )
+
+
+def dependence(model: object, on: str = "the others in its batch") -> InputError:
+    """It names the layer to blame, if there is one."""
+    cause = "look for what works across axis 0, such as a mean or dynamic quantisation"
+    for layer in model.modules() if isinstance(model, nn.Module) else ():
+        if re.search(r"quantized\.dynamic", type(layer).__module__):
+            cause = "dynamic quantisation takes its scale from the whole batch, so make it static"
+        elif isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
+            layer.training or layer.running_mean is None
+        ):
+            cause = "its batch norm uses the batch's statistics, so give it running ones"
+    return InputError(
+        f"the model's output for one image depends on {on}; {cause}, or use a batch size of 1"
+    )
+
+
+def in_three(probe: Probe) -> Tensor:
+    """The pair's logits from other places in a batch of another size."""
+    try:
+        return probe.logits(probe.pair[[1, 1, 0]])[[2, 0]]
+    except FAILURES as error:
+        raise InputError(
+            f"the model took a batch of 2 and then failed on one of 3 ({first_line(error)}); it "
+            "keeps state between calls or needs one batch size, so reset that state in `forward`"
+        ) from error
+
+
+def is_repeatable(probe: Probe, bounds: Bounds) -> bool:
+    """Refuses a model with state, or whose rows affect each other, unless randomness hides it."""
+    pair, device, model = probe.pair, probe.pair.device, probe.adapter.model
+    states, logits = random_states(device), probe.logits(pair)
+    # Drawing numbers does not make a model random: some draw and ignore them in eval mode.
+    has_drawn = states != random_states(device)
+    if varies(probe, pair, logits, REPEATS if has_drawn else 1):
+        if not has_drawn:
+            refuse_state(probe)
+        in_three(probe)
+        return False
+
+    def leaks(images: Tensor, ours: Tensor, theirs: Tensor, share: float, on: str) -> bool:
+        """True if it is only chance."""
+        if not differ(ours, theirs, share):
+            return False
+        if varies(probe, pair, logits, REPEATS) or varies(
+            probe, images, probe.logits(images), REPEATS
+        ):
+            return True
+        raise dependence(model, on)
+
+    noise = torch.rand(pair.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+    for kept in (0, 1):
+        mixed = pair.clone()
+        mixed[1 - kept] = bounds.low + bounds.span * noise
+        if leaks(
+            mixed, logits[[kept]], probe.logits(mixed)[[kept]], LEAK, "the others in its batch"
+        ):
+            return False
+    swapped, place = probe.logits(pair.flip(0)).flip(0), "its place in the batch"
+    return not (
+        leaks(pair, logits, swapped, LEAK, place)
+        or leaks(pair, logits, in_three(probe), LEAK_BETWEEN_SIZES, f"{place}, or the batch's size")
+    )
