@@ -11,10 +11,17 @@ void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
 
-float largest_finite(const float* logits, size_t count) {
-  float largest = 0;
+// As in verdict.py, a class that is masked with a huge negative number does not count.
+float size_of(const float* logits, size_t count) {
+  float first = -INFINITE, second = -INFINITE, largest = 0;
+  for (size_t i = 0; i < count; ++i) {
+    second = std::max(second, std::min(first, logits[i]));
+    first = std::max(first, logits[i]);
+  }
+  const float highest = std::max(std::fabs(first), std::isfinite(second) ? std::fabs(second) : 0);
   for (size_t i = 0; i < count; ++i)
-    if (std::isfinite(logits[i])) largest = std::max(largest, std::fabs(logits[i]));
+    if (std::isfinite(logits[i]) && logits[i] > -std::max(1000.f, 100 * highest))
+      largest = std::max(largest, std::fabs(logits[i]));
   return largest;
 }
 
@@ -192,7 +199,7 @@ std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, c
     else if (!valid) ++s.nonfinite;
     command.row = int(row);
     if (problem_.exact_below > 0)
-      s.exact |= margin < problem_.exact_below * largest_finite(logits + row * classes, classes);
+      s.exact |= margin < problem_.exact_below * size_of(logits + row * classes, classes);
     if (margin <= 0 && margin < s.nominated && !s.settled) {
       slot.candidate = margin;
       command.set(Flag::KEEP);

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-CHECKS = 17  # forward passes of the checks on a plain model; the clean pass adds one
+CHECKS = 17  # forward passes of the checks on a plain model; the clean pass adds PLACES
 SURVEY = 81  # and of the race's survey, on a model without kinks
 
 

@@ -43,21 +43,18 @@ def state_dicts(stored: Any, name: str = "") -> Iterator[tuple[str, State]]:
             yield from state_dicts(value, f"{name}{key}.")
 
 
-def parts(state: State, wanted: Mapping[str, Tensor]) -> Iterator[tuple[str, State]]:
-    """Under each prefix that has the whole model, as Lightning's `model.` does."""
-    anchor = next(iter(wanted), "")
-    for prefix in (key.removesuffix(anchor) for key in state if f".{key}".endswith(f".{anchor}")):
-        part = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
-        needed = (key for key in wanted if not key.endswith("num_batches_tracked"))
-        if all(key in part and has_shape_of(part[key], wanted[key]) for key in needed):
-            yield prefix, part
-
-
-def has_shape_of(value: Any, own: Any) -> bool:
-    """A lazy parameter has none yet, and a module's extra state need not be a tensor."""
-    if not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
-        return True
-    return isinstance(value, Tensor) and value.shape == own.shape
+def parts(state: State, wanted: State) -> dict[str, State]:
+    """By prefix, for each that has the whole model, as Lightning's `model.` does."""
+    needed = [key for key in wanted if not key.endswith("num_batches_tracked")]
+    ends = (key for key in state if needed and f".{key}".endswith(f".{needed[0]}"))
+    found = (key.removesuffix(needed[0]) for key in ends)
+    prefixes = [prefix for prefix in found if all(prefix + key in state for key in needed)]
+    by_prefix: dict[str, dict[str, Any]] = {prefix: {} for prefix in prefixes}
+    for key, value in state.items():
+        if owners := [prefix for prefix in prefixes if key.startswith(prefix)]:
+            prefix = max(owners, key=len)
+            by_prefix[prefix][key.removeprefix(prefix)] = value
+    return dict(by_prefix)
 
 
 def chosen(path: Path, names: list[str], key: str | None) -> str:
@@ -87,7 +84,7 @@ def load_weights(model: Model, path: Path, key: str | None = None) -> None:
             [k for k in state if not k.startswith(prefix)],
         )
         for name, state in states.items()
-        for prefix, part in parts(state, wanted)
+        for prefix, part in parts(state, wanted).items()
     }
     if fitting:
         state, beside = fitting[chosen(path, list(fitting), key)]

@@ -27,7 +27,8 @@ def model_of(
     folder: Folder, name: str | None, weights: WeightOptions, dataset: str | None, trust: bool
 ) -> Model:
     if name:
-        recipe = weights.recipe(name, dataset or (folder.fact("data") or {}).get("dataset"))
+        stored = data if isinstance(data := folder.fact("data"), dict) else {}
+        recipe = weights.recipe(name, dataset or stored.get("dataset"))
     else:
         recipe = named_model(folder, weights, trust)
     model = unwrapped(recipe.load())

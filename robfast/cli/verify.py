@@ -66,8 +66,9 @@ def verify(
             network = model_of(folder, model, weights, recipe.dataset, trust)
             source, examples = source_of(folder, recipe), folder.examples
             threat, normalisation = folder.threat, folder.normalisation
+        rows = min(BATCH, folder.fact("batch_size")) if folder else BATCH
         with adapted(network, source, place, normalisation) as (probe, _):
-            verifier = Verifier(probe.adapter, source, place, BatchSize(BATCH))
+            verifier = Verifier(probe.adapter, source, place, BatchSize(rows))
             if folder:
                 verifier.check_fingerprint(folder)
             ids, records = range(len(source)), folder.records if folder else {}

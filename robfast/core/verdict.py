@@ -1,7 +1,9 @@
 """The one rule for whether an image is classified correctly."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from enum import IntEnum
+from heapq import nlargest
 from typing import TypeAlias
 
 import torch
@@ -11,6 +13,22 @@ Model: TypeAlias = Callable[[Tensor], Tensor]
 
 # Logits move by about a millionth of their size when the batch size changes.
 ROUNDING = 1e-5
+# A class is masked if its logit is negative, this large, and so many times the two highest.
+LEAST_MASK, MASK_RATIO = 1000, 100
+
+
+def without_masks(logits: Tensor) -> Tensor:
+    """With 0 for −∞ or a mask, which says nothing of the others' size or rounding."""
+    limit = (MASK_RATIO * logits.topk(2).values.nan_to_num(neginf=0).abs().amax(1, True)).clamp(
+        min=LEAST_MASK
+    )
+    return logits.masked_fill(logits <= -limit, 0)
+
+
+def size_of(logits: Sequence[float]) -> float:
+    """The largest of one row, by the same rule."""
+    limit = max(LEAST_MASK, *(MASK_RATIO * abs(z) for z in nlargest(2, logits) if z > -math.inf))
+    return max(abs(z) for z in logits if z > -limit)
 
 
 def rounding(dtype: torch.dtype) -> float:
@@ -33,8 +51,7 @@ def judge(logits: Tensor, labels: Tensor) -> Tensor:
     )
     own = logits.gather(1, labels[:, None])[:, 0]
     lead = logits.scatter(1, labels[:, None], -torch.inf).amax(1) - own
-    # A log-probability may be −∞, which says nothing of the rounding in the others.
-    noise = share * logits.nan_to_num(neginf=0).abs().amax(1)
+    noise = share * without_masks(logits).abs().amax(1)
     wrong = torch.where(lead > noise, Verdict.BROKEN, Verdict.THIN)
     right = torch.where(lead == 0, Verdict.TIED, Verdict.CORRECT)
     verdicts = torch.where(logits.argmax(1) == labels, right, wrong)
@@ -44,4 +61,4 @@ def judge(logits: Tensor, labels: Tensor) -> Tensor:
 def is_near_tie(logits: Tensor) -> Tensor:
     """Whether another device or batch size could swap each row's first two classes."""
     first, second = logits.double().topk(2).values.unbind(1)
-    return first - second <= 4 * rounding(logits.dtype) * logits.nan_to_num(neginf=0).abs().amax(1)
+    return first - second <= 4 * rounding(logits.dtype) * without_masks(logits).abs().amax(1)

@@ -1,6 +1,7 @@
 """A `DataLoader`'s samples are what iterating it gives. Only a shuffle is undone."""
 
 from collections.abc import Iterator
+from copy import copy
 from itertools import islice
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -28,12 +29,13 @@ def unshuffled(loader: DataLoader[Any]) -> DataLoader[Any]:
         order = range(len(sampler.data_source))
     else:
         return loader
-    if type(loader).__iter__ is not DataLoader.__iter__ or len(order) != len(sampler):
+    if len(order) != len(sampler):
         return loader
-    size, drops = getattr(batches, "batch_size", None), getattr(batches, "drop_last", False)
-    kept = "num_workers", "collate_fn", "timeout", "worker_init_fn", "multiprocessing_context"
-    settings = {name: getattr(loader, name) for name in kept}
-    return DataLoader(loader.dataset, size, sampler=order, drop_last=drops, **settings)
+    if isinstance(batches, data.BatchSampler):
+        batches = data.BatchSampler(order, batches.batch_size, batches.drop_last)
+    # A loader refuses to have these set, and a subclass may be built in any way.
+    vars(other := copy(loader)).update(sampler=order, batch_sampler=batches, _iterator=None)
+    return other
 
 
 def is_plain(loader: DataLoader[Any]) -> bool:
@@ -54,7 +56,8 @@ def is_plain(loader: DataLoader[Any]) -> bool:
 def batches_of(loader: DataLoader[Any]) -> Iterator[tuple[Tensor, Tensor]]:
     for batch in loader:
         images, labels = as_pair(batch)
-        if labels.ndim == 0:  # it gives single samples
+        has_rows = labels.shape[:1] == images.shape[:1] and images.ndim != 3
+        if loader.batch_sampler is None and not has_rows:  # it gives single samples
             images, labels = images[None], labels[None]
         yield images.cpu().contiguous(), check_labels(labels, len(images))
 

@@ -24,10 +24,11 @@ def as_list(*_: object) -> list[object]:
     return []
 
 
+BUILTINS = "bool bytes dict float frozenset int list range slice str tuple".split()  # noqa: SIM905
 PATHS = "Path", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"
 BYSTANDERS = {
     "argparse": ["Namespace"],
-    "builtins": ["bool", "dict", "float", "frozenset", "int", "list", "range", "slice", "str"],
+    "builtins": BUILTINS,
     "datetime": ["date", "datetime", "timedelta", "timezone"],
     "numpy": ["dtype", "ndarray"],
     "numpy._core.multiarray": ["_reconstruct", "scalar"],

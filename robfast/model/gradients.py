@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from robfast.core.errors import first_line
 from robfast.model.adapter import Adapter
-from robfast.model.batching import is_out_of_memory
+from robfast.model.batching import BatchSize, is_out_of_memory
 from robfast.model.borrowing import tensors_of
 from robfast.model.interface import FAILURES, Probe
 
@@ -23,6 +23,7 @@ class GradientCheck(NamedTuple):
     exists: bool
     error: str | None = None  # torch's own words
     is_fault: bool = False  # the model has a gradient, and its backward pass fails
+    has_slope: bool = False  # it is not zero on the first image
 
 
 def without_reentrant_checkpoints() -> AbstractContextManager[object]:
@@ -64,15 +65,17 @@ def check_gradient(adapter: Adapter, probe: Probe) -> GradientCheck:
     probe.forwards += 1
     try:
         with torch.enable_grad():
-            if not (total := adapter(image).sum()).requires_grad:
+            # Weighted, since probabilities have a constant sum.
+            if not (total := adapter(image).cumsum(1).sum()).requires_grad:
                 return GradientCheck(False)
             probe.backwards += 1
+            (slope,) = torch.autograd.grad(total, image, allow_unused=True)
             return GradientCheck(
-                torch.autograd.grad(total, image, allow_unused=True)[0] is not None
+                slope is not None, has_slope=slope is not None and bool(slope.any())
             )
     except FAILURES as error:
         if is_out_of_memory(error):
-            raise
+            BatchSize(1).halve(error, 1)  # which raises our own error
         for sign, workaround in WORKAROUNDS.items():
             if sign in str(error) and workaround not in adapter.workarounds:
                 adapter.workarounds += (workaround,)

@@ -1,7 +1,7 @@
 """Finds the logits in what a model returns."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,14 +16,12 @@ Place = int | str | None  # in the output: an index, a key or an attribute, or N
 
 VOTERS = 32  # images between two counts of the vote
 CLEAR_EARLY, CLEAR_AT_THE_END = 4, 2  # standard deviations of a sign test
-PROBABILITY_SAMPLES = 128  # on which a logit would surely have left [0, 1]
-MASK_GAP, LEAST_MASK = 100, 1000  # a mask is so many times any logit, and at least so large
+PROBABILITY_SAMPLES, NOISE_IMAGES = 128, 8  # on which a logit would surely have left [0, 1]
 
 
 class Head(NamedTuple):
     place: Place = None
     lone: Literal["logit", "probability"] | None = None  # class 1's, from a binary classifier
-    masked_below: float | None = None  # under the highest logit
 
     def part(self, output: Any) -> Any:
         if self.place is not None:
@@ -32,7 +30,9 @@ class Head(NamedTuple):
         part = torch.as_tensor(output) if isinstance(output, np.ndarray) else output
         if isinstance(part, Tensor) and part.ndim not in (0, 2):
             row = part.shape[1:]
-            return part.reshape(len(part), -1) if row.numel() == max(row, default=1) else part
+            return (
+                part.reshape(len(part), row.numel()) if row.numel() == max(row, default=1) else part
+            )
         return part
 
     def logits(self, output: Any) -> Any:
@@ -41,9 +41,6 @@ class Head(NamedTuple):
             return torch.cat(
                 [1 - part if self.lone == "probability" else part.new_zeros(part.shape), part], 1
             )
-        if self.masked_below is not None:  # so that a mask sets no scale
-            is_masked = part < part.detach().amax(1, keepdim=True) + self.masked_below
-            return part.masked_fill(is_masked, -math.inf)
         return part
 
     def __str__(self) -> str:
@@ -51,26 +48,19 @@ class Head(NamedTuple):
         return f"{name}, as the {self.lone} of class 1" if self.lone else name
 
 
-def is_scores(part: object) -> bool:
-    return isinstance(part, Tensor) and part.ndim == 2 and part.is_floating_point()
+def is_scores(part: object, rows: int) -> bool:
+    if not (isinstance(part, Tensor) and part.is_floating_point()):
+        return False
+    return part.ndim == 2 and len(part) == rows and part.numel() > 0
 
 
-def heads_of(output: Any) -> list[Head]:
+def heads_of(output: Any, rows: int) -> list[Head]:
     if "logits" in output if isinstance(output, Mapping) else hasattr(output, "logits"):
         return [Head("logits")]
     if not isinstance(output, Mapping | tuple | list):
         return [Head()]
     places = output if isinstance(output, Mapping) else range(len(output))
-    return [head for head in map(Head, places) if is_scores(head.part(output))] or [Head()]
-
-
-def with_mask(head: Head, logits: Tensor) -> Head:
-    """If some classes are shut out by a huge negative number."""
-    values = logits[logits.isfinite()].double()
-    sizes = values.abs().sort().values
-    jumps = (sizes[1:] >= LEAST_MASK) & (sizes[1:] > MASK_GAP * sizes[:-1])
-    masks = sizes[1:][jumps & (sizes[1:] > MASK_GAP * logits.topk(2).values.abs().max())]
-    return head._replace(masked_below=-masks[0].item() / 2) if len(masks) else head
+    return [head for head in map(Head, places) if is_scores(head.part(output), rows)] or [Head()]
 
 
 class HeadFinder(NamedTuple):
@@ -86,9 +76,15 @@ class HeadFinder(NamedTuple):
 
     def reading(self, head: Head, output: object) -> Head:
         """Of a head with one number for each image."""
-        if not is_scores(part := head.part(output)) or part.shape[1] > 1:
+        if not is_scores(part := head.part(output), self.rows) or part.shape[1] > 1:
             return head
-        parts = (head.part(found) for found, _ in self.outputs(PROBABILITY_SAMPLES))
+        (low, high), generator = self.source.bounds, torch.Generator().manual_seed(0)
+        noise = torch.rand(NOISE_IMAGES, *self.source.shape, generator=generator, device="cpu")
+        outputs = chain(
+            (found for found, _ in self.outputs(PROBABILITY_SAMPLES)),
+            map(self.run, torch.split(low + (high - low) * noise.round(), self.rows)),
+        )
+        parts = map(head.part, outputs)
         is_probability = all(((p >= 0) & (p <= 1)).all() for p in parts)
         return head._replace(lone="probability" if is_probability else "logit")
 
@@ -97,17 +93,21 @@ class HeadFinder(NamedTuple):
         if len(heads) > 1:
             highest = int(self.source.labels.max())
             heads = [h for h in heads if max(h.part(output).shape[1], 2) > highest] or heads[:1]
-        return [self.reading(head, output) for head in heads]
+        read = (self.reading(head, output) for head in heads)
+        return sorted(read, key=lambda head: head.lone is not None)
 
     def best(self, heads: list[Head]) -> Head:
         """The one that clearly matches the labels best."""
         wins, count = torch.zeros(len(heads), len(heads)), 0  # row right, and column wrong
         echoes = {
-            (i, j) for j, head in enumerate(heads) for i in range(j) if isinstance(head.place, int)
+            (i, j)
+            for j, head in enumerate(heads)
+            for i in range(j)
+            if isinstance(head.place, int) or head.lone
         }
         for output, labels in self.outputs(len(self.source)):
             logits = [head.logits(output).cpu() for head in heads]
-            # A later head of a tuple that ranks as an earlier one does is its softmax, or the like.
+            # A tuple's later head, or a lone number, that ranks as another does is its squash.
             echoes = {
                 (i, j)
                 for i, j in echoes
@@ -122,10 +122,17 @@ class HeadFinder(NamedTuple):
             }
             if count >= VOTERS and all(lead >= CLEAR_EARLY for lead in rivals.values()):
                 break
-        if close := [heads[j] for j, lead in rivals.items() if lead < CLEAR_AT_THE_END]:
-            raise InputError(
-                f"the model's logits may be its {heads[first].place!r} or its {close[0].place!r} "
-                f"output, which match the labels of {count} images about equally; return the one "
-                "you mean alone, or under the key 'logits'"
-            )
+        close = [j for j, lead in rivals.items() if lead < CLEAR_AT_THE_END]
+        # A tie between widths is between logits and features, and the labels' range may settle it.
+        widths = {j: logits[j].shape[1] for j in (first, *close)}
+        exact = [j for j, width in widths.items() if width == self.source.labels.max() + 1]
+        if len(exact) == 1:
+            return heads[exact[0]]
+        for j in close:
+            if widths[j] == widths[first] or wins[j, first] or not wins[first, j]:
+                raise InputError(
+                    f"the model's logits may be its {heads[first].place!r} or its "
+                    f"{heads[j].place!r} output, which match the labels of {count} images about "
+                    "equally; return the one you mean alone, or under the key 'logits'"
+                )
         return heads[first]

@@ -1,29 +1,27 @@
 """Tests what every attack assumes: that an image's output depends on that image alone."""
 
-import random
 import re
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from robfast.core.errors import InputError, first_line
 from robfast.core.randomness import random_states
 from robfast.core.threat import Bounds
-from robfast.core.verdict import rounding
+from robfast.core.verdict import rounding, without_masks
 from robfast.model.interface import FAILURES, Probe
 
 REPEATS = 16  # a coin flip in the model goes unseen once in 65,536 times
 # Of the logits' spread. An ODE solver chooses its steps for the whole batch, and stays below it.
 LEAK = 3e-3
 LEAK_BETWEEN_SIZES = 0.05  # other kernels round otherwise, which a quantised model magnifies
-GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 
 
 def differ(a: Tensor, b: Tensor, share: float = 0) -> bool:
     share = max(share, 4 * rounding(a.dtype))
-    a, b = (logits.double().nan_to_num(0, 0, 0) for logits in (a, b))
+    a, b = (without_masks(logits.double()).nan_to_num(0, 0, 0) for logits in (a, b))
     spread = a.amax(1) - a.amin(1) + 0.01 * a.abs().amax(1)
     return bool(((a - b).abs().amax(1) > share * spread).any())
 
@@ -32,36 +30,56 @@ def varies(probe: Probe, images: Tensor, logits: Tensor, repeats: int) -> bool:
     return any(differ(logits, probe.logits(images)) for _ in range(repeats))
 
 
-def attributes(module: nn.Module) -> dict[str, Any]:
-    """In a form that shows a change."""
+def attributes(module: nn.Module) -> dict[str, tuple[Any, Any]]:
+    """Each, and a copy of what may change in place."""
+    held = {name: value for name, value in vars(module).items() if not name.startswith("_forward")}
+    return {
+        name: (
+            value,
+            value.detach().clone()
+            if isinstance(value, Tensor)
+            else value[:]
+            if isinstance(value, list)
+            else None,
+        )
+        for name, value in (held | dict(module._buffers)).items()
+    }
 
-    def mark(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return id(value), value.is_inference() or value._version
-        return list(map(mark, value)) if isinstance(value, list | tuple) else id(value)
 
-    held = {name: value for name, value in vars(module).items() if "hook" not in name}
-    return {name: (mark(value), value) for name, value in (held | dict(module._buffers)).items()}
+def put_back(module: nn.Module, before: dict[str, tuple[Any, Any]]) -> Iterator[str]:
+    """Yields the names of the attributes that had changed."""
+    for name in vars(module).keys() - before.keys():
+        if not name.startswith("_forward"):
+            delattr(module, name)
+            yield name
+    for name, (value, content) in before.items():
+        if getattr(module, name, None) is not value:
+            setattr(module, name, value)
+        elif isinstance(value, Tensor) and not torch.equal(value, content):
+            value.detach().copy_(content)
+        elif isinstance(value, list) and list(map(id, value)) != list(map(id, content)):
+            value[:] = content
+        else:
+            continue
+        yield name
 
 
 def refuse_state(probe: Probe) -> None:
-    """For a model whose output varies though it draws from no global generator."""
-    before: dict[nn.Module, dict[str, Any]] = {}
+    """The output varies though no global generator is drawn from. State is to blame if the output
+    repeats once the modules' attributes are put back."""
+    before: dict[nn.Module, dict[str, tuple[Any, Any]]] = {}
 
     def note(module: nn.Module, _: object) -> None:
         before.setdefault(module, attributes(module))
 
     with nn.modules.module.register_module_forward_pre_hook(note):
-        probe.logits(probe.pair)
-    if any(isinstance(value, GENERATORS) for held in before.values() for _, value in held.values()):
-        return
-    for module, held in before.items():
-        for name, (mark, _) in attributes(module).items():
-            if name not in held or held[name][0] != mark:
-                raise InputError(
-                    f"the model keeps state between calls, in {type(module).__name__}.{name}, so "
-                    "the same image gives other outputs; reset that at the start of `forward`"
-                )
+        logits = probe.logits(probe.pair)
+    changed = [f"{type(m).__name__}.{name}" for m in before for name in put_back(m, before[m])]
+    if changed and not differ(logits, probe.logits(probe.pair)):
+        raise InputError(
+            f"the model keeps state between calls, in {', '.join(changed[:3])}, so the same image "
+            "gives other outputs; reset that at the start of `forward`"
+        )
 
 
 def dependence(model: object, on: str = "the others in its batch") -> InputError:

@@ -13,7 +13,7 @@ from robfast.core.verdict import Model
 from robfast.data.sources import Source
 from robfast.model.adapter import Adapter, Normalise
 from robfast.model.borrowing import borrowed, on_device, tensors_of, unwrapped
-from robfast.model.heads import HeadFinder, heads_of, with_mask
+from robfast.model.heads import HeadFinder, heads_of
 from robfast.model.outputs import check_classes, check_logits
 
 FAILURES = RuntimeError, ValueError, TypeError, IndexError, AssertionError  # on a wrong input
@@ -72,10 +72,10 @@ def find_logits(probe: Probe, source: Source, has_labels: bool) -> int:
     """Sets the adapter's head, and returns the number of classes."""
     output, rows = first_output(probe), min(probe.rows, 2)
     finder = HeadFinder(lambda images: probe.output(images.to(probe.pair.device)), source, rows)
-    heads = finder.candidates(found := heads_of(output), output)
+    heads = finder.candidates(found := heads_of(output, rows), output)
     head = finder.best(heads) if len(heads) > 1 and has_labels else heads[0]
     logits = check_logits(head.logits(output), rows)
-    probe.adapter.head = head if head.lone else with_mask(head, logits)
+    probe.adapter.head = head
     probe.choice = str(head) if len(found) > 1 or head.lone else None
     return logits.shape[1]
 

@@ -11,6 +11,7 @@ from typing import Any
 from robfast.core.errors import InputError
 from robfast.core.record import Note, Record
 from robfast.core.workers import Workers
+from robfast.model.behaviour import CheckedModel
 from robfast.results.folder import Folder
 from robfast.results.identity import PIXEL_KEYS, differences
 from robfast.results.verification import Verifier, another_model
@@ -18,25 +19,34 @@ from robfast.results.verification import Verifier, another_model
 SPOT_CHECKS = 16  # stored examples lie at the boundary, where a small change to a model shows
 
 
-def doubtful(folder: Folder, ids: Iterable[int], verifier: Verifier, is_random: bool) -> set[int]:
+def doubtful(
+    folder: Folder, ids: Iterable[int], verifier: Verifier, model: CheckedModel
+) -> set[int]:
     """Refuses a model that is not the folder's. Returns the ids that chance has flipped."""
     verifier.check_fingerprint(folder)
+    if folder.facts and any(facts["random_model"] for facts in folder.facts) != model.is_random:
+        raise another_model(folder, "only one of the two is random")
     examples = folder.examples if folder.identity["images"] else {}
     found = verifier.verify(ids, folder.threat, examples, folder.records)
-    if found.failures and not is_random:
+    if found.failures and not model.is_random:
         index, why = min(found.failures.items())
         raise another_model(folder, f"sample {index} {why}")
     return {*found.flipped, *found.failures}
 
 
 def check_resumable(
-    folder: Folder, identity: dict[str, Any], verifier: Verifier, is_random: bool, command: str
+    folder: Folder, identity: dict[str, Any], verifier: Verifier, model: CheckedModel, command: str
 ) -> None:
     path, theirs = folder.path, folder.identity
     if changed := differences(identity, theirs, (key for key in identity if key != "revision")):
         raise InputError(f"{path} holds another job ({changed}); choose another folder")
     ids = islice(folder.examples, SPOT_CHECKS) if folder.fingerprint else sorted(folder.records)
-    doubtful(folder, ids, verifier, is_random)
+    doubtful(folder, ids, verifier, model)
+    if folder.fact("has_slope") == (not model.gradient.has_slope):
+        raise InputError(
+            f"{path} was made with a model whose gradient differs: one of the two has none. To "
+            "attack its survivors with this one, give it as survivors_of (--from), with a new out"
+        )
     if identity["revision"] != theirs["revision"] and not folder.is_finished:
         old, new = str(path.resolve()), f"{path.resolve()}-continued"
         options = shlex.join(["--from", old, "--out", new])
@@ -55,7 +65,7 @@ class CarriedResult:
         path: Path,
         identity: dict[str, Any],
         verifier: Verifier,
-        is_random: bool,
+        model: CheckedModel,
         workers: Workers,
     ) -> None:
         self.folder = folder = Folder(path)
@@ -70,7 +80,7 @@ class CarriedResult:
             raise InputError(f"{path} has no adversarial images, so leave them out here too")
         # With a fingerprint, the survivors can wait for the clean pass.
         ids = sorted(i for i, r in folder.records.items() if not (r.robust and folder.fingerprint))
-        shares = workers.gather(lambda: doubtful(folder, workers.share(ids), verifier, is_random))
+        shares = workers.gather(lambda: doubtful(folder, workers.share(ids), verifier, model))
         self.doubtful = set[int]().union(*shares)
         if not folder.is_finished and workers.rank == 0:
             done = f"{len(folder.records)} of {folder.count}"

@@ -54,7 +54,7 @@ class Invocation:
         self.provenance = storage.provenance | environment(runtime.device)
         self.provenance["invocation"] = self.workers.lead(lambda: uuid4().hex)
         self.carried = storage.survivors_of and CarriedResult(
-            storage.survivors_of, self.own_identity, self.verifier, model.is_random, self.workers
+            storage.survivors_of, self.own_identity, self.verifier, model, self.workers
         )
         self.overhead_before = self.carried.folder.overhead if self.carried else Passes()
 
@@ -128,7 +128,7 @@ class Invocation:
             return None
         folder, command = Folder(path), str(self.provenance.get("command"))
         command = command if command.startswith("robfast evaluate") else ""
-        check_resumable(folder, self.identity(), self.verifier, self.model.is_random, command)
+        check_resumable(folder, self.identity(), self.verifier, self.model, command)
         return folder
 
     def claim(self, path: Path, until: ExitStack) -> dict[int, bool]:

@@ -36,6 +36,7 @@ from robfast.tuning.tuner import Tuner
 FORWARDS_PER_GRADIENT = 2.5  # in time
 # A cascade with FAB-T takes so many batches through all its stages, so that records keep coming.
 BATCHES_PER_CASCADE = 4
+PLACES = 8
 
 
 class Runtime(NamedTuple):
@@ -91,6 +92,7 @@ class Search:
             "classes": self.model.classes,
             "random_model": self.model.is_random,
             "output": self.model.output,
+            "has_slope": self.model.gradient.has_slope,
             "gradient_error": self.model.gradient.error,
             "device": str(self.runtime.device),
             "backend": self.runtime.backend,
@@ -117,7 +119,7 @@ class Search:
                     record.verdict, record.target = "wrong", row.index(max(row))
                 record.margin = min(record.margin, row.pop(record.label) - max(row))
                 record.forwards += 1
-        self.check_alone(shares[0])
+        self.check_places(shares[0])
         self.forward_seconds = shares[0].seconds
         self.runtime.batch.fit(
             self.source.shape.numel(), shares[0].layer_bytes, self.runtime.device
@@ -125,13 +127,16 @@ class Search:
         yield [record for record in by_id.values() if record.correct]
         yield [*self.runtime.workers.share([r for r in by_id.values() if not r.correct])]
 
-    def check_alone(self, share: CleanPass) -> None:
-        """The checks saw batches of three at most. This image came last in a full one."""
+    def check_places(self, share: CleanPass) -> None:
+        """The checks saw batches of three at most. This image came last in a full one, and now
+        goes to each of the first places."""
         device, batch = self.runtime.device, self.runtime.batch
         row = len(share.ids[: batch.rows]) - 1
-        alone = outputs(self.model.judge, self.source.read([share.ids[row]]), device, batch)
-        self.overhead = self.overhead.plus(1, 0)
-        if not self.model.is_random and differ(alone, share.logits[[row]], LEAK_BETWEEN_SIZES):
+        copies = outputs(
+            self.model.judge, self.source.read([share.ids[row]] * PLACES), device, batch
+        )
+        self.overhead = self.overhead.plus(PLACES, 0)
+        if not self.model.is_random and differ(copies, share.logits[[row]], LEAK_BETWEEN_SIZES):
             raise dependence(self.model.given, "its place in the batch, or the batch's size")
 
     def attack(self, records: Iterable[Record]) -> Iterator[list[Record]]:

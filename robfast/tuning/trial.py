@@ -8,6 +8,7 @@ from torch import Tensor
 
 from robfast.core import losses
 from robfast.core.timing import synchronize
+from robfast.core.verdict import without_masks
 from robfast.model.passes import Objective, gradient_pass
 from robfast.model.view import SearchModel, Viewed
 
@@ -56,7 +57,7 @@ class Trial:
         """The copy's largest error in a logit, as a share of its row's largest logit."""
         logits, gradient = self.run(copy)
         errors = torch.where(logits == self.logits, 0, logits - self.logits).abs().amax(1)
-        error = (errors / self.logits.nan_to_num(neginf=0).abs().amax(1).clamp(min=1e-30)).max()
+        error = (errors / without_masks(self.logits).abs().amax(1).clamp(min=1e-30)).max()
         weights = self.gradient.abs()
         # The median, since a rounding error can change an image's likeliest wrong class.
         flipped = (weights * (gradient.sign() != self.gradient.sign())).sum(1)

@@ -30,7 +30,7 @@ def prefixed(prefix):
         {"model": {"state_dict": STATE}, "optimizer": {"state": {0: {"step": torch.ones(1)}}}},
         {"state_dict": prefixed("model.") | {"loss.weight": torch.ones(2)}, "hyper_parameters": {}},
         prefixed("module.") | {"n_averaged": torch.tensor(3)},
-        {"net": STATE, "dir": Path("runs"), "curve": np.arange(3.0), "seen": deque([1], 5)},
+        {"net": STATE, "dir": Path("runs"), "curve": np.zeros(0), "seen": deque([1], 5)},
         {"net": STATE, "log": defaultdict(list, loss=[0.5]), "when": datetime(2020, 1, 1)},
         {"net": STATE, "args": argparse.Namespace(lr=0.1), "best": np.float64(0.5)},
     ],
@@ -74,6 +74,15 @@ def test_a_key_chooses_among_sets_of_weights(tmp_path, is_nested):
         assert (model[0].weight == weight).all()
     with pytest.raises(InputError, match="no single 'swa'"):
         load_weights(model, path, "swa")
+
+
+def test_a_teacher_is_not_taken_for_a_model_that_does_not_fit(tmp_path):
+    wider = {"0.weight": torch.ones(5, 3), "0.bias": torch.ones(5)}
+    torch.save(wider | prefixed("teacher."), path := tmp_path / "w.pt")
+    with pytest.raises(InputError, match="several sets"):
+        load_weights(nn.Sequential(nn.Linear(3, 2)), path)
+    load_weights(model := nn.Sequential(nn.Linear(3, 5)), path, "(top)")
+    assert (model[0].weight == 1).all()
 
 
 def test_the_key_is_kept_for_verify_and_seeds_get_names_of_their_own(run):

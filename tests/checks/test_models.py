@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import pad
 
 import robfast
 from robfast import InputError, losses
@@ -53,21 +52,30 @@ def test_a_saturated_probability_keeps_its_count():
 
 
 @pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo(torch.float32).min])
-def test_a_mask_sets_no_scale(mask):
-    shift = torch.tensor([0, 0, 0, 0, mask])
-    result, expected = (
-        evaluate(lambda x, shift=s: pad(MODEL(x), (0, 1)) + shift)
-        for s in (shift, shift.where(shift == 0, -torch.inf))
-    )
+@pytest.mark.parametrize("attack", ["race", "apgd-t"])
+def test_a_mask_sets_no_scale(mask, attack):
+    def model(x):  # the first images have no mask
+        is_first = ((x[:, None] - IMAGES[:2]).abs().flatten(2).amax(2) < 0.1).any(1, True)
+        return torch.cat([MODEL(x), torch.where(is_first, -30, mask)], 1)
+
+    result = evaluate(model, attack=attack)
     assert (result.thin.sum(), result.warnings) == (0, [])
     assert torch.equal(result.robust, WORST > 0)
-    assert torch.equal(result.adversarial, expected.adversarial)
 
 
-@pytest.mark.parametrize("first_row", [1, 2, 32])
-def test_dependence_on_the_place_in_the_batch_is_refused(first_row):
+def test_features_and_other_side_outputs_are_no_heads():
     def model(x):
-        return MODEL(x) + (torch.arange(len(x)) >= first_row)[:, None] * torch.eye(4)[0] * 5
+        return torch.empty(0), x.flatten(1), BINARY(x), torch.ones(7), BINARY(x).softmax(1)[:, 1]
+
+    assert evaluate(model, BINARY_LABELS).summary()["output"] == "output[2]"
+    chance = evaluate(lambda x: (x.flatten(1), MODEL(x)), torch.arange(60) % 4)
+    assert chance.summary()["output"] == "output[1]"
+
+
+@pytest.mark.parametrize("rows", [[1], [2], [6, 13, 20], range(32, 99)])
+def test_dependence_on_the_place_in_the_batch_is_refused(rows):
+    def model(x):
+        return MODEL(x) + torch.tensor([[5.0 * (i in rows), 0, 0, 0] for i in range(len(x))])
 
     with pytest.raises(InputError, match=r"its place in the batch.* batch size of 1"):
         evaluate(model)

@@ -26,6 +26,11 @@ class Stream(data.IterableDataset):
         return iter(DATASET)
 
 
+class Unflipping(DataLoader):
+    def __iter__(self):
+        return ((images.flip(1), labels) for images, labels in super().__iter__())
+
+
 def unflipping(batch):
     images, labels = data.default_collate(batch)
     return {"img": images.flip(1), "labels": labels}
@@ -48,6 +53,8 @@ FORMS = {
     ),
     "workers": (DataLoader(InWorkers(IMAGES), 5, num_workers=1), None),
     "unbatched": (DataLoader(DATASET, None), None),
+    "unbatched, one-hot": (DataLoader(TensorDataset(IMAGES, torch.eye(5)[LABELS]), None), None),
+    "subclass": (Unflipping(TensorDataset(IMAGES.flip(1), LABELS), 5, shuffle=True), None),
     "iterable": (DataLoader(Stream(), 7), None),
     "dictionaries": (ROWS, None),
     "pictures": ([{"image": picture(x), "label": y} for x, y in DATASET], None),

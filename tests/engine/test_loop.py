@@ -9,6 +9,7 @@ import robfast
 from robfast import PGD, InputError, RobfastError, losses
 from robfast.attacks.run import Attack, Move, Plan, Run, Step
 from robfast.engine import loop, pool
+from robfast.pipeline.search import PLACES
 from tests import toys
 
 
@@ -72,7 +73,10 @@ def test_a_rejected_candidates_run_goes_on():
     attack = Scripted([[Run(Plan([Step(0.25)] * 6, losses.margin, Move.CLEAN))]])
     result = robfast.evaluate(model, [[0.5]], [0], 0.1, attack)
     assert result.adversarial.item() == pytest.approx(0.6)
-    assert (result.forwards.item(), result.backwards.item()) == (toys.CHECKS + 1 + 5 + 4, 1 + 5)
+    assert (result.forwards.item(), result.backwards.item()) == (
+        toys.CHECKS + PLACES + 1 + 5 + 4,
+        1 + 5,
+    )
 
 
 def test_a_thin_success_is_improved_on_or_flagged():

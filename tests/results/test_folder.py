@@ -13,6 +13,7 @@ import robfast
 from robfast import InputError, bundled
 from robfast.model.fingerprint import NOISE
 from robfast.pipeline.carry import SPOT_CHECKS
+from robfast.pipeline.search import PLACES
 from robfast.results.folder import Folder
 from robfast.results.writers import locked
 from tests import toys
@@ -61,7 +62,9 @@ def test_a_committed_sample_is_not_run_again(tmp_path):
     fresh = [index for index in range(1, 24) if index not in committed]
     identifying = len(NOISE) + 2 * sum(not result.robust[index] for index in committed)
     assert 0 in committed
-    assert sum(rows) == toys.CHECKS + 1 + identifying + toys.SURVEY + result.forwards[fresh].sum()
+    assert (
+        sum(rows) == toys.CHECKS + PLACES + identifying + toys.SURVEY + result.forwards[fresh].sum()
+    )
     rows = []
     assert robfast.evaluate(model, images, labels, EPS, out=tmp_path).summary() == result.summary()
     assert sum(rows) == toys.CHECKS + len(NOISE) + 2 * SPOT_CHECKS

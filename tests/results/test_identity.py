@@ -158,3 +158,32 @@ def test_a_result_pickles_and_notices_a_write_to_its_images(tmp_path, is_stored)
     assert copy.summary() == result.summary()
     with pytest.raises(InputError, match="images"):
         _ = result.adversarial
+
+
+def test_a_gradient_that_has_been_added_is_a_reason_to_attack_again(tmp_path):
+    def rounded(x):
+        return (x * 255).round() / 255
+
+    job, old = (IMAGES, LABELS, EPS, "pgd"), tmp_path / "old"
+    masked = robfast.evaluate(lambda x: NETWORK(rounded(x)), *job, out=old)
+    bridged = Around(lambda network, x: network(x + (rounded(x) - x).detach()))
+    with pytest.raises(InputError, match=r"gradient differs.*survivors_of"):
+        robfast.evaluate(bridged, *job, out=old)
+    assert robfast.evaluate(bridged, *job, survivors_of=old).robust.sum() < masked.robust.sum()
+
+
+def test_format_1_refuses_a_model_that_has_become_random(tmp_path):
+    old = shutil.copytree(Path(__file__).with_name("version-1"), tmp_path / "old")
+    noisy = Around(lambda network, x: network(x + 0.1 * torch.randn_like(x)), bundled.model())
+    with pytest.raises(InputError, match="only one of the two is random"):
+        robfast.evaluate(noisy, *(part[:30] for part in bundled.data()), 0.1, out=old)
+
+
+def test_verify_keeps_to_the_jobs_batch_size(run):
+    code = Path("mine.py")
+    centring = "class Flatten(nn.Flatten):\n    def forward(self, x):\n"
+    centring += "        return x.flatten(1) - 0.5 * (len(x) > 1) * x.mean(0).flatten()\n"
+    code.write_text(code.read_text().replace("nn.Flatten()", "Flatten()") + centring)
+    job = "evaluate mine.py:build --weights w.pt --data test.npz --eps 0.02 --out out"
+    assert "batch size of 1" in run(job)[2]
+    assert run(f"{job} --batch-size 1")[0] == run("verify out --trust")[0] == 0

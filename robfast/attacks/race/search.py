@@ -19,6 +19,7 @@ from robfast.attacks.race.efforts import (
 from robfast.attacks.race.heats import Contest, Outcomes, shelves_for
 from robfast.attacks.run import Attack, Outcome, Run, Sample, Search
 from robfast.core.settings import choose
+from robfast.core.verdict import size_of
 
 NEWCOMERS = 3  # targets that may join from beyond the nearest, since the opening raised them
 LINEAR = 1e-4  # below this roughness there are no basins to hop between
@@ -108,7 +109,7 @@ class Race(Attack):
         roughness = roughness_of(outcomes[0])
 
         fault = None
-        scale = max(abs(z) for z in sample.scores if z > -math.inf)
+        scale = size_of(sample.scores)
         opened = {arm.target: outcome for arm, outcome in zip(contest.arms, outcomes, strict=True)}
         if suspects := [t for t in opened if not masking.kept_promise(opened[t], 10, scale)]:
             if fault := (yield from masking.diagnose(suspects[0], scale, len(contest.arms))):
