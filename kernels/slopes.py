@@ -33,7 +33,7 @@ class Window(NamedTuple):
 
 
 def is_fused(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+    return x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling()
 
 
 def sigmoid(t: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def sigmoid_slope(x: Tensor, spread: Spread, is_closed: bool) -> Tensor:
     """sigmoid(x ÷ spread). Without a spread it is [x > 0], or [x ≥ 0] if it `is_closed`."""
     if not is_fused(x):
         return eager_sigmoid_slope(x, spread, is_closed)
-    rows, channels = x.shape[:2]
+    dtype, x, (rows, channels) = x.dtype, x.float(), x.shape[:2]
     if x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last):
         slope = torch.empty_like(x)
         arrays = [
@@ -61,7 +61,7 @@ def sigmoid_slope(x: Tensor, spread: Spread, is_closed: bool) -> Tensor:
         arrays = [t.numpy().reshape(rows, 1, channels, -1) for t in (x.contiguous(), slope)]
     widths, scales = spread.widths.numpy(), spread.scales.numpy()
     _core.sigmoid_slope(arrays[0], arrays[1], widths, scales, is_closed, torch.get_num_threads())
-    return slope
+    return slope.to(dtype)
 
 
 def eager_shared_gradient(x: Tensor, gradient: Tensor, spread: Spread, window: Window) -> Tensor:
@@ -86,9 +86,9 @@ def shared_gradient(x: Tensor, gradient: Tensor, spread: Spread, window: Window)
     sigmoid((pixel − largest) ÷ spread)."""
     if not is_fused(x):
         return eager_shared_gradient(x, gradient, spread, window)
-    pixels, given = (t.permute(0, 2, 3, 1).contiguous() for t in (x, gradient))
+    pixels, given = (t.float().permute(0, 2, 3, 1).contiguous() for t in (x, gradient))
     total = torch.empty_like(pixels)
     arrays = pixels.numpy(), given.numpy(), total.numpy()
     widths, scales = spread.widths.numpy(), spread.scales.numpy()
     _core.share_among_windows(*arrays, widths, scales, *window, torch.get_num_threads())
-    return total.permute(0, 3, 1, 2)
+    return total.permute(0, 3, 1, 2).to(gradient.dtype)

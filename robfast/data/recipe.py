@@ -133,8 +133,10 @@ class DataRecipe:
             source.class_folders = classes
         if skipped and workers.rank == 0:
             first = printable(str(skipped[0].relative_to(path)))
-            print(
-                f"note: skipped {len(skipped)} files that are not pictures, such as {first}",
-                file=sys.stderr,
+            files_text = (
+                "1 file that is no picture:"
+                if len(skipped) == 1
+                else f"{len(skipped)} files that are not pictures, such as"
             )
+            print(f"note: skipped {files_text} {first}", file=sys.stderr)
         return readings
