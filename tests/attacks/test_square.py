@@ -5,6 +5,7 @@ import torch
 
 import robfast
 from robfast import Square
+from robfast.pipeline.search import PLACES
 from tests.toys import CHECKS
 
 
@@ -20,7 +21,7 @@ def queries(shape, count, device):
 
     image = torch.full((1, *shape), 0.5, device=device)
     result = robfast.evaluate(model, image, [0], 0.25, Square(queries=count))
-    assert (result.forwards.item(), result.backwards.item()) == (CHECKS + count + 2, 1)
+    assert (result.forwards.item(), result.backwards.item()) == (CHECKS + PLACES + count + 2, 1)
     return [(delta, model((delta + 0.5)[None]).diff().item()) for delta in seen[-count - 1 :]]
 
 

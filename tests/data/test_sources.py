@@ -95,6 +95,7 @@ def test_imagenet_keeps_robustbenchs_order_and_the_full_class_numbers(tmp_path, 
     )
     classes = {"n00000001": 0, "n00000004": 3, "n00000009": 8}
     (helpers / "imagenet_class_to_id_map.json").write_text(json.dumps(classes))
+    monkeypatch.delitem(sys.modules, "robustbench", raising=False)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     write_picture(tmp_path / "val" / "n00000009" / "b.JPEG", 7)
     write_picture(tmp_path / "val" / "n00000004" / "a.JPEG", 5)

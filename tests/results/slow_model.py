@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from robfast.results import folder
+from robfast.results import writers
 
 # By path, since robustbench installs a package named `tests`.
 TOYS = runpy.run_path(str(Path(__file__).parents[1] / "toys.py"))
@@ -17,7 +17,7 @@ TOYS = runpy.run_path(str(Path(__file__).parents[1] / "toys.py"))
 def build():
     model = TOYS["RowByRow"](TOYS["wavy"]()[0])
     if marker := os.environ.get("STARTED_MARKER"):
-        folder.COMMIT_SECONDS = 0.02
+        writers.COMMIT_SECONDS = 0.02
         gradients = count(-1)  # the checks take one
 
         def dawdle(*_):

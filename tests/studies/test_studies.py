@@ -83,12 +83,12 @@ def test_a_cascade_put_together_from_its_parts_costs_what_it_does_whole():
     assert np.array_equal(tally.passes[1:], (whole.forwards + whole.backwards)[1:])
 
 
-def test_convergence_caps_each_images_passes_and_leaves_out_overhead():
+def test_convergence_caps_each_images_passes():
     records = [
-        Record(0, 1, correct=False),
-        Record(1, 103, 2, broken=True, overhead=100),
-        Record(2, 5, 4, broken=True),
-        Record(3, 11, 10),
+        Record(0, 0, 1, verdict="wrong"),
+        Record(1, 0, 3, 2, "broken"),
+        Record(2, 0, 5, 4, "broken"),
+        Record(3, 0, 11, 10),
     ]
     spent, accuracy = convergence(records)
     assert spent.tolist() == [1, 16 / 4, 24 / 4, 36 / 4]
