@@ -30,7 +30,7 @@ using Array = nb::ndarray<T, Shape, nb::c_contig, nb::device::cpu>;
 
 constexpr size_t COMMAND_WORDS = sizeof(Command) / sizeof(int32_t);
 using Commands = Array<const int32_t, nb::shape<-1, COMMAND_WORDS>>;
-using Stats = Array<float, nb::shape<-1, size_t(Stat::COUNT)>>;
+using Stats = Array<float, nb::shape<-1, COLUMNS>>;
 
 const Command* as_commands(const Commands& table) {
   return reinterpret_cast<const Command*>(table.data());
@@ -58,11 +58,15 @@ void bind_layout(nb::module_& m) {
     LIST(VALUE)                                                 \
   }
 #define JUDGES(X) X(NONE) X(MARGIN) X(TARGET)
+#define BOUNDARIES(X) X(NONE) X(TARGET) X(NEAREST)
 #define TICKS(X) X(GRADIENT) X(FORWARD) X(EXACT_GRADIENT) X(EXACT_FORWARD) X(VERIFY)
   BIND_ENUM(Plane, ROBFAST_PLANES)
+  BIND_ENUM(Norm, ROBFAST_NORMS)
   BIND_ENUM(Move, ROBFAST_MOVES)
   BIND_ENUM(Rule, ROBFAST_RULES)
   BIND_ENUM(Stat, ROBFAST_STATS)
+  BIND_ENUM(Measure, ROBFAST_MEASURES)
+  BIND_ENUM(Boundary, BOUNDARIES)
   BIND_ENUM(Judge, JUDGES)
   BIND_ENUM(Tick, TICKS)
 
@@ -104,26 +108,31 @@ void bind_step(nb::module_& m) {
 
 void bind_plan(nb::module_& m) {
   nb::class_<Step>(m, "Step")
-      .def(nb::init<float, float, float, float, float, Judge, bool, bool, float>());
+      .def(nb::init<float, float, float, float, float, Judge, bool, bool, float, float, float>());
   nb::class_<Switch>(m, "Switch").def(nb::init<float, Rule, float>());
   nb::class_<Plan>(m, "Plan").def(
       "__init__", [](Plan* self, std::vector<Step> steps, Move start, Rule rule, float beta_scale,
-                     float beta_floor, float inertia, bool squares, bool exact, Switch later) {
-        if (steps.empty() || start < Move::CLEAN)
+                     float beta_floor, float inertia, bool squares, bool exact, Switch later,
+                     Boundary boundary, bool sparse, bool quiet) {
+        if (steps.empty() || !starts_a_run(start))
           throw std::invalid_argument("a plan needs a start and at least one step");
         for (const Step& s : steps)
           if (!(s.size >= 0 && s.noise >= 0 && s.shrink >= 0 && s.shrink <= s.radius && s.soft >= 0 &&
-                std::isfinite(s.size + s.radius + s.noise + s.soft + inertia + later.inertia)))
+                std::isfinite(s.size + s.radius + s.noise + s.soft + s.track + s.grow + inertia +
+                              later.inertia)))
             throw std::invalid_argument(
                 "a step's lengths and width must be finite and at least 0, with shrink <= radius");
         const bool has_checkpoints =
             std::any_of(steps.begin(), steps.end(), [](const Step& s) { return s.checkpoint; });
+        const bool tracks = std::any_of(steps.begin(), steps.end(),
+                                        [](const Step& s) { return s.track != 0 || s.grow != 0; });
         new (self) Plan{std::move(steps), start, rule, beta_scale, beta_floor, inertia, squares,
-                        exact, has_checkpoints, later};
+                        exact, later, boundary, sparse, quiet, has_checkpoints, tracks};
       });
   nb::class_<Outcome>(m, "Outcome")
       .def_ro("loss", &Outcome::loss)
       .def_ro("margin", &Outcome::margin)
+      .def_ro("radius", &Outcome::radius)
       .def_ro("has_promise", &Outcome::has_promise)
       .def_ro("promised", &Outcome::promised)
       .def_ro("delivered", &Outcome::delivered)
@@ -133,8 +142,9 @@ void bind_plan(nb::module_& m) {
 }
 
 void bind_scheduler(nb::module_& m) {
-  using RunFields = std::tuple<std::shared_ptr<const Plan>, int, int, int, int, float>;
-  nb::class_<Problem>(m, "Problem").def(nb::init<int, int, int, float, float, float, float, uint64_t>());
+  using RunFields = std::tuple<std::shared_ptr<const Plan>, int, int, int, int, float, float>;
+  nb::class_<Problem>(m, "Problem")
+      .def(nb::init<int, int, int, Norm, float, float, float, float, float, uint64_t>());
   nb::class_<Scheduler>(m, "Scheduler")
       .def(nb::init<int, int, int, Problem>())
       .def(
@@ -144,8 +154,8 @@ void bind_scheduler(nb::module_& m) {
       .def("begin",
            [](Scheduler& self, int seat, const std::vector<RunFields>& fields) {
              std::vector<Run> runs;
-             for (const auto& [plan, loss, target, shelf, origin, beat] : fields)
-               runs.push_back({plan, loss, target, shelf, origin, beat});
+             for (const auto& [plan, loss, target, shelf, origin, beat, radius] : fields)
+               runs.push_back({plan, loss, target, shelf, origin, beat, radius});
              self.begin(seat, std::move(runs));
            })
       .def("start_runs", [](Scheduler& self) { return to_table(self.start_runs()); })

@@ -27,6 +27,7 @@ void check_commands(const Command* commands, size_t count, Extent extent) {
     taken[c.slot] = true;
     require(below(c.move, size_t(Move::COUNT)), "no such move");
     require(below(c.rule, size_t(Rule::COUNT)), "no such rule");
+    require(below(c.norm, size_t(Norm::COUNT)), "no such norm");
     require(below(c.flags, size_t(bit(Flag::COUNT))), "no such flag");
     require(c.seats == 0 || c.seat < c.seats, "its seat is not among its `seats`");
     const size_t seats = c.seats ? c.seats : extent.slots, shelves = shelf_rows / seats;
@@ -40,7 +41,7 @@ void check_commands(const Command* commands, size_t count, Extent extent) {
     if (c.has(Flag::SAVE)) use(c.shelf, WRITTEN);
     if (c.has(Flag::RESTORE)) use(c.shelf, READ);
     if (Move(c.move) == Move::SHELF) use(c.origin, READ);
-    require(Move(c.move) != Move::ASCEND || below(c.row, extent.gradient_rows),
+    require(!takes_a_gradient(Move(c.move)) || below(c.row, extent.gradient_rows),
             "no such gradient row");
     require(c.eps >= 0 && c.radius >= 0 && c.shrink >= 0 && c.shrink <= c.radius,
             "eps and radius must be at least 0, and shrink between 0 and radius");
@@ -49,6 +50,11 @@ void check_commands(const Command* commands, size_t count, Extent extent) {
             "a row is not a whole number of channels of this height and width");
     require(c.top >= 0 && c.bottom <= c.height && c.left >= 0 && c.right <= c.width,
             "the window is outside the image");
+    require(c.emptied_top >= 0 && c.emptied_top <= c.height && c.emptied_left >= 0 &&
+                c.emptied_left <= c.width && c.top <= c.height && c.left <= c.width &&
+                c.bottom >= 0 && c.right >= 0,
+            "the window is outside the image");
+    require(c.support >= 0, "the support is negative");
     require(c.low <= c.high, "low is above high");
     require(std::isfinite(c.size + c.eps + c.radius + c.low + c.high + c.inertia + c.noise),
             "a size or a bound is not finite");

@@ -1,5 +1,8 @@
-// APGD's and ACG's rule for halving the step size.
+// APGD's and ACG's rules for the step size.
 #pragma once
+
+#include <algorithm>
+#include <cmath>
 
 namespace robfast {
 
@@ -29,6 +32,24 @@ class Checkpoints {
   bool started_ = false, just_halved_ = true;
   int steps_ = 0, rises_ = 0;
   float previous_ = 0, best_at_last_ = 0;
+};
+
+// APGD's rule in L1: steps move fewer pixels than the best point has, and shrink while it gets no
+// sparser. A support of 0 is one that is not known yet.
+class Sparsity {
+ public:
+  void improve(float support) { best_ = support; }
+  // At a checkpoint. True if the best point is to be restored.
+  bool adapt(float& size_scale) {
+    const bool is_sparser = best_ < 0.95f * last_;
+    size_scale = is_sparser ? 1 : std::max(size_scale / 1.5f, 0.1f);
+    last_ = best_;
+    return is_sparser;
+  }
+  int moving() const { return int(std::ceil(last_ / 1.5f)); }
+
+ private:
+  float best_ = 0, last_ = 0;
 };
 
 }  // namespace robfast

@@ -20,7 +20,10 @@ namespace robfast {
   X(BEST_DIRECTION) \
   X(SHELF)
 
-// Every move from CLEAN on starts a run.
+#define ROBFAST_NORMS(X) X(LINF) X(L2) X(L1)
+
+// The moves from CLEAN to SHELF start a run. They are described in LINF. In the other norms CENTRE
+// is CLEAN, the three random starts are one, and docs/kernels.md has the rest.
 #define ROBFAST_MOVES(X) \
   X(STAY) \
   X(ASCEND) \
@@ -31,7 +34,10 @@ namespace robfast {
   X(BOX)       /* uniform in the feasible box */ \
   X(SURFACE)   /* BALL, with the noise stretched until one pixel is at eps */ \
   X(STRIPES)   /* each column of each channel at a random end of its range */ \
-  X(SHELF)     /* the point on shelf `origin` */
+  X(SHELF)     /* the point on shelf `origin` */ \
+  X(LINEARISE) /* GRADIENT = the w for which the loss is 0 after any move d with <w, d> = 1 */ \
+  X(BOUNDARY)  /* LINEARISE, then FAB's step onto that plane; PROBE = the new iterate */ \
+  X(SHRINK)    /* multiply the iterate's change by `size` */
 
 // PLAIN has beta = 0 and MOMENTUM has beta = beta_scale; the rest are conjugate-gradient rules.
 #define ROBFAST_RULES(X) X(PLAIN) X(MOMENTUM) X(HS) X(FR) X(PR) X(DY) X(HZ) X(DL) X(LS)
@@ -46,11 +52,19 @@ namespace robfast {
   X(RESTORE)     /* step from shelf `shelf` with those two, in place of the current ones */ \
   X(REMEMBER)    /* write GRADIENT and DIRECTION */ \
   X(TRAIL)       /* write TRAIL */ \
-  X(PROBE)       /* write the new point, clipped to eps, to PROBE (not after SQUARE) */
+  X(PROBE)       /* write the new point, clipped to eps, to PROBE (not after SQUARE or FAB's moves) */ \
+  X(NEAREST)     /* LINEARISE keeps the plane in GRADIENT if that is the nearer */ \
+  X(SPARSE)      /* in L1, only the `support` pixels with the largest direction move */ \
+  X(TURN)        /* Square's two lobes lie side by side, not one above the other */ \
+  X(SLOPE)       /* measure SLOPE */
 
 // What a step reports: beta, <gradient, new point - old point>, and the cosine between this
 // gradient and the last (0 under the PLAIN rule).
 #define ROBFAST_STATS(X) X(BETA) X(GAIN) X(COSINE)
+
+// Further columns, for the scheduler alone. Of the new point's change from the clean image: its dot
+// product with the gradient; its nonzero pixels, after a SPARSE step; its norm, after BOUNDARY.
+#define ROBFAST_MEASURES(X) X(SLOPE) X(SUPPORT) X(LENGTH)
 
 #define ROBFAST_COMMAND_FIELDS(X) \
   X(int32_t, slot) \
@@ -80,15 +94,31 @@ namespace robfast {
   X(float, beta_floor) \
   X(float, inertia)      /* APGD's 1 - a */ \
   X(float, shrink)       /* if there is noise, the point is first clipped to radius - shrink */ \
-  X(float, noise)        /* added after the step, uniform up to this size, then clipped to radius */
+  X(float, noise)        /* added after the step, uniform up to this size, then clipped to radius */ \
+  X(int32_t, norm) \
+  X(int32_t, support)    /* 0 stands for two thirds of the iterate's own */ \
+  X(int32_t, emptied_top)   /* SQUARE's second window, of the same size, in L2 and L1 */ \
+  X(int32_t, emptied_left) \
+  X(float, loss)         /* at the iterate, for LINEARISE */
 
 #define ROBFAST_NAME(name) name,
 enum class Plane { ROBFAST_PLANES(ROBFAST_NAME) };
+enum class Norm { ROBFAST_NORMS(ROBFAST_NAME) COUNT };
 enum class Move { ROBFAST_MOVES(ROBFAST_NAME) COUNT };
 enum class Rule { ROBFAST_RULES(ROBFAST_NAME) COUNT };
 enum class Flag { ROBFAST_FLAGS(ROBFAST_NAME) COUNT };
 enum class Stat { ROBFAST_STATS(ROBFAST_NAME) COUNT };
+enum class Measure { ROBFAST_MEASURES(ROBFAST_NAME) COUNT };
 #undef ROBFAST_NAME
+
+constexpr int COLUMNS = int(Stat::COUNT) + int(Measure::COUNT);
+constexpr int column(Stat stat) { return int(stat); }
+constexpr int column(Measure measure) { return int(Stat::COUNT) + int(measure); }
+
+constexpr bool starts_a_run(Move move) { return move >= Move::CLEAN && move <= Move::SHELF; }
+constexpr bool takes_a_gradient(Move move) {
+  return move == Move::ASCEND || move == Move::LINEARISE || move == Move::BOUNDARY;
+}
 
 constexpr int32_t bit(Flag flag) { return 1 << int(flag); }
 

@@ -14,12 +14,15 @@ constexpr float INFINITE = std::numeric_limits<float>::infinity();
 // Which margin, if any, decides whether a pass has found a candidate.
 enum class Judge { NONE, MARGIN, TARGET };
 
-// Lengths are in units of eps.
+// Whose boundary FAB steps to.
+enum class Boundary { NONE, TARGET, NEAREST };
+
+// Lengths are in units of the run's radius.
 struct Step {
   float size, radius, shrink, noise, drop_below;
   Judge judge;
   bool probe, checkpoint;
-  float soft;
+  float soft, track, grow;
 };
 
 // Takes the place of the plan's rule and inertia in every step that is no longer than `size`.
@@ -34,18 +37,30 @@ struct Plan {
   Move start;
   Rule rule;
   float beta_scale, beta_floor, inertia;
-  bool squares, exact, has_checkpoints;
+  bool squares, exact;
   Switch later;
+  Boundary boundary;
+  bool sparse, quiet, has_checkpoints, tracks;
 };
 
 struct Run {
   std::shared_ptr<const Plan> plan;
   int loss, target, shelf, origin;
-  float beat;
+  float beat, radius;
+};
+
+struct Problem {
+  int classes, height, width;
+  Norm norm;
+  float eps, low, high;
+  float surveyed;     // the radius, in units of eps, at which the soft slopes' scales were measured
+  float exact_below;  // a margin below this share of the largest logit needs an exact tick; 0 if none is
+  uint64_t seed;
 };
 
 struct Outcome {
   float loss = -INFINITE, margin = INFINITE;
+  float radius = 0;  // of the best point's ball
   float promised = 0, delivered = 0, bend = 0;
   bool has_promise = false;  // its first step moved, and the kernel's stats came before it ended
   std::vector<float> logits, last_logits;

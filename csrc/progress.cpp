@@ -7,15 +7,39 @@
 
 namespace robfast {
 
-Progress::Progress(Run run, Command common, int label, int classes, uint64_t seed)
-    : run_(std::move(run)), common_(common), label_(label), classes_(classes), seed_(seed) {
+Progress::Progress(Run run, Command common, int label, const Problem& problem)
+    : run_(std::move(run)), common_(common), problem_(problem), label_(label), radius_(run_.radius) {
   if (run_.plan->squares) stage_ = Stage::PROBE;
   common_.shelf = run_.shelf;
   common_.origin = run_.origin;
 }
 
-Command Progress::start() const {
+Command Progress::next_command() const {
   Command command = common_;
+  command.eps = radius_ * problem_.eps;
+  return command;
+}
+
+// How far a step in a ball of this radius reaches. In L1 the pixel range may be the limit.
+float Progress::reach(float radius) const {
+  const float eps = radius * problem_.eps;
+  return problem_.norm == Norm::L1 ? std::min(eps, problem_.high - problem_.low) : eps;
+}
+
+// A kink's input moves with the L2 length of the change.
+float Progress::width() const {
+  const float soft = stage_ == Stage::GRADIENT ? run_.plan->steps[step_].soft : 0;
+  if (soft == 0 || radius_ == problem_.surveyed) return soft;
+  return soft * std::sqrt(radius_ / problem_.surveyed * reach(radius_) / reach(problem_.surveyed));
+}
+
+int Progress::target() const {
+  if (run_.plan->boundary != Boundary::NEAREST) return run_.target;
+  return rivals_seen_ + (rivals_seen_ >= label_);
+}
+
+Command Progress::start() const {
+  Command command = next_command();
   command.move = int(run_.plan->start);
   command.set(Flag::PROBE, stage_ == Stage::PROBE);
   return command;
@@ -25,7 +49,7 @@ float Progress::margin(Judge judge, const float* logits) const {
   if (judge == Judge::NONE) return INFINITE;
   if (judge == Judge::TARGET) return logits[label_] - logits[run_.target];
   float rival = -INFINITE;
-  for (int c = 0; c < classes_; ++c)
+  for (int c = 0; c < problem_.classes; ++c)
     if (c != label_) rival = std::max(rival, logits[c]);
   return logits[label_] - rival;
 }
@@ -35,7 +59,26 @@ bool Progress::improves(float loss) {
   if (!(loss > outcome_.loss || outcome_.logits.empty())) return false;
   if (!std::isnan(loss)) outcome_.loss = loss;
   outcome_.logits = outcome_.last_logits;
+  outcome_.radius = radius_;
   return true;
+}
+
+// Under a moving radius, minus the distance at which the loss would reach 0. The guess is cautious,
+// so that a point which is near the boundary beats one that only promises to be.
+float Progress::score(float loss) const {
+  if (!run_.plan->tracks) return loss;
+  const float off = slope_ > 0 && slope_ < INFINITE ? loss / slope_ : loss > 0 ? 0 : loss * 1e6f;
+  static const float P = getenv("PESS") ? atof(getenv("PESS")) : 2;
+  return -radius_ * (1 - (off > 0 ? std::min(off / P, 0.25f) : P * off));
+}
+
+// Newton's step on the radius, towards a loss of 0.
+void Progress::track(float loss) {
+  const Step& step = run_.plan->steps[step_];
+  const float off = loss / (slope_ > 0 ? slope_ : 0);
+  if (ascents_ == 0 || std::isnan(off)) return;
+  const float factor = 1 - step.track * std::clamp(off, -1e6f, 1e6f) + step.grow;
+  radius_ = std::clamp(radius_ * std::clamp(factor, 0.5f, 2.0f), 1e-12f, 1.0f);
 }
 
 std::pair<Command, float> Progress::observe(const float* logits, float loss, bool valid) {
@@ -45,16 +88,26 @@ std::pair<Command, float> Progress::observe(const float* logits, float loss, boo
   if (passes_++ == 1) outcome_.delivered = loss - first_loss_;
   const bool probed = stage_ == Stage::PROBE;
   const Judge judge = probed ? Judge::MARGIN : plan.steps[step_].judge;
-  const float judged = valid ? margin(judge, logits) : INFINITE;
+  const float seen = valid ? margin(judge, logits) : INFINITE;
+  // FAB's points are not held to the ball. The share allows for the error of a measured length.
+  const bool is_inside = length_ <= problem_.eps * (1 - 0x1p-18f);
+  const float judged = is_inside ? seen : INFINITE;
   if (judged < outcome_.margin) outcome_.margin = judged;
-  outcome_.last_logits.assign(logits, logits + classes_);
-  const bool best = judge != Judge::NONE && improves(loss);
+  outcome_.last_logits.assign(logits, logits + problem_.classes);
+  const bool best = judge != Judge::NONE && is_inside && improves(score(loss));
+  if (plan.tracks && !probed) track(loss);
 
-  Command command = common_;
+  Command command = next_command();
   command.set(Flag::FROM_PROBE, probed);
   command.set(Flag::SAVE, best && outcome_.loss >= run_.beat);
   if (plan.squares) propose(command, best);
-  else if (probed) advance();
+  else if (probed) {
+    if (plan.boundary != Boundary::NONE && seen < 0) {
+      command.move = int(Move::SHRINK);
+      command.size = 1 - plan.steps[step_].shrink;
+    }
+    advance();
+  } else if (plan.boundary != Boundary::NONE) seek_boundary(command, loss);
   else if (loss < plan.steps[step_].drop_below) stage_ = Stage::OVER;
   else ascend(command, loss, best);
   return {command, judged};
@@ -62,9 +115,13 @@ std::pair<Command, float> Progress::observe(const float* logits, float loss, boo
 
 // A slot may have a new run by the time its stats come; that run has not ascended yet.
 void Progress::absorb(const float* stats) {
-  if (ascents_ == 1) outcome_.promised = stats[int(Stat::GAIN)];
+  if (ascents_ == 0) return;
+  slope_ = stats[column(Measure::SLOPE)];
+  support_ = stats[column(Measure::SUPPORT)];
+  length_ = stats[column(Measure::LENGTH)];
+  if (ascents_ == 1) outcome_.promised = stats[column(Stat::GAIN)];
   if (ascents_ == 1) outcome_.has_promise = run_.plan->steps[0].size > 0;
-  if (ascents_ == 2) outcome_.bend = 1 - stats[int(Stat::COSINE)];
+  if (ascents_ == 2) outcome_.bend = 1 - stats[column(Stat::COSINE)];
 }
 
 void Progress::propose(Command& c, bool best) {
@@ -73,24 +130,52 @@ void Progress::propose(Command& c, bool best) {
     return;
   }
   const double area = double(run_.plan->steps[step_++].size) * c.height * c.width;
-  const auto side = [](double exact, int most) { return int(std::clamp(exact + 0.5, 1., 1. * most)); };
+  const bool has_lobes = problem_.norm != Norm::LINF;  // which take an odd side, of 3 or more
+  const auto side = [has_lobes](double exact, int most) {
+    const int rounded = int(std::clamp(exact + 0.5, 1., 1. * most));
+    return has_lobes ? std::min(std::max(rounded, 3) | 1, most) : rounded;
+  };
   const int rows = side(std::sqrt(area), c.height);
   const int columns = side(std::max(std::sqrt(area), area / c.height), c.width);
   c.move = int(Move::SQUARE);
   c.step = int(step_);
   c.set(Flag::ACCEPT, best);
   // No row is long enough for its noise to reach this counter.
-  const Words place = philox(seed_, {~0u, uint32_t(c.step), uint32_t(c.run), uint32_t(c.sample)});
+  const Words place =
+      philox(problem_.seed, {~0u, uint32_t(c.step), uint32_t(c.run), uint32_t(c.sample)});
   c.top = int(place.a % uint32_t(c.height - rows + 1));
   c.left = int(place.b % uint32_t(c.width - columns + 1));
   c.bottom = c.top + rows;
   c.right = c.left + columns;
+  c.emptied_top = int(place.c % uint32_t(c.height - rows + 1));
+  c.emptied_left = int(place.d % uint32_t(c.width - columns + 1));
+  c.set(Flag::TURN, place.a >> 31);
+}
+
+// For the nearest boundary, each wrong class gets a pass at the same point before the step.
+void Progress::seek_boundary(Command& c, float loss) {
+  const Plan& plan = *run_.plan;
+  c.move = int(Move::LINEARISE);
+  c.loss = loss;
+  c.set(Flag::NEAREST, rivals_seen_ > 0);
+  if (plan.boundary == Boundary::NEAREST && ++rivals_seen_ < problem_.classes - 1) return;
+  rivals_seen_ = 0;
+  ++ascents_;
+  c.move = int(Move::BOUNDARY);
+  c.size = plan.steps[step_].size;
+  c.inertia = plan.inertia;
+  stage_ = Stage::PROBE;
 }
 
 void Progress::ascend(Command& c, float loss, bool best) {
   const Plan& plan = *run_.plan;
   const Step& step = plan.steps[step_];
-  if (checkpoints_.observe(loss, outcome_.loss, step.checkpoint)) {
+  if (plan.sparse) {
+    if (best) sparsity_.improve(support_);
+    c.set(Flag::RESTORE, step.checkpoint && sparsity_.adapt(size_scale_) && !best);
+    c.set(Flag::SPARSE);
+    c.support = sparsity_.moving();
+  } else if (checkpoints_.observe(loss, outcome_.loss, step.checkpoint)) {
     size_scale_ *= 0.5f;
     c.set(Flag::RESTORE, !best);
   }
@@ -101,10 +186,11 @@ void Progress::ascend(Command& c, float loss, bool best) {
   c.beta_scale = plan.beta_scale;
   c.beta_floor = plan.beta_floor;
   c.inertia = first ? 0.0f : switched ? plan.later.inertia : plan.inertia;
-  c.size = step.size * size_scale_ * c.eps;
+  c.size = step.size * size_scale_ * (plan.sparse ? c.eps : reach(radius_));
   c.radius = step.radius * c.eps;
   c.shrink = step.shrink * c.eps;
-  c.noise = step.noise * c.eps;
+  c.noise = step.noise * reach(radius_);
+  c.set(Flag::SLOPE, plan.tracks);
   c.set(Flag::SNAPSHOT, best && plan.has_checkpoints);
   c.set(Flag::REMEMBER, plan.rule != Rule::PLAIN || plan.later.rule != Rule::PLAIN);
   c.set(Flag::TRAIL, plan.inertia != 0 || plan.later.inertia != 0);

@@ -15,12 +15,13 @@ class Progress {
  public:
   Progress() = default;
   // `common` has the fields that all of the run's commands share.
-  Progress(Run run, Command common, int label, int classes, uint64_t seed);
+  Progress(Run run, Command common, int label, const Problem& problem);
 
   const Run& run() const { return run_; }
   Stage stage() const { return stage_; }
   // The width of the soft slopes in the pass that `stage` asks for.
-  float width() const { return stage_ == Stage::GRADIENT ? run_.plan->steps[step_].soft : 0; }
+  float width() const;
+  int target() const;
   float best_loss() const { return outcome_.loss; }
   Outcome take_outcome() { return std::move(outcome_); }
 
@@ -34,19 +35,28 @@ class Progress {
  private:
   float margin(Judge judge, const float* logits) const;
   bool improves(float loss);
+  Command next_command() const;
+  float reach(float radius) const;
+  float score(float loss) const;
+  void track(float loss);
   void ascend(Command& command, float loss, bool best);
   void propose(Command& command, bool best);
+  void seek_boundary(Command& command, float loss);
   void advance();
 
   Run run_;
   Command common_;
-  int label_ = 0, classes_ = 0;
-  uint64_t seed_ = 0;
+  Problem problem_;
+  int label_ = 0;
   Outcome outcome_;
   Checkpoints checkpoints_;
+  Sparsity sparsity_;
   Stage stage_ = Stage::GRADIENT;
   size_t step_ = 0, passes_ = 0, ascents_ = 0;
   float size_scale_ = 1, first_loss_ = 0;
+  float radius_ = 1;                            // in units of eps
+  float slope_ = 0, support_ = 0, length_ = 0;  // as measured at the present point
+  int rivals_seen_ = 0;                         // at this point, for the nearest boundary
 };
 
 }  // namespace robfast

@@ -59,11 +59,10 @@ Scheduler::Seat& Scheduler::idle_seat(int seat) {
   return s;
 }
 
-void Scheduler::admit(int seat, int sample, int label, int first_run) {
+void Scheduler::admit(int seat, int sample, int label) {
   Seat& s = idle_seat(seat);
   require(label >= 0 && label < problem_.classes, "the label is not a class");
-  require(first_run >= 0 && first_run < 1 << 30, "no such run");
-  s = {sample, label, first_run};
+  s = {sample, label};
   s.stocked.resize(shelves_);
 }
 
@@ -74,6 +73,8 @@ void Scheduler::begin(int seat, std::vector<Run> runs) {
   std::vector<bool> claimed(shelves_);
   for (const Run& run : runs) {
     require(run.plan != nullptr, "the run has no plan");
+    require(run.radius > 0 && run.radius < INFINITE, "the run's radius must be above 0");
+    require(run.radius <= 1 || run.plan->quiet, "a run in a larger ball needs a quiet plan");
     require(run.target >= 0 && run.target < problem_.classes, "the run's target is not a class");
     require(std::min(run.shelf, run.origin) >= 0 && std::max(run.shelf, run.origin) < shelves_,
             "the run names a shelf beyond the attack's `shelves`");
@@ -109,10 +110,10 @@ std::vector<Command> Scheduler::start_runs() {
       common.run = s.runs_started++;
       common.height = problem_.height;
       common.width = problem_.width;
-      common.eps = problem_.eps;
+      common.norm = int(problem_.norm);
       common.low = problem_.low;
       common.high = problem_.high;
-      slots_[slot] = {seat, {std::move(run), common, s.label, problem_.classes, problem_.seed}};
+      slots_[slot] = {seat, {std::move(run), common, s.label, problem_}};
       commands.push_back(slots_[slot].progress.start());
       s.slots.push_back(slot);
     }
@@ -165,7 +166,7 @@ Batch Scheduler::select(Tick tick, size_t limit) {
     s.backwards += selected_gradients();
     batch.table[row] = int64_t(source) * int64_t(slots_.size()) + selected_[row];
     batch.table[n + row] = s.label;
-    batch.table[2 * n + row] = run.target;
+    batch.table[2 * n + row] = slot.progress.target();
     batch.table[3 * n + row] = slot.seat;
     if (batch.losses.empty() || batch.losses.back().first != run.loss)
       batch.losses.emplace_back(run.loss, 0);
@@ -187,7 +188,7 @@ std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, c
           "the model's output does not have a row per image and a column per class");
   Ended ended;
   std::vector<Command> commands;
-  ascended_.clear();
+  stepped_.clear();
   for (size_t row = 0; row < rows; ++row) {
     Slot& slot = slots_[selected_[row]];
     Seat& s = seats_[slot.seat];
@@ -200,13 +201,14 @@ std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, c
     command.row = int(row);
     if (problem_.exact_below > 0)
       s.exact |= margin < problem_.exact_below * size_of(logits + row * classes, classes);
-    if (margin <= 0 && margin < s.nominated && !s.settled) {
+    if (margin <= 0 && margin < s.nominated && !s.settled && !slot.progress.run().plan->quiet) {
       slot.candidate = margin;
       command.set(Flag::KEEP);
     }
     if (command.has(Flag::SAVE)) s.stocked[command.shelf] = true;
     commands.push_back(command);
-    ascended_.push_back(Move(command.move) == Move::ASCEND ? selected_[row] : -1);
+    const Move move = Move(command.move);
+    stepped_.push_back(move == Move::ASCEND || move == Move::BOUNDARY ? selected_[row] : -1);
     if (--s.awaited == 0) end_round(slot.seat, ended);
   }
   selected_.clear();
@@ -214,10 +216,10 @@ std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, c
 }
 
 void Scheduler::absorb(const float* stats, size_t rows) {
-  require(rows == ascended_.size(), "absorb takes a row of stats per command");
+  require(rows == stepped_.size(), "absorb takes a row of stats per command");
   for (size_t row = 0; row < rows; ++row)
-    if (ascended_[row] >= 0)
-      slots_[ascended_[row]].progress.absorb(stats + row * size_t(Stat::COUNT));
+    if (stepped_[row] >= 0)
+      slots_[stepped_[row]].progress.absorb(stats + row * COLUMNS);
 }
 
 // Only the round's best candidate is verified.
@@ -271,9 +273,9 @@ Ended Scheduler::resume(const bool* settled, size_t rows, bool go_on) {
   return ended;
 }
 
-std::array<int64_t, 4> Scheduler::counts(int seat) const {
+std::array<int64_t, 3> Scheduler::counts(int seat) const {
   const Seat& s = seats_.at(seat);
-  return {s.forwards, s.backwards, s.nonfinite, s.runs_started};
+  return {s.forwards, s.backwards, s.nonfinite};
 }
 
 }  // namespace robfast

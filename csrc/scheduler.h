@@ -25,21 +25,13 @@ struct Batch {
 // Seats whose runs have all ended, with an outcome for each run.
 using Ended = std::vector<std::pair<int, std::vector<Outcome>>>;
 
-struct Problem {
-  int classes, height, width;
-  float eps, low, high;
-  float exact_below;  // a margin below this share of the largest logit is that near; 0 if none is
-  uint64_t seed;
-};
-
 class Scheduler {
  public:
   Scheduler(int slots, int seats, int shelves, Problem problem);
 
   // Slots that no run has or waits for.
   int spare_slots() const;
-  // Its runs are numbered from `first_run`, for their noise.
-  void admit(int seat, int sample, int label, int first_run);
+  void admit(int seat, int sample, int label);
   void begin(int seat, std::vector<Run> runs);
   // Gives slots to the runs that wait for them. The commands must run before the next select.
   std::vector<Command> start_runs();
@@ -60,8 +52,8 @@ class Scheduler {
   // the settled do too, but have no more candidates.
   Ended resume(const bool* settled, size_t rows, bool go_on);
 
-  // Forward and backward passes, those whose output was not finite, and the next run's number.
-  std::array<int64_t, 4> counts(int seat) const;
+  // Forward and backward passes, and those whose output was not finite.
+  std::array<int64_t, 3> counts(int seat) const;
   // Of the run that has this slot, or had it last.
   float best_loss(int slot) const { return slots_.at(slot).progress.best_loss(); }
 
@@ -98,7 +90,7 @@ class Scheduler {
   int slots_wanted_ = 0;
   std::array<std::deque<int>, size_t(Tick::COUNT)> queues_;  // slots
   std::vector<int> selected_;
-  std::vector<int> ascended_;  // the slot of each of those commands, or -1
+  std::vector<int> stepped_;  // the slot of each of the last observe's commands, or -1
   Tick selected_tick_ = Tick::GRADIENT;
 };
 

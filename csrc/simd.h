@@ -9,7 +9,8 @@
 #define ROBFAST_CLONES
 #endif
 // Helpers are compiled for a clone's instruction set only if they are inlined into it.
-#define INLINE [[gnu::always_inline]] inline
+#define INLINE __attribute__((always_inline)) inline
+#define ALWAYS __attribute__((always_inline))  // the same, for a lambda
 
 namespace robfast {
 

@@ -1,84 +1,14 @@
 #include "step.h"
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
+#include <vector>
 
-#include "philox.h"
-#include "simd.h"
+#include "row.h"
 
 namespace robfast {
 namespace {
 
-// Sums run in a fixed number of lanes, so that every instruction set adds in the same order.
-constexpr int LANES = 16;
-// A row is swept in blocks that stay in the first-level cache between a command's operations.
-constexpr int BLOCK = 512;
-
-INLINE void copy(float* to, const float* from, size_t n) { std::memcpy(to, from, n * sizeof *to); }
-
-struct Interval {
-  float low, high;
-  INLINE float clip(float x) const { return smaller(larger(x, low), high); }
-};
-
-// The ball's part of the pixel range, with its ends rounded towards the centre. Of the two
-// subtractions in each test one is exact; adding |x| * NUDGE gives the next float after x.
-INLINE Interval feasible(float centre, float radius, Interval range) {
-  constexpr float NUDGE = 0x1.000002p-24f;
-  const float low = centre - radius, high = centre + radius;
-  const bool under = (centre - low > radius) | (low + radius < centre);
-  const bool over = (high - centre > radius) | (high - radius > centre);
-  return {larger(low + (under ? std::fabs(low) * NUDGE : 0.0f), range.low),
-          smaller(high - (over ? std::fabs(high) * NUDGE : 0.0f), range.high)};
-}
-
-struct Sum {
-  float lane[LANES] = {};
-
-  INLINE void add_products(const float* a, const float* b, int n) {
-    int i = 0;
-    for (; i + LANES <= n; i += LANES)
-#pragma omp simd
-      for (int k = 0; k < LANES; ++k) lane[k] += a[i + k] * b[i + k];
-    for (int k = 0; i + k < n; ++k) lane[k] += a[i + k] * b[i + k];
-  }
-
-  INLINE float total() const {
-    float sum = 0;
-    for (float value : lane) sum += value;
-    return sum;
-  }
-};
-
-// One command at work on its slot. Offsets `at` are multiples of BLOCK, and n is at most BLOCK.
-struct Row {
-  const Command c;
-  float* const state;
-  const size_t plane_stride, length;
-  const float* const gradient;
-  const uint64_t seed;
-
-  INLINE float* plane(Plane p, size_t at, int shelf = 0) const {
-    const size_t index = p == Plane::CLEAN || p == Plane::SHELF ? c.seat : c.slot;
-    const size_t shelf_stride = c.seats ? c.seats * length : plane_stride;
-    return state + size_t(p) * plane_stride + shelf * shelf_stride + index * length + at;
-  }
-  INLINE int block_length(size_t at) const { return int(std::min<size_t>(BLOCK, length - at)); }
-  INLINE Interval range() const { return {c.low, c.high}; }
-
-  INLINE void fill_noise(float* noise, size_t at, int n) const {
-    const uint32_t first = uint32_t(at / 4);
-    for (int i = 0; i < (n + 3) / 4; ++i) {
-      const Words w =
-          philox(seed, {first + i, uint32_t(c.step), uint32_t(c.run), uint32_t(c.sample)});
-      noise[4 * i] = uniform(w.a);
-      noise[4 * i + 1] = uniform(w.b);
-      noise[4 * i + 2] = uniform(w.c);
-      noise[4 * i + 3] = uniform(w.d);
-    }
-  }
-
+// In LINF each pixel moves by itself, so a command takes one sweep after its dot products.
+struct LinfRow : Row {
   INLINE float largest_noise() const {
     float noise[BLOCK], peak = 0x1p-23f;
     for (size_t at = 0; at < length; at += BLOCK) {
@@ -90,71 +20,11 @@ struct Row {
     return peak;
   }
 
-  // g is the gradient, h the last gradient, s the last direction, and u = h - g.
-  INLINE float beta(float& cosine) const {
-    const Rule rule = Rule(c.rule);
-    Sum sum_gg, sum_hh, sum_gu, sum_su, sum_uu, sum_gs, sum_sh;
-    for (size_t at = 0; at < length; at += BLOCK) {
-      const int n = block_length(at);
-      const float *g = gradient + at, *h = plane(Plane::GRADIENT, at);
-      const float* s = plane(Plane::DIRECTION, at);
-      float u[BLOCK];
-      for (int i = 0; i < n; ++i) u[i] = h[i] - g[i];
-      sum_gg.add_products(g, g, n);
-      sum_hh.add_products(h, h, n);
-      sum_gu.add_products(g, u, n);
-      if (rule != Rule::MOMENTUM) sum_su.add_products(s, u, n);
-      if (rule == Rule::HZ) sum_uu.add_products(u, u, n);
-      if (rule == Rule::HZ || rule == Rule::DL) sum_gs.add_products(g, s, n);
-      if (rule == Rule::LS) sum_sh.add_products(s, h, n);
-    }
-    const float gg = sum_gg.total(), hh = sum_hh.total(), gu = sum_gu.total();
-    const float su = sum_su.total(), gs = sum_gs.total();
-    cosine = (gg + gu) / (std::sqrt(gg) * std::sqrt(hh));
-    if (!std::isfinite(cosine)) cosine = 0;
-    float value = 1;
-    switch (rule) {
-      case Rule::HS: value = -gu / su; break;
-      case Rule::FR: value = gg / hh; break;
-      case Rule::PR: value = -gu / hh; break;
-      case Rule::DY: value = gg / su; break;
-      case Rule::HZ: value = -(gu - 2 * sum_uu.total() * (gs / su)) / su; break;
-      case Rule::DL: value = -(gu - gs) / su; break;
-      case Rule::LS: value = -gu / sum_sh.total(); break;
-      default: break;
-    }
-    value *= c.beta_scale;
-    return std::isfinite(value) ? larger(value, c.beta_floor) : 0.0f;
-  }
-
-  INLINE void ascend(size_t at, int n, float beta, Sum& gain) const {
-    const float *clean = plane(Plane::CLEAN, at), *g = gradient + at;
+  INLINE void ascend(size_t at, int n, float beta, Sum& gain, Sum& slope) const {
+    const float* clean = plane(Plane::CLEAN, at);
     float *point = plane(Plane::POINT, at), *trail = plane(Plane::TRAIL, at);
-    const float* x = point;
     float s[BLOCK], next[BLOCK], moved[BLOCK];
-
-    if (beta == 0) {  // 0 * infinity must not spoil the direction
-      for (int i = 0; i < n; ++i) s[i] = g[i] == g[i] ? g[i] : 0.0f;
-    } else {
-      const float* last = plane(Plane::DIRECTION, at);
-      for (int i = 0; i < n; ++i) {
-        const float sum = g[i] + beta * last[i];
-        s[i] = sum == sum ? sum : 0.0f;
-      }
-    }
-    if (c.has(Flag::SNAPSHOT)) {
-      copy(plane(Plane::BEST_GRADIENT, at), g, n);
-      copy(plane(Plane::BEST_DIRECTION, at), s, n);
-    }
-    if (c.has(Flag::RESTORE)) {
-      x = plane(Plane::SHELF, at, c.shelf);
-      g = plane(Plane::BEST_GRADIENT, at);
-      copy(s, plane(Plane::BEST_DIRECTION, at), n);
-    }
-    if (c.has(Flag::REMEMBER)) {
-      copy(plane(Plane::GRADIENT, at), g, n);
-      copy(plane(Plane::DIRECTION, at), s, n);
-    }
+    const auto [x, g] = direct(at, n, beta, s);
 
     for (int i = 0; i < n; ++i) {
       const float stride = (s[i] > 0 ? c.size : 0.0f) - (s[i] < 0 ? c.size : 0.0f);
@@ -177,6 +47,10 @@ struct Row {
 
     for (int i = 0; i < n; ++i) moved[i] = next[i] - x[i];
     gain.add_products(g, moved, n);
+    if (c.has(Flag::SLOPE)) {
+      for (int i = 0; i < n; ++i) moved[i] = next[i] - clean[i];
+      slope.add_products(g, moved, n);
+    }
     if (c.has(Flag::TRAIL)) copy(trail, x, n);
     copy(point, next, n);
   }
@@ -206,12 +80,6 @@ struct Row {
   INLINE float extreme(size_t at, float noise) const {
     const Interval box = feasible(*plane(Plane::CLEAN, at), c.eps, range());
     return noise < 0 ? box.low : box.high;
-  }
-
-  INLINE float noise_at(size_t index) const {
-    float group[4];
-    fill_noise(group, index / 4 * 4, 4);
-    return group[index % 4];
   }
 
   INLINE void paint_stripes() const {
@@ -244,30 +112,44 @@ struct Row {
     float* probe = plane(Plane::PROBE, at);
     for (int i = 0; i < n; ++i) probe[i] = feasible(clean[i], c.eps, range()).clip(point[i]);
   }
+
+  INLINE void sweep(float beta) const {
+    const Move move = Move(c.move);
+    if (move == Move::SQUARE) return propose_square();
+    if (move == Move::STRIPES) paint_stripes();
+    const float peak = move == Move::SURFACE ? largest_noise() : 1.0f;
+    Sum gain, slope;
+    for (size_t at = 0; at < length; at += BLOCK) {
+      const int n = block_length(at);
+      if (move == Move::ASCEND) ascend(at, n, beta, gain, slope);
+      else if (starts_a_run(move) && move != Move::STRIPES) start(at, n, peak);
+      if (c.has(Flag::PROBE)) write_probe(at, n);
+    }
+    stats[column(Stat::GAIN)] = gain.total();
+    stats[column(Measure::SLOPE)] = slope.total();
+  }
 };
 
-ROBFAST_CLONES void execute(const Row row, float* stats) {
+ROBFAST_CLONES void execute(const LinfRow row) {
   const Command& c = row.c;
   const Move move = Move(c.move);
-  float beta = 0, cosine = 0;
-  if (move == Move::ASCEND && Rule(c.rule) != Rule::PLAIN) beta = row.beta(cosine);
-  const float peak = move == Move::SURFACE ? row.largest_noise() : 1.0f;
+  std::fill_n(row.stats, COLUMNS, 0.0f);
+  float& beta = row.stats[column(Stat::BETA)];
+  if (move == Move::ASCEND && Rule(c.rule) != Rule::PLAIN)
+    beta = row.beta(row.stats[column(Stat::COSINE)]);
   const float* judged = row.plane(c.has(Flag::FROM_PROBE) ? Plane::PROBE : Plane::POINT, 0);
   if (c.has(Flag::KEEP)) copy(row.plane(Plane::FOUND, 0), judged, row.length);
   if (c.has(Flag::SAVE)) copy(row.plane(Plane::SHELF, 0, c.shelf), judged, row.length);
-  if (move == Move::STRIPES) row.paint_stripes();
-  Sum gain;
-  if (move == Move::SQUARE) row.propose_square();
-  else
-    for (size_t at = 0; at < row.length; at += BLOCK) {
-      const int n = row.block_length(at);
-      if (move == Move::ASCEND) row.ascend(at, n, beta, gain);
-      else if (move != Move::STAY && move != Move::STRIPES) row.start(at, n, peak);
-      if (c.has(Flag::PROBE)) row.write_probe(at, n);
-    }
-  stats[int(Stat::BETA)] = beta;
-  stats[int(Stat::GAIN)] = gain.total();
-  stats[int(Stat::COSINE)] = cosine;
+  if (move >= Move::LINEARISE) move_to_boundary(row);
+  else if (row.norm() == Norm::LINF) row.sweep(beta);
+  else move_in_ball(row, beta);
+}
+
+float* scratch_for(const Command& c, size_t length) {
+  thread_local std::vector<float> rows;
+  if (Norm(c.norm) != Norm::LINF || Move(c.move) >= Move::LINEARISE)
+    rows.resize(std::max(rows.size(), SCRATCH_ROWS * length));
+  return rows.data();
 }
 
 }  // namespace
@@ -279,9 +161,9 @@ void step(float* state, const float* gradient, const Command* commands, size_t c
     if (count > 1 && count * length >= THREADED_ELEMENTS)
   for (size_t i = 0; i < count; ++i) {
     const Command& c = commands[i];
-    const float* row = Move(c.move) == Move::ASCEND ? gradient + c.row * length : nullptr;
-    execute({c, state, extent.slots * length, length, row, seed},
-            stats + i * size_t(Stat::COUNT));
+    const float* row = takes_a_gradient(Move(c.move)) ? gradient + c.row * length : nullptr;
+    execute({{c, state, extent.slots * length, length, row, seed, scratch_for(c, length),
+              stats + i * COLUMNS}});
   }
 }
 

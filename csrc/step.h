@@ -17,7 +17,7 @@ struct Extent {
 // another uses.
 void check_commands(const Command* commands, size_t count, Extent extent);
 
-// Runs checked commands, and writes Stat::COUNT numbers for each.
+// Runs checked commands, and writes COLUMNS numbers for each.
 void step(float* state, const float* gradient, const Command* commands, size_t count,
           Extent extent, uint64_t seed, int threads, float* stats);
 

@@ -5,13 +5,11 @@ import torch
 from torch import Tensor
 
 from robfast import _core
-from robfast.kernels.table import Commands, as_words
-
-STATS = len(_core.Stat)
+from robfast.kernels.table import COLUMNS, Commands, as_words
 
 
 def step(state: Tensor, gradient: Tensor, commands: Commands, seed: int) -> Tensor:
-    stats = np.empty((len(commands), STATS), np.float32)
+    stats = np.empty((len(commands), COLUMNS), np.float32)
     threads = torch.get_num_threads()
     _core.step(state.numpy(), gradient.numpy(), as_words(commands), seed, threads, stats)
     return torch.from_numpy(stats)

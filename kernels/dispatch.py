@@ -12,7 +12,7 @@ from torch import Tensor
 from robfast._core import Stat, check_commands
 from robfast.core.errors import InputError, RobfastWarning, first_line
 from robfast.kernels.comparison import Backend, compare
-from robfast.kernels.table import COMMAND, Commands, as_words
+from robfast.kernels.table import COMMAND, Commands, as_words, takes_thresholds
 
 # A row longer than this takes Triton's two-launch path, which a shorter trial would not check.
 LONGEST_TRIAL = 2**18
@@ -32,10 +32,10 @@ def load(name: str) -> Backend:
     return backend
 
 
-def checked(name: str, device: torch.device, length: int) -> str:
+def checked(name: str, device: torch.device, length: int, thresholds: bool = False) -> str:
     """The name, or "eager" if that back end fails a trial: a faulty step overstates robustness."""
     try:
-        mismatch = compare(load(name), device, min(length, LONGEST_TRIAL))
+        mismatch = compare(load(name), device, min(length, LONGEST_TRIAL), thresholds=thresholds)
         fault = None if mismatch.passed else f"differs from eager PyTorch: {mismatch}"
     except torch.OutOfMemoryError:
         raise
@@ -48,13 +48,17 @@ def checked(name: str, device: torch.device, length: int) -> str:
 
 
 @cache
-def resolve(name: str | None, device: torch.device, length: int) -> str:
-    """The back end to use. Triton compiles a kernel per row length, so each gets its trial."""
+def resolve(name: str | None, device: torch.device, length: int, thresholds: bool = False) -> str:
+    """The back end to use. Triton compiles a kernel per row length, so each gets its trial. The
+    kernels that search for `thresholds` are compiled and tried only for a job that needs them."""
     names = available_backends(device)
     name = name or names[0]
     if name not in names:
         raise InputError(f"backend {name!r} cannot run on {device}; use {' or '.join(names)}")
-    return checked(name, device, length) if name != "eager" and device.type != "cpu" else name
+    for part in range(1 + thresholds):
+        if name != "eager" and device.type != "cpu":
+            name = checked(name, device, length, bool(part))
+    return name
 
 
 def step(
@@ -84,8 +88,8 @@ def step(
         check_commands(as_words(commands), planes, slots, length, len(gradient))
     except ValueError as error:
         raise InputError(str(error)) from None
-    run = load(resolve(backend, state.device, length))
+    run = load(resolve(backend, state.device, length, bool(takes_thresholds(commands).any())))
     if len(commands) == 0:
         return state.new_zeros(0, len(Stat))
     rows = gradient.detach().reshape(len(gradient), length).float().contiguous()
-    return run(state, rows, commands, seed)
+    return run(state, rows, commands, seed)[:, : len(Stat)]

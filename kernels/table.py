@@ -8,10 +8,20 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from robfast._core import COMMAND_FIELDS, Plane
+from robfast._core import COMMAND_FIELDS, Measure, Move, Norm, Plane, Stat
 
 COMMAND = np.dtype(COMMAND_FIELDS)
+COLUMNS = len(Stat) + len(Measure)  # of what a back end returns
 Commands: TypeAlias = NDArray[Any]  # one COMMAND each
+
+
+def column(measure: Measure) -> int:
+    return len(Stat) + measure
+
+
+def takes_thresholds(commands: Commands) -> NDArray[np.bool_]:
+    """Whether each needs a search along its row: all in L2 and L1 do, and FAB's."""
+    return np.asarray((commands["norm"] != Norm.LINF) | (commands["move"] >= Move.LINEARISE))
 
 
 def new_state(

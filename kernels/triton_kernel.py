@@ -134,8 +134,8 @@ def ascend(
     clean: tensor,
     x: tensor,
     beta: tensor,
-) -> tuple[tensor, tensor]:
-    """The new point and each element's gain. Writes the planes that only an ascent touches."""
+) -> tuple[tensor, tensor, tensor]:
+    """The new point, and each element's gain and slope. Writes an ascent's own planes."""
     g = tl.load(gradient + at, live, 0.0)
     s = g
     if beta != 0:
@@ -167,7 +167,7 @@ def ascend(
         tl.store(block + layout.PLANE_DIRECTION * stride, s, live)
     if has(command, layout.FLAG_TRAIL):
         tl.store(block + layout.PLANE_TRAIL * stride, x, live)
-    return new, g * (new - x)
+    return new, g * (new - x), g * (new - clean)
 
 
 @triton.jit
@@ -274,7 +274,7 @@ def step_kernel(
         origin = first_shelf + tl.load(command + layout.FIELD_ORIGIN) * apart
         from_probe = has(command, layout.FLAG_FROM_PROBE)
         accept = has(command, layout.FLAG_ACCEPT)
-        gain = tl.zeros([BLOCK], tl.float32)
+        gain, slope = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
         for offset in range(0, CHUNK, BLOCK):
             at = first + offset + tl.arange(0, BLOCK)
             block, live = slot + at, at < LENGTH
@@ -283,10 +283,11 @@ def step_kernel(
             probe = tl.load(block + layout.PLANE_PROBE * stride, live & (from_probe | accept), 0.0)
             judged = tl.where(from_probe, probe, point)
             if move == layout.MOVE_ASCEND:
-                point, gained = ascend(
+                point, gained, sloped = ascend(
                     command, block, stride, shelf, gradient, seed, at, live, clean, point, beta
                 )
                 gain += tl.where(live, gained, 0.0)
+                slope += tl.where(live & has(command, layout.FLAG_SLOPE), sloped, 0.0)
             elif move == layout.MOVE_SQUARE:
                 point = tl.where(accept, probe, point)
             elif move != layout.MOVE_STAY:
@@ -304,7 +305,10 @@ def step_kernel(
 
         # Chunks' stats are added up by the caller, so only the first reports the row's own.
         cosine = tl.div_rn(gg + gu, tl.sqrt_rn(gg) * tl.sqrt_rn(hh))
-        out = stats + (index * CHUNKS + chunk) * layout.STATS
+        out = stats + (index * CHUNKS + chunk) * layout.COLUMNS
         tl.store(out + layout.STAT_BETA, tl.where(chunk == 0, beta, 0.0))
         tl.store(out + layout.STAT_COSINE, tl.where((chunk == 0) & is_finite(cosine), cosine, 0.0))
         tl.store(out + layout.STAT_GAIN, tl.sum(gain))
+        tl.store(out + layout.MEASURE_SLOPE, tl.sum(slope))
+        tl.store(out + layout.MEASURE_SUPPORT, 0.0)
+        tl.store(out + layout.MEASURE_LENGTH, 0.0)

@@ -5,14 +5,16 @@ from typing import Any
 
 import triton.language as tl
 
-from robfast._core import COMMAND_FIELDS, Flag, Move, Plane, Rule, Stat
+from robfast._core import COMMAND_FIELDS, Flag, Measure, Move, Norm, Plane, Rule, Stat
+from robfast.kernels.table import COLUMNS, column
 
 Field = IntEnum("Field", [name.upper() for name, _ in COMMAND_FIELDS], start=0)  # type: ignore[misc]
-GROUPS: tuple[type[IntEnum | IntFlag], ...] = (Field, Flag, Move, Plane, Rule, Stat)
+GROUPS: tuple[type[IntEnum | IntFlag], ...] = (Field, Flag, Move, Norm, Plane, Rule, Stat)
 
 CONSTANTS: dict[str, Any] = {
     "WORDS": tl.constexpr(len(Field)),
-    "STATS": tl.constexpr(len(Stat)),
+    "COLUMNS": tl.constexpr(COLUMNS),
+    **{f"MEASURE_{measure.name}": tl.constexpr(column(measure)) for measure in Measure},
     **{
         f"{group.__name__.upper()}_{name}": tl.constexpr(int(member))
         for group in GROUPS

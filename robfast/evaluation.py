@@ -94,8 +94,8 @@ class Evaluator:
         if trace not in (False, True, "full"):
             raise InputError(f"trace must be False, True or 'full', not {trace!r}")
         pixels = images.bounds if isinstance(images, Source) else parse_bounds(bounds)
-        threat = Threat(parse_eps(eps, pixels), pixels, parse_norm(norm))
-        self._job = Job(threat, tuple(cascade(attack, effort)), check_seed(seed), trace)
+        threat = Threat(parse_eps(eps, pixels, norm := parse_norm(norm)), pixels, norm)
+        self._job = Job(threat, tuple(cascade(attack, effort, norm)), check_seed(seed), trace)
         self._normalisation = parse_normalisation(mean, std)
         if batch_size is not None:
             batch_size = check_whole("batch_size", batch_size, 1, 2**20)
@@ -152,7 +152,8 @@ class Evaluator:
         if tuned_for != self._tuned_for:
             self.free()
             self._tuned_for = tuned_for
-        backend = dispatch.resolve(self._backend, device, self._source.shape.numel())
+        length = self._source.shape.numel()
+        backend = dispatch.resolve(self._backend, device, length, self._job.takes_thresholds)
         return Runtime(device, backend, self._batch, self._tuner, self._workers)
 
 

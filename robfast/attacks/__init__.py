@@ -1,14 +1,13 @@
 """The attacks, and the names that stand for them."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from itertools import chain
 from typing import TypeAlias
 
 from robfast.attacks.acg import ACG
 from robfast.attacks.apgd import APGD
 from robfast.attacks.cr import CR
-from robfast.attacks.fab import FAB
+from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.pgd import PGD
 from robfast.attacks.race import Race
 from robfast.attacks.run import Attack
@@ -26,24 +25,34 @@ BY_NAME: dict[str, list[Attack]] = {
     "apgd-t": [APGD(loss="dlr-t")],
     "pgd": [PGD()],
     "square": [Square()],
+    "fab": [UntargetedFAB()],
     "fab-t": [FAB()],
 }
-BY_NAME["autoattack"] = [BY_NAME[name][0] for name in ("apgd-ce", "apgd-t", "fab-t", "square")]
 
 
-def cascade(spec: AttackSpec, effort: str | None = None) -> list[Attack]:
+def autoattack(norm: str) -> list[Attack]:
+    """AutoAttack's standard cascade."""
+    runs, targets = (5, 5) if norm == "L1" else (1, 9)
+    return [APGD(runs=runs), APGD(loss="dlr-t", targets=targets), FAB(), Square()]
+
+
+BY_NAME["autoattack"] = autoattack("Linf")
+
+
+def cascade(spec: AttackSpec, effort: str | None = None, norm: str = "Linf") -> list[Attack]:
     """The attacks to run on each sample, in order, until one breaks it."""
     parts = list(spec) if isinstance(spec, list | tuple) else [spec]
     if not parts:
         raise InputError("the list of attacks is empty; name at least one")
-    attacks: list[Attack] = []
+    attacks, by_name = list[Attack](), BY_NAME | {"autoattack": autoattack(norm)}
     for part in chain(*(part.split(",") if isinstance(part, str) else [part] for part in parts)):
-        attacks += [part] if isinstance(part, Attack) else choose("attack", str(part), BY_NAME)
-    if any(isinstance(attack, FAB) for attack in attacks) and find_spec("pyautoattack") is None:
-        raise InputError(
-            "FAB-T, a part of autoattack, needs robfast's `autoattack` extra: "
-            "pip install pyautoattack"
-        )
+        attacks += [part] if isinstance(part, Attack) else choose("attack", str(part), by_name)
+    for attack in attacks:
+        if norm not in attack.norms:
+            raise InputError(
+                f"the attack {attack.name} has no {norm} form, only {' and '.join(attack.norms)}; "
+                "use another, such as the default"
+            )
     if effort is None:
         return attacks
     if not any(isinstance(attack, Race) for attack in attacks):

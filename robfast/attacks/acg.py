@@ -44,6 +44,10 @@ class ACG(Attack):
     def classes_needed(self) -> int:
         return losses.CLASSES_NEEDED.get(self.plans[0].loss, 2)
 
+    @property
+    def norms(self) -> tuple[str, ...]:
+        return "Linf", "L2"
+
     def search(self, sample: Sample) -> Search:
         first, later = self.plans
         yield [Run(first)]

@@ -1,10 +1,11 @@
 """Auto-PGD (Croce and Hein, ICML 2020)."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from robfast.attacks.checkpoints import checkpointed_steps
-from robfast.attacks.run import Attack, Move, Plan, Run, Sample, Search
+from robfast.attacks.run import Attack, Move, Plan, Run, Sample, Search, Step, judged_to_the_end
 from robfast.core import losses
 from robfast.core.settings import check_counts, choose
 
@@ -28,6 +29,20 @@ class APGD(Attack):
         loss = choose("loss", self.loss, losses.BY_NAME | TARGETED)
         return Plan(checkpointed_steps(self.steps), loss, start=Move.SURFACE, inertia=INERTIA)
 
+    @cached_property
+    def phases(self) -> list[tuple[Plan, float]]:
+        """In L1 (Croce and Hein, ICML 2021), the ball shrinks from 3ε to 2ε to ε. Each phase starts
+        at the best point of the one before."""
+        wide = math.ceil(0.3 * self.steps)
+        phases = list[tuple[Plan, float]]()
+        for count, radius in ((wide, 3), (wide, 2), (max(self.steps - 2 * wide, 1), 1)):
+            gap = max(count * 4 // 100, 1)
+            steps = [Step(1.0, checkpoint=i > 0 and i % gap == 0) for i in range(count)]
+            start = Move.SHELF if phases else Move.SURFACE
+            plan = Plan(judged_to_the_end(steps), self.plan.loss, start, sparse=True, quiet=radius > 1)
+            phases.append((plan, radius))
+        return phases
+
     @property
     def name(self) -> str:
         loss = self.loss.strip().lower()
@@ -41,4 +56,5 @@ class APGD(Attack):
         count = self.targets if self.plan.loss in TARGETED.values() else 1
         for target in sample.rivals(sample.logits)[:count]:
             for _ in range(self.runs):
-                yield [Run(self.plan, target)]
+                for plan, radius in self.phases if sample.norm == "L1" else [(self.plan, 1)]:
+                    yield [Run(plan, target, radius=radius)]

@@ -74,6 +74,10 @@ class CR(Attack):
         plan = Plan(steps, losses.targeted_margin)
         return opening, replace(plan, start=Move.CLEAN), plan
 
+    @property
+    def norms(self) -> tuple[str, ...]:
+        return "Linf", "L2"
+
     def shelves(self, classes: int) -> int:
         return min(self.targets or math.ceil(math.log(classes)), classes - 1)
 

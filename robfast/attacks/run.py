@@ -4,13 +4,14 @@ soon as the sample is broken."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 from robfast import _core
+from robfast._core import Boundary as Boundary
 from robfast._core import Judge as Judge
 from robfast._core import Move as Move
 from robfast._core import Outcome as Outcome
@@ -18,10 +19,12 @@ from robfast._core import Rule as Rule
 from robfast.core.errors import InputError
 from robfast.core.losses import Loss
 from robfast.core.record import Note as Note
+from robfast.core.threat import NORMS
 
 
 class Step(NamedTuple):
-    """A gradient pass and the move after it. Lengths are in units of ε."""
+    """A gradient pass and the move after it. Lengths are in units of ε, in the job's norm. In
+    L1, `size` and `noise` are one pixel's largest move, and ε counts as the pixel range at most."""
 
     size: float
     radius: float = 1.0  # of the ball that the move is clipped to
@@ -32,6 +35,8 @@ class Step(NamedTuple):
     probe: bool = False  # after the move, judge the point, clipped to ε, by a forward pass
     checkpoint: bool = False  # halve the sizes and restore the best point, if the loss has stalled
     soft: float = 0.0  # the width of this pass's soft slopes; 0 gives the true gradient
+    track: float = 0.0  # move the run's radius this share of the way to where the loss is 0
+    grow: float = 0.0  # and add this share of it
 
 
 class Switch(NamedTuple):
@@ -60,6 +65,9 @@ class Plan:
     exact: bool = False  # from here on, this sample is searched in full precision
     switch: Switch = NEVER
     unsquashed: bool = False  # the loss is given the model's scores, in place of its outputs
+    boundary: Boundary = Boundary.NONE  # FAB's steps in place of ascents; see attacks/fab.py
+    sparse: bool = False  # in L1, APGD's steps: a few pixels share `size`, and checkpoints pick them
+    quiet: bool = False  # no point is offered for verification, so a success ends nothing
 
     @cached_property
     def is_soft(self) -> bool:
@@ -74,8 +82,9 @@ class Plan:
         steps = [_core.Step(*step) for step in self.steps]
         settings = (self.start, self.rule, self.beta_scale, self.beta_floor, self.inertia)
         try:
+            kind = self.boundary, self.sparse, self.quiet
             return _core.Plan(
-                steps, *settings, self.squares, self.exact, _core.Switch(*self.switch)
+                steps, *settings, self.squares, self.exact, _core.Switch(*self.switch), *kind
             )
         except ValueError as error:
             raise InputError(str(error)) from None
@@ -86,13 +95,17 @@ class Run(NamedTuple):
     judged `margin` and the `last_logits` evaluated. Of the first step it has the rise in loss that
     the gradient `promised`, the rise `delivered`, and the `bend`: 1 − the cosine between the
     gradients before and after it, under any rule but PLAIN. A run that ends before a second pass
-    does not learn these, and `has_promise` is false."""
+    does not learn these, and `has_promise` is false.
+
+    If its steps `track`, the best `loss` is minus the distance at which it expects the loss to be
+    0, and `radius` is that of the best point's ball."""
 
     plan: Plan
     target: int = 0  # for a targeted loss
     shelf: int = 0  # where the best point is kept for this sample's later runs
     origin: int = 0  # the shelf that Move.SHELF starts from
     beat: float = -math.inf  # leave the shelf as it is, unless the loss reaches this
+    radius: float = 1.0  # the run takes so many times ε for its ε; above 1 it must be quiet
 
 
 class Sample(NamedTuple):
@@ -105,6 +118,7 @@ class Sample(NamedTuple):
     scores: Sequence[float] = ()  # the logits, from before any last squash such as a sigmoid
     spreads: Sequence[float] = ()  # how far noise moves the margin to each class, on other images
     has_kinks: bool = False  # so a soft step differs from a true one
+    norm: str = "Linf"
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
         """The wrong classes, highest logit first."""
@@ -142,6 +156,11 @@ class Attack(ABC):
     def needs_survey(self) -> bool:
         """Whether to measure the model first, in about 80 passes, for soft steps and scores."""
         return False
+
+    @property
+    def norms(self) -> Collection[str]:
+        """Those in which its steps make sense."""
+        return NORMS
 
     @property
     def classes_needed(self) -> int:

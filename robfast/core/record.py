@@ -43,7 +43,6 @@ class Record:
     adversarial: Tensor | None = None  # verified, and on the CPU; a store takes it away
     had_slope: bool | None = None  # some run began with a usable gradient; None if none took any
     notes: set[Note] = field(default_factory=set)
-    runs: int = 0  # started so far: each has noise of its own
 
     @property
     def correct(self) -> bool:

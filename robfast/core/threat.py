@@ -1,11 +1,13 @@
 """The threat model: which points an attacker may put in an image's place."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from robfast.core.errors import InputError
@@ -38,7 +40,9 @@ class Bounds(NamedTuple):
 
 
 UNIT = Bounds(0.0, 1.0)
-NORMS = {"Linf": "L∞"}
+NORMS = {"Linf": "L∞", "L2": "L2", "L1": "L1"}
+LARGEST_EPS = 1e12  # its square must fit in float32
+ORDERS = {"Linf": math.inf, "L2": 2, "L1": 1}
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,21 @@ class Threat:
 
     def distances(self, points: Tensor, clean: Tensor) -> Tensor:
         """Of each row from its clean row, in float64."""
-        return (points.flatten(1).double() - clean.flatten(1)).abs_().amax(1)
+        change = points.flatten(1).double() - clean.flatten(1)
+        if self.norm == "Linf":  # several times as fast as the general form
+            return change.abs_().amax(1)
+        return torch.as_tensor(torch.linalg.vector_norm(change, ORDERS[self.norm], 1))
+
+    def of_every_pixel(self, change: float, length: int) -> float:
+        """The distance if each of so many pixels moves by so much."""
+        return float(change * length ** (1 / ORDERS[self.norm]))
+
+    def typical_change(self, length: int) -> float:
+        """The root mean square over an example's pixels. In L1, few move, and as far as they can."""
+        if self.norm == "Linf":
+            return self.eps
+        peak = self.eps if self.norm == "L2" else min(self.eps, self.bounds.span)
+        return math.sqrt(self.eps * peak / length)
 
     def allows(self, points: Tensor, clean: Tensor) -> Tensor:
         """Whether each row is within eps of its clean row, and in the pixel range."""
@@ -60,14 +78,20 @@ class Threat:
     def widened(self, by: float) -> "Threat":
         return replace(self, eps=max(self.eps + by, 0))
 
+    @property
+    def radius(self) -> str:
+        return radius_text(self.eps) if self.norm == "Linf" else f"{self.eps:g}"
+
     def __str__(self) -> str:
-        return f"{NORMS[self.norm]} ε = {radius_text(self.eps)}"
+        return f"{NORMS[self.norm]} ε = {self.radius}"
 
 
 def parse_norm(norm: str) -> str:
-    if str(norm).lower().replace("_", "").replace("-", "") not in ("linf", "inf", "l∞"):
-        raise InputError(f"robfast evaluates only the Linf norm, not {norm!r}")
-    return "Linf"
+    key = re.sub(r"^l|[\s_-]", "", str(norm).strip().lower()).removesuffix(".0")
+    names = {"inf": "Linf", "∞": "Linf", "2": "L2", "1": "L1"}
+    if key not in names:
+        raise InputError(f"unknown norm {norm!r}; use Linf, L2 or L1")
+    return names[key]
 
 
 def parse_bounds(bounds: Numbers) -> Bounds:
@@ -85,7 +109,7 @@ def parse_bounds(bounds: Numbers) -> Bounds:
     return Bounds(*ends)
 
 
-def parse_eps(eps: float | str, bounds: Bounds = UNIT) -> float:
+def parse_eps(eps: float | str, bounds: Bounds = UNIT, norm: str = "Linf") -> float:
     """A number, or text such as "8/255"."""
     value: Any = eps
     if isinstance(eps, str):
@@ -99,7 +123,10 @@ def parse_eps(eps: float | str, bounds: Bounds = UNIT) -> float:
     if not isinstance(value, Real):
         raise InputError(f"eps must be a number or a fraction such as 8/255, not {eps!r}")
     radius = float(value)
-    if not 0 <= radius <= bounds.span:
+    if norm != "Linf":
+        if not 0 <= radius <= LARGEST_EPS:
+            raise InputError(f"eps must be from 0 to {LARGEST_EPS:g}, not {radius:g}")
+    elif not 0 <= radius <= bounds.span:
         hint = f"; did you mean {radius * bounds.span:g}/255?" if 1 < radius < 255 else ""
         raise InputError(
             f"eps must be from 0 to {bounds.span:g}, the pixels' range, not {radius:g}{hint}"

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.run import Attack
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model
@@ -24,6 +25,11 @@ class Job:
     attacks: tuple[Attack, ...]
     seed: int
     trace: bool | Literal["full"] = False  # with "full", a search goes on after its success
+
+    @property
+    def takes_thresholds(self) -> bool:
+        has_fab = any(isinstance(attack, FAB | UntargetedFAB) for attack in self.attacks)
+        return has_fab or self.threat.norm != "Linf"
 
 
 class ModelRunner(NamedTuple):

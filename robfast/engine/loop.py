@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from robfast._core import Outcome, Problem, Scheduler, Stat, Tick
+from robfast._core import Norm, Outcome, Problem, Scheduler, Tick
 from robfast.attacks.run import Attack, Plan, Sample, Search
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.losses import Loss
@@ -23,7 +23,7 @@ from robfast.engine.job import Job, Logits, ModelRunner
 from robfast.engine.pool import Pool, pool_size
 from robfast.engine.tracer import Seen, Tracer
 from robfast.engine.transfer import Arrival, download
-from robfast.kernels.table import upload
+from robfast.kernels.table import COLUMNS, upload
 from robfast.model.passes import Objective, forward_pass, gradient_pass, on_columns
 from robfast.model.view import PLAIN, with_widths
 
@@ -84,9 +84,10 @@ class Engine:
                 model.batch.halve(error, model.batch.rows)
         height, width = (1, *shape)[-2:]
         ball = float32_below(job.threat.eps), *job.threat.bounds.in_float32
-        problem = Problem(classes, height, width, *ball, model.exact_below, job.seed)
+        norm, surveyed = Norm[job.threat.norm.upper()], model.survey.eps / job.threat.eps if model.survey else 1
+        problem = Problem(classes, height, width, norm, *ball, surveyed, model.exact_below, job.seed)
         self.scheduler = Scheduler(size.slots, size.seats, shelves, problem)
-        self.stats = torch.empty(0, len(Stat), device=model.device)
+        self.stats = torch.empty(0, COLUMNS, device=model.device)
         records, ahead = tee(records)
         self.waiting = zip(source.stream(record.id for record in ahead), records, strict=True)
         self.free_seats = list(range(size.seats))
@@ -116,7 +117,7 @@ class Engine:
             for seat, (_, record) in zip(seats, samples, strict=True):
                 seated = self.seated[seat] = SeatedSample(self.sample(record), record)
                 seated.search = seated.in_turn(self.job.attacks)
-                self.scheduler.admit(seat, record.id, record.label, record.runs)
+                self.scheduler.admit(seat, record.id, record.label)
                 self.next_runs(seat, None)
         if len(starts := self.scheduler.start_runs()):
             self.pool.step(starts)
@@ -128,7 +129,7 @@ class Engine:
         logits, scores = row[: self.classes], row[-self.classes :]
         spreads = self.spreads(label) if self.spreads else [1.0] * self.classes
         surveyed = scores, spreads, bool(self.view.scales)
-        return Sample(record.id, label, logits, self.job.seed, record.notes, *surveyed)
+        return Sample(record.id, label, logits, self.job.seed, record.notes, *surveyed, self.job.threat.norm)
 
     def loss_number(self, plan: Plan) -> int:
         if plan.is_soft and self.model.survey is None:
@@ -154,7 +155,7 @@ class Engine:
         else:
             try:
                 fields = [
-                    (r.plan.compiled, self.loss_number(r.plan), r.target, r.shelf, r.origin, r.beat)
+                    (r.plan.compiled, self.loss_number(r.plan), r.target, r.shelf, r.origin, r.beat, r.radius)
                     for r in runs
                 ]
                 self.scheduler.begin(seat, fields)
@@ -165,7 +166,7 @@ class Engine:
         seated = self.seated.pop(seat)
         seated.search.close()
         record = seated.record
-        forwards, backwards, nonfinite, record.runs = self.scheduler.counts(seat)
+        forwards, backwards, nonfinite = self.scheduler.counts(seat)
         record.forwards, record.backwards = record.forwards + forwards, record.backwards + backwards
         if nonfinite:
             record.notes.add(Note.NONFINITE_OUTPUT)

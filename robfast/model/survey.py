@@ -28,6 +28,7 @@ class Survey(NamedTuple):
     changes: NDArray[np.float32]  # of the scores: a row for each probe
     forwards: int
     backwards: int
+    eps: float  # that the noise stood for
 
     def spreads(self, label: int) -> list[float]:
         """How far the probes moved the margin between this class and each other."""
@@ -136,7 +137,7 @@ def survey(
     clean = source.read(range(len(source))[:IMAGES]).to(device)
     shape, generator = (-(-PROBES // len(clean)), *clean.shape), torch.Generator().manual_seed(seed)
     signs = 2 * torch.randint(2, shape, generator=generator, dtype=torch.int8, device="cpu") - 1
-    draws = (clean + threat.eps * signs.to(device)).clamp_(*threat.bounds.in_float32)
+    draws = (clean + threat.typical_change(source.shape.numel()) * signs.to(device)).clamp_(*threat.bounds.in_float32)
 
     surveyor, batches = Surveyor(model, classes, clean[0]), torch.split(clean, rows)
     by_batch = map(surveyor.compare, batches, torch.split(draws, rows, 1))
@@ -157,4 +158,4 @@ def survey(
     if view.scales and not surveyor.softens(view, inside):
         view = replace(view, scales=())
     changes = (after - before).nan_to_num(0, 0, 0).numpy()
-    return Survey(view, changes, surveyor.forwards, surveyor.backwards)
+    return Survey(view, changes, surveyor.forwards, surveyor.backwards, threat.eps)

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from robfast.attacks.fab import FAB
+from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.race import Race
 from robfast.attacks.race.masking import LastResort
 from robfast.attacks.run import Attack
@@ -20,7 +18,6 @@ from robfast.core.record import Record
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.sources import Source
-from robfast.engine.fab import fab_targeted
 from robfast.engine.job import Job, ModelRunner
 from robfast.engine.loop import Engine
 from robfast.engine.tracer import Trace
@@ -30,12 +27,9 @@ from robfast.model.classify import CleanPass, classify, outputs
 from robfast.model.independence import LEAK_BETWEEN_SIZES, dependence, differ
 from robfast.model.survey import IMAGES, Survey, survey
 from robfast.model.view import PLAIN, Viewed
-from robfast.pipeline.stages import Stage, cascade
 from robfast.tuning.tuner import Tuner
 
 FORWARDS_PER_GRADIENT = 2.5  # in time
-# A cascade with FAB-T takes so many batches through all its stages, so that records keep coming.
-BATCHES_PER_CASCADE = 4
 PLACES = 8
 
 
@@ -50,8 +44,8 @@ class Runtime(NamedTuple):
 
 
 def without_gradients(attacks: Sequence[Attack]) -> list[Attack]:
-    """The race turns to Square by itself, and FAB-T cannot start without a slope."""
-    kept = [attack for attack in attacks if not isinstance(attack, FAB)]
+    """The race turns to Square by itself, and FAB cannot start without a slope."""
+    kept = [attack for attack in attacks if not isinstance(attack, FAB | UntargetedFAB)]
     if any(isinstance(attack, Race) for attack in kept):
         return kept
     if any(isinstance(attack, Square) for attack in kept):
@@ -80,7 +74,7 @@ class Search:
             )
         attacks = job.attacks if model.gradient.exists else without_gradients(job.attacks)
         # So that examples are within eps of the images as they were given, too.
-        threat = job.threat.widened(-source.rounding)
+        threat = job.threat.widened(-job.threat.of_every_pixel(source.rounding, source.shape.numel()))
         self.job = replace(job, threat=threat, attacks=tuple(attacks))
         self.model, self.source, self.runtime = model, source, runtime
         self.logits: dict[int, NDArray[np.float32]] = {}
@@ -144,25 +138,9 @@ class Search:
         if self.job.threat.eps == 0:
             yield [*workers.share(waiting)]
             return
-        runner, stages = self.prepare(waiting), list[Stage]()
-        for is_fab, attacks in groupby(self.job.attacks, lambda attack: isinstance(attack, FAB)):
-            job = replace(self.job, attacks=tuple(attacks))
-            stages.append(partial(self.on_batches if is_fab else self.on_engine, job, runner))
+        runner = self.prepare(waiting)
         claimed = (waiting[i] for i in workers.hand_out(range(len(waiting)), batch.rows))
-        if len(stages) == 1:
-            yield from stages[0](claimed)
-        while chunk := list(islice(claimed, BATCHES_PER_CASCADE * batch.rows)):
-            yield from cascade(stages, chunk)
-
-    def on_batches(
-        self, job: Job, runner: ModelRunner, records: Iterable[Record]
-    ) -> Iterator[list[Record]]:
-        return fab_targeted(job, runner, self.source, self.model.classes, records)
-
-    def on_engine(
-        self, job: Job, runner: ModelRunner, records: Iterable[Record]
-    ) -> Iterator[list[Record]]:
-        engine = Engine(job, runner, self.source, self.logits, records)
+        engine = Engine(self.job, runner, self.source, self.logits, claimed)
         yield from engine
         self.trace += engine.tracer.parts if engine.tracer else []
 
@@ -201,7 +179,8 @@ class Search:
         seconds = passes * FORWARDS_PER_GRADIENT * self.forward_seconds
         ids = [record.id for record in records[: batch.rows]]
         images, labels = self.source.read(ids), self.source.labels[ids]
-        tuner.prepare(exact, images, labels, job.threat.eps, device, batch.rows, passes, seconds)
+        change = job.threat.typical_change(self.source.shape.numel())
+        tuner.prepare(exact, images, labels, change, device, batch.rows, passes, seconds)
         self.overhead = self.overhead.plus(tuner.forwards, tuner.backwards)
         forms = self.model.judge, exact, tuner.copy or exact
         return ModelRunner(*forms, device, batch, backend, tuner.exact_below, found)

@@ -13,17 +13,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from robfast.kernels.triton_step import OPTIONS, geometry, step_kernel
+from robfast.kernels.triton_step import OPTIONS, ball_kernel, boundary_kernel, geometry, step_kernel
 
 POINTERS = {"state": "*fp32", "gradients": "*fp32", "table": "*i32"}
-POINTERS |= {"partials": "*fp32", "stats": "*fp32"}
 
 
-def resources(architecture, length, sums_only):
-    constants = geometry(length) | {"SUMS_ONLY": sums_only}
-    signature = POINTERS | {"seed": "i64", "slots": "i32"} | dict.fromkeys(constants, "constexpr")
-    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(POINTERS))}
-    source = ASTSource(step_kernel, signature, constants, aligned)
+def resources(architecture, function, constants):
+    pointers = POINTERS | dict.fromkeys(function.arg_names[3:5], "*fp32")
+    signature = pointers | {"seed": "i64", "slots": "i32"} | dict.fromkeys(constants, "constexpr")
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
+    source = ASTSource(function, signature, constants, aligned)
     kernel = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=OPTIONS)
     with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -36,4 +35,6 @@ def resources(architecture, length, sums_only):
 
 if __name__ == "__main__":
     variants = [(784, False), (3072, False), (150528, True), (150528, False)]
-    print(json.dumps([resources(int(sys.argv[1]), *variant) for variant in variants]))
+    kernels = [(step_kernel, geometry(n) | {"SUMS_ONLY": sums}) for n, sums in variants]
+    kernels += [(kernel, {"LENGTH": 3072}) for kernel in (ball_kernel, boundary_kernel)]
+    print(json.dumps([resources(int(sys.argv[1]), *kernel) for kernel in kernels]))

@@ -25,22 +25,43 @@ class Cooling(NamedTuple):
     finish: int = 0  # further tiny steps on true gradients, since even a narrow slope misleads
 
 
+class Temper(NamedTuple):
+    """What a norm multiplies a run's first values by."""
+
+    size: float = 1.0
+    soft: float = 1.0
+    noise: float = 1.0
+    narrowing: float = 1.0  # the power of the fall that the width follows
+    relaxation: float = 0.0  # the least, in a run of several steps
+
+
+# In L2 and L1 an example moves some pixels far more than the survey's noise does, so slopes start
+# wider. And noise takes its length from the example's, where in L∞ each pixel has its own.
+TEMPERS = {
+    "Linf": Temper(),
+    "L2": Temper(size=1.5, soft=7, noise=0.2, narrowing=2),
+    "L1": Temper(size=1.5, soft=7, noise=0.05, narrowing=2, relaxation=0.2),
+}
+
+
 def fall(progress: float) -> float:
     return float(max(1 - progress, 0) ** 1.5)
 
 
 @cache
-def cooling_plan(kind: Cooling, has_kinks: bool) -> Plan:
+def cooling_plan(kind: Cooling, has_kinks: bool, norm: str = "Linf") -> Plan:
     if not has_kinks:  # noise alone must reveal the slopes, and momentum average them
         noise = max(kind.noise, kind.size) if kind.noise else 0
         kind = kind._replace(soft=0, noise=noise, momentum=max(kind.momentum, 0.5))
-    steps: list[Step] = []
+    temper, steps = TEMPERS[norm], list[Step]()
+    relaxation = max(kind.relaxation, temper.relaxation * (kind.steps > 2))
     for i in range(kind.steps):
         progress = i / kind.steps
-        size = LAST_SIZE + (kind.size - LAST_SIZE) * fall(progress)
-        radius = 1 + kind.relaxation * size * (progress < RELAXED_SHARE)
+        size = LAST_SIZE + (temper.size * kind.size - LAST_SIZE) * fall(progress)
+        radius = 1 + relaxation * size * (progress < RELAXED_SHARE)
         judge = Judge.NONE if steps and steps[-1].radius > 1 else Judge.MARGIN
-        noise, soft = kind.noise * fall(progress / NOISY_SHARE), kind.soft * fall(progress)
+        noise = temper.noise * kind.noise * fall(progress / NOISY_SHARE)
+        soft = temper.soft * kind.soft * fall(progress) ** temper.narrowing
         steps.append(Step(size, radius, noise=noise, judge=judge, soft=soft))
     first, last = FINISH_SIZES
     steps += [Step(first * (last / first) ** (i / kind.finish)) for i in range(kind.finish)]

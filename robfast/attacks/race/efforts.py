@@ -30,6 +30,7 @@ class Effort(NamedTuple):
 
 OPENING = Cooling(1, soft=0.6, noise=0, start=Move.CLEAN)
 SOUNDING = Cooling(2, soft=0, noise=0, start=Move.CLEAN)  # true gradients, to measure the model
+VERTEX = Cooling(1, size=1e4, soft=0, noise=0, start=Move.CLEAN)  # a linear model's worst point
 REOPENING = Cooling(6, start=Move.BALL)
 POLISH = (Cooling(4, size=1.2, soft=0.6, noise=0),)
 ANNEAL = (Cooling(16, relaxation=0.1, finish=4),)

@@ -45,7 +45,7 @@ class Contest:
     def attempt(self, arms: Sequence[Arm], kinds: Sequence[Cooling]) -> Outcomes:
         """Each kind of run on each arm. An arm's first keeps its shelf; others take free ones."""
         free = (shelf for shelf in count() if all(shelf != arm.shelf for arm in self.arms))
-        plans = [cooling_plan(kind, self.sample.has_kinks) for kind in kinds]
+        plans = [cooling_plan(kind, self.sample.has_kinks, self.sample.norm) for kind in kinds]
         runs = [
             Run(plan, arm.target, next(free) if i else arm.shelf, arm.shelf, arm.loss)
             for arm in arms

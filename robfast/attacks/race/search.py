@@ -6,13 +6,14 @@ from functools import cached_property
 from zlib import crc32
 
 from robfast.attacks.race import audit, masking
-from robfast.attacks.race.cooling import cooling_plan
+from robfast.attacks.race.cooling import TEMPERS, cooling_plan
 from robfast.attacks.race.efforts import (
     AUDIT_HEATS,
     EFFORTS,
     OPENING,
     REOPENING,
     SOUNDING,
+    VERTEX,
     Effort,
     Heat,
 )
@@ -76,7 +77,7 @@ class Race(Attack):
         kinds = [OPENING, SOUNDING, REOPENING, *(kind for heat in self.heats for kind in heat.runs)]
         plans = [cooling_plan(kind, has_kinks) for kind in kinds for has_kinks in (True, False)]
         steps = [(p.steps, p.beta_scale) for p in (*plans, *audit.OTHER_KINDS, *masking.TRIALS)]
-        constants = NEWCOMERS, LINEAR, ROUGHEST, WITHOUT_SOFT_SLOPES
+        constants = NEWCOMERS, LINEAR, ROUGHEST, WITHOUT_SOFT_SLOPES, TEMPERS, VERTEX
         return crc32(repr((self.budget, self.heats, steps, constants)).encode())
 
     def shelves(self, classes: int) -> int:
@@ -119,6 +120,8 @@ class Race(Attack):
             yield from contest.attempt(contest.arms, [REOPENING])
             roughness = ROUGHEST
         roughness *= 1 if sample.has_kinks else WITHOUT_SOFT_SLOPES
+        if roughness < LINEAR and sample.norm != "Linf":  # where the opening's step is not one
+            yield from contest.attempt(contest.arms, [VERTEX])
         heats = budget.heats[:2] if roughness < LINEAR else budget.heats
         yield from contest.hold(heats, roughness)
 
