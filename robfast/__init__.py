@@ -1,4 +1,4 @@
-"""Fast, verified L∞ robustness evaluation of PyTorch image classifiers."""
+"""Fast, verified robustness evaluation of PyTorch image classifiers."""
 
 # Torch first, so that the extension shares its OpenMP runtime and threads.
 import torch  # noqa: F401
@@ -11,8 +11,10 @@ from robfast.attacks.pgd import PGD
 from robfast.attacks.race import Race
 from robfast.attacks.square import Square
 from robfast.core.errors import InputError, RobfastError, RobfastWarning
+from robfast.curves import curve
 from robfast.evaluation import Evaluator, evaluate
 from robfast.profiling import profile
+from robfast.results.curve import Curve
 from robfast.results.result import Result
 from robfast.results.stored import load
 
@@ -21,6 +23,7 @@ __all__ = [
     "APGD",
     "CR",
     "PGD",
+    "Curve",
     "Evaluator",
     "InputError",
     "Race",
@@ -28,6 +31,7 @@ __all__ = [
     "RobfastError",
     "RobfastWarning",
     "Square",
+    "curve",
     "evaluate",
     "kernels",
     "load",

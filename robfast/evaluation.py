@@ -37,6 +37,7 @@ from robfast.results.result import Result
 from robfast.tuning.options import parse_tuning
 from robfast.tuning.tuner import Tuner
 
+USUAL_EPS = 8 / 255  # in L∞; the other norms have no default
 Images: TypeAlias = Tensor | ArrayLike | Dataset[Any] | DataLoader[Any] | Source
 FolderName: TypeAlias = str | PathLike[str]
 
@@ -74,7 +75,7 @@ class Evaluator:
         self,
         images: Images,
         labels: Tensor | ArrayLike | None = None,
-        eps: float | str = 8 / 255,
+        eps: float | str = USUAL_EPS,
         attack: AttackSpec = "race",
         seed: int = 0,
         *,
@@ -94,7 +95,9 @@ class Evaluator:
         if trace not in (False, True, "full"):
             raise InputError(f"trace must be False, True or 'full', not {trace!r}")
         pixels = images.bounds if isinstance(images, Source) else parse_bounds(bounds)
-        threat = Threat(parse_eps(eps, pixels, norm := parse_norm(norm)), pixels, norm)
+        if (norm := parse_norm(norm)) != "Linf" and eps is USUAL_EPS:
+            raise InputError(f"{norm} has no default radius; give eps")
+        threat = Threat(parse_eps(eps, pixels, norm), pixels, norm)
         self._job = Job(threat, tuple(cascade(attack, effort, norm)), check_seed(seed), trace)
         self._normalisation = parse_normalisation(mean, std)
         if batch_size is not None:
@@ -161,7 +164,7 @@ def evaluate(
     model: Model,
     images: Images,
     labels: Tensor | ArrayLike | None = None,
-    eps: float | str = 8 / 255,
+    eps: float | str = USUAL_EPS,
     attack: AttackSpec = "race",
     seed: int = 0,
     *,
@@ -181,7 +184,7 @@ def evaluate(
     keep_images: bool = True,
     survivors_of: FolderName | None = None,
 ) -> Result:
-    """Measure the model's accuracy under L∞ perturbations of size `eps`.
+    """Measure the model's accuracy under perturbations of size `eps` in `norm`: "Linf", "L2" or "L1".
 
     `images` have pixels in [0, 1], or within `bounds`, and `eps` is in the same units. `model` maps
     a batch of them to logits; with `mean` and `std`, it is given (pixels − mean) / std. A Dataset

@@ -119,6 +119,7 @@ class Sample(NamedTuple):
     spreads: Sequence[float] = ()  # how far noise moves the margin to each class, on other images
     has_kinks: bool = False  # so a soft step differs from a true one
     norm: str = "Linf"
+    typical_radius: float = 1.0  # in units of ε: the one that the survey's noise stood for
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
         """The wrong classes, highest logit first."""

@@ -41,6 +41,7 @@ class Record:
     target: int | None = None  # the wrong class that the model then chose, or chose when clean
     margin: float = math.inf  # the example's, or else the lowest seen
     adversarial: Tensor | None = None  # verified, and on the CPU; a store takes it away
+    distance: float | None = None  # the example's, from the clean image; older folders have none
     had_slope: bool | None = None  # some run began with a usable gradient; None if none took any
     notes: set[Note] = field(default_factory=set)
 
@@ -56,11 +57,12 @@ class Record:
     def broken(self) -> bool:
         return self.verdict in ("broken", "thin")
 
-    def offer(self, point: Tensor, verdict: int, logits: list[float], attack: str) -> None:
+    def offer(self, point: Tensor, verdict: int, logits: list[float], distance: float, attack: str) -> None:
         """Keep a point of the ball as the adversarial example, if the user's model got it wrong."""
         if verdict in (Verdict.THIN, Verdict.BROKEN):
             self.adversarial, self.verdict = point.clone(), Verdict(verdict).name.lower()
             self.attack, self.target = attack, logits.index(max(logits))
+            self.distance = distance
             self.margin = logits[self.label] - logits[self.target]
         elif verdict == Verdict.INVALID:
             self.notes.add(Note.NONFINITE_OUTPUT)

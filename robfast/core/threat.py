@@ -62,6 +62,10 @@ class Threat:
         """The distance if each of so many pixels moves by so much."""
         return float(change * length ** (1 / ORDERS[self.norm]))
 
+    def largest(self, length: int) -> float:
+        """The radius that holds every image."""
+        return self.of_every_pixel(self.bounds.span, length)
+
     def typical_change(self, length: int) -> float:
         """The root mean square over an example's pixels. In L1, few move, and as far as they can."""
         if self.norm == "Linf":
@@ -69,11 +73,18 @@ class Threat:
         peak = self.eps if self.norm == "L2" else min(self.eps, self.bounds.span)
         return math.sqrt(self.eps * peak / length)
 
+    def with_typical_change(self, change: float, length: int) -> "Threat":
+        l2 = change * math.sqrt(length)
+        radii = {"Linf": change, "L2": l2, "L1": max(l2, l2 * l2 / self.bounds.span)}
+        return replace(self, eps=radii[self.norm])
+
+    def in_range(self, points: Tensor) -> Tensor:
+        pixels, (low, high) = points.flatten(1), self.bounds.in_float32
+        return (pixels.amin(1) >= low) & (pixels.amax(1) <= high)
+
     def allows(self, points: Tensor, clean: Tensor) -> Tensor:
         """Whether each row is within eps of its clean row, and in the pixel range."""
-        pixels, (low, high) = points.flatten(1), self.bounds.in_float32
-        is_near = self.distances(points, clean) <= self.eps
-        return is_near & (pixels.amin(1) >= low) & (pixels.amax(1) <= high)
+        return (self.distances(points, clean) <= self.eps) & self.in_range(points)
 
     def widened(self, by: float) -> "Threat":
         return replace(self, eps=max(self.eps + by, 0))

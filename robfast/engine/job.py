@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from robfast.attacks.closest import Closest
 from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.run import Attack
 from robfast.core.threat import Threat
@@ -25,6 +26,10 @@ class Job:
     attacks: tuple[Attack, ...]
     seed: int
     trace: bool | Literal["full"] = False  # with "full", a search goes on after its success
+
+    @property
+    def is_curve(self) -> bool:
+        return isinstance(self.attacks[0], Closest)
 
     @property
     def takes_thresholds(self) -> bool:

@@ -84,8 +84,9 @@ class Engine:
                 model.batch.halve(error, model.batch.rows)
         height, width = (1, *shape)[-2:]
         ball = float32_below(job.threat.eps), *job.threat.bounds.in_float32
-        norm, surveyed = Norm[job.threat.norm.upper()], model.survey.eps / job.threat.eps if model.survey else 1
-        problem = Problem(classes, height, width, norm, *ball, surveyed, model.exact_below, job.seed)
+        norm = Norm[job.threat.norm.upper()]
+        self.surveyed = model.survey.eps / job.threat.eps if model.survey else 1.0
+        problem = Problem(classes, height, width, norm, *ball, self.surveyed, model.exact_below, job.seed)
         self.scheduler = Scheduler(size.slots, size.seats, shelves, problem)
         self.stats = torch.empty(0, COLUMNS, device=model.device)
         records, ahead = tee(records)
@@ -129,7 +130,7 @@ class Engine:
         logits, scores = row[: self.classes], row[-self.classes :]
         spreads = self.spreads(label) if self.spreads else [1.0] * self.classes
         surveyed = scores, spreads, bool(self.view.scales)
-        return Sample(record.id, label, logits, self.job.seed, record.notes, *surveyed, self.job.threat.norm)
+        return Sample(record.id, label, logits, self.job.seed, record.notes, *surveyed, self.job.threat.norm, self.surveyed)
 
     def loss_number(self, plan: Plan) -> int:
         if plan.is_soft and self.model.survey is None:
@@ -218,17 +219,20 @@ class Engine:
         points = self.pool.gather(batch.rows)
         with torch.no_grad():
             logits = self.model.judge(points.clone())
-        feasible = self.job.threat.allows(points, self.pool.gather(batch.seats))
-        return download(judge(logits, batch.labels), feasible, points, logits.double())
+        threat = self.job.threat
+        distances = threat.distances(points, self.pool.gather(batch.seats))
+        feasible = (distances <= threat.eps) & threat.in_range(points)
+        return download(judge(logits, batch.labels), feasible, points, logits.double(), distances)
 
     def settle(self, seats: list[int], arrived: list[NDArray[Any]]) -> Ended:
         """Keep the verified candidates. The runs of a rejected or thin one go on."""
-        verdicts, feasible, points, logits = arrived
+        verdicts, feasible, points, logits, distances = arrived
         if not feasible.all():
             raise RobfastError("a candidate left the ball; run `robfast selftest` and report it")
         for row, seated in enumerate(map(self.seated.__getitem__, seats)):
             point = torch.from_numpy(points[row])
-            seated.record.offer(point, int(verdicts[row]), logits[row].tolist(), seated.attack)
+            seen = int(verdicts[row]), logits[row].tolist(), float(distances[row])
+            seated.record.offer(point, *seen, seated.attack)
         settled = verdicts == Verdict.BROKEN
         ended = self.scheduler.resume(settled, self.job.trace == "full")
         for seat in compress(seats, settled):

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from statistics import median_low
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from robfast.attacks.closest import Closest, Pilot
 from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.race import Race
 from robfast.attacks.race.masking import LastResort
@@ -15,6 +17,7 @@ from robfast.attacks.run import Attack
 from robfast.attacks.square import Square
 from robfast.core.errors import InputError, TooFewClasses
 from robfast.core.record import Record
+from robfast.core.threat import Threat
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.sources import Source
@@ -31,6 +34,7 @@ from robfast.tuning.tuner import Tuner
 
 FORWARDS_PER_GRADIENT = 2.5  # in time
 PLACES = 8
+PILOT_START = 1 / 32  # of the pixel range, as a root mean square
 
 
 class Runtime(NamedTuple):
@@ -46,7 +50,7 @@ class Runtime(NamedTuple):
 def without_gradients(attacks: Sequence[Attack]) -> list[Attack]:
     """The race turns to Square by itself, and FAB cannot start without a slope."""
     kept = [attack for attack in attacks if not isinstance(attack, FAB | UntargetedFAB)]
-    if any(isinstance(attack, Race) for attack in kept):
+    if any(isinstance(attack, Race | Closest) for attack in kept):
         return kept
     if any(isinstance(attack, Square) for attack in kept):
         needs_none = all(isinstance(attack, Square) for attack in attacks)
@@ -144,9 +148,26 @@ class Search:
         yield from engine
         self.trace += engine.tracer.parts if engine.tracer else []
 
-    def surveyed(self) -> Survey:
+    def typical_threat(self) -> Threat:
+        """A curve has no one radius. A short search on the survey's images finds a usual one."""
+        threat, (device, backend, batch, *_) = self.job.threat, self.runtime
+        if not self.job.is_curve:
+            return threat
+        start = threat.with_typical_change(PILOT_START * threat.bounds.span, self.source.shape.numel())
+        pilot, ids = Pilot(min(start.eps / threat.eps, 1)), range(len(self.source))[:IMAGES]
+        logits = outputs(self.model.judge, self.source.read(ids), device, batch).float()
+        records = list(map(Record, ids, logits.argmax(1).tolist()))
+        exact = Viewed(self.model.exact, PLAIN)
+        runner = ModelRunner(self.model.judge, exact, exact, device, batch, backend)
+        job = replace(self.job, attacks=(pilot,), trace=False)
+        for done in Engine(job, runner, self.source, dict(enumerate(logits.numpy())), records):
+            for record in done:
+                self.overhead = self.overhead.plus(record.forwards + 1, record.backwards)
+        return replace(threat, eps=threat.eps * median_low(pilot.radii or [pilot.start]))
+
+    def surveyed(self, threat: Threat) -> Survey:
         batch = self.runtime.batch
-        settings = self.model.classes, self.job.threat, self.job.seed, self.runtime.device
+        settings = self.model.classes, threat, self.job.seed, self.runtime.device
         while True:
             try:
                 found = survey(self.model.exact, self.source, *settings, batch.rows)
@@ -171,7 +192,8 @@ class Search:
     def prepare(self, records: list[Record]) -> ModelRunner:
         """Surveys and tunes the model."""
         job, (device, backend, batch, tuner, workers) = self.job, self.runtime
-        found = self.surveyed() if any(attack.needs_survey for attack in job.attacks) else None
+        threat = self.typical_threat()
+        found = self.surveyed(threat) if any(attack.needs_survey for attack in job.attacks) else None
         exact = Viewed(self.model.exact, found.view if found else PLAIN)
         if exact.view.is_squashed:
             self.add_scores(exact, records)
@@ -179,7 +201,7 @@ class Search:
         seconds = passes * FORWARDS_PER_GRADIENT * self.forward_seconds
         ids = [record.id for record in records[: batch.rows]]
         images, labels = self.source.read(ids), self.source.labels[ids]
-        change = job.threat.typical_change(self.source.shape.numel())
+        change = threat.typical_change(self.source.shape.numel())
         tuner.prepare(exact, images, labels, change, device, batch.rows, passes, seconds)
         self.overhead = self.overhead.plus(tuner.forwards, tuner.backwards)
         forms = self.model.judge, exact, tuner.copy or exact

@@ -23,7 +23,8 @@ def settings_of(job: Job, normalisation: Normalisation | None) -> dict[str, Any]
     threat, attacks = job.threat, list(map(repr, job.attacks))
     values = *(normalisation or (None, None)), None if threat.bounds == UNIT else threat.bounds
     pixels = {key: value and list(value) for key, value in zip(PIXEL_KEYS, values, strict=True)}
-    return {"norm": threat.norm, "eps": threat.eps, "attacks": attacks, "seed": job.seed, **pixels}
+    settings = {"norm": threat.norm, "eps": threat.eps, "attacks": attacks, "seed": job.seed}
+    return settings | pixels | ({"curve": True} if job.is_curve else {})
 
 
 def stored_identity(

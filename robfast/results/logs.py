@@ -45,6 +45,8 @@ class Log:
     def add(self, record: Record, keeps_example: bool) -> None:
         row = {name: getattr(record, name) for name in FIELDS}
         row["notes"] = sorted(note.name.lower() for note in record.notes)
+        if record.distance is not None:
+            row["distance"] = record.distance
         if record.adversarial is not None and keeps_example:
             row["example"] = self.written + len(self.pixels)
             self.pixels += record.adversarial.numpy().astype("<f4", copy=False).tobytes()
@@ -76,7 +78,8 @@ def read_log(path: Path) -> Iterator[Commit]:
             commit, records, pixels = json.loads(line), [], dict[int, Callable[[int], bytes]]()
             for row in commit["records"]:
                 notes = {Note[name.upper()] for name in row["notes"]}
-                records.append(Record(**{name: row[name] for name in FIELDS}, notes=notes))
+                fields = {name: row[name] for name in FIELDS}
+                records.append(Record(**fields, notes=notes, distance=row.get("distance")))
                 if "example" in row:
                     pixels[row["id"]] = partial(read_bytes, examples_beside(path), row["example"])
             yield Commit(commit["facts"], records, pixels)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from robfast.core.errors import InputError
 from robfast.core.record import Record
+from robfast.core.threat import NORMS
 from robfast.data.sources import Source
 
 EXAMPLES = 5
@@ -28,17 +29,17 @@ def show(ax: Axes, image: Tensor) -> None:
 
 
 def draw_examples(
-    figure: SubFigure, examples: list[tuple[Record, Tensor]], source: Source, eps: float
+    figure: SubFigure, examples: list[tuple[Record, Tensor]], source: Source
 ) -> None:
     axes, (low, high) = figure.subplots(3, len(examples), squeeze=False), source.bounds
     for (top, middle, bottom), (record, example) in zip(axes.T, examples, strict=True):
         clean = source.read([record.id])[0].cpu()
         show(top, (clean - low) / (high - low))
-        show(middle, 0.5 + (example - clean) / (2 * eps))
+        show(middle, 0.5 + (example - clean) / (2 * (example - clean).abs().max()))
         show(bottom, (example - low) / (high - low))
         top.set_title(f"sample {record.id}\nclass {int(source.labels[record.id])}", fontsize=10)
         bottom.set_xlabel(f"class {record.target}")
-    for ax, name in zip(axes[:, 0], ("clean", "change, ±ε", "adversarial"), strict=True):
+    for ax, name in zip(axes[:, 0], ("clean", "change, stretched", "adversarial"), strict=True):
         ax.set_ylabel(name)
 
 
@@ -67,7 +68,7 @@ def draw_convergence(ax: Axes, records: list[Record]) -> None:
 
 
 def picture(
-    records: list[Record], found: Mapping[int, Tensor], source: Callable[[], Source], eps: float
+    records: list[Record], found: Mapping[int, Tensor], source: Callable[[], Source]
 ) -> Figure:
     figure = Figure(figsize=(6, 4.2), layout="constrained")
     with suppress(InputError):  # a folder may lack its examples, or its clean images
@@ -75,8 +76,25 @@ def picture(
             clean, widths = source(), (0.4 + 1.25 * len(examples), 5)
             figure.set_figwidth(sum(widths))
             left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=widths)[0]
-            draw_examples(left, examples, clean, eps)
+            draw_examples(left, examples, clean)
             draw_convergence(right.subplots(), records)
             return figure
     draw_convergence(figure.subplots(), records)
+    return figure
+
+
+def curve_picture(distances: Tensor, norm: str, max_eps: float) -> Figure:
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    ax, found = figure.subplots(), distances[distances.isfinite()].sort().values.numpy()
+    radii = np.unique(np.append(found, 0))
+    end = max_eps if max_eps < np.inf else 1.05 * radii[-1]
+    radii = np.append(radii, end)
+    accuracy = 100 - 100 * np.searchsorted(found, radii, "right") / len(distances)
+    ax.step(radii, accuracy, where="post", clip_on=False)
+    ax.set(xlabel=f"{NORMS[norm]} radius ε", ylabel="robust accuracy, %")
+    ax.set(xlim=(0, end or 1), ylim=(0, 100))
+    median = float(distances.median())
+    shown = f"{median:.3g}" if median < np.inf else "beyond the plot"
+    ax.set_title(f"{len(distances):,} images, median distance {shown}")
+    ax.grid(alpha=0.3)
     return figure

@@ -62,7 +62,7 @@ class Result:
         """A few examples, and robust accuracy against the passes spent."""
         from robfast.results.picture import picture  # matplotlib is slow to import
 
-        return picture(self._records, self._found, self._source, self.eps)
+        return picture(self._records, self._found, self._source)
 
     def summary(self) -> dict[str, Any]:
         """The figures and settings, ready for JSON."""

@@ -25,6 +25,11 @@ class Store:
         return Threat(identity["eps"], parse_bounds(identity["bounds"]), identity["norm"])
 
     @property
+    def is_curve(self) -> bool:
+        """Each example is then the closest found, and eps is only the largest radius searched."""
+        return bool(self.identity.get("curve"))
+
+    @property
     def normalisation(self) -> Normalisation | None:
         return parse_normalisation(self.identity["mean"], self.identity["std"])
 

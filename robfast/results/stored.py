@@ -11,6 +11,7 @@ from robfast.core.errors import InputError
 from robfast.core.workers import Workers
 from robfast.data.recipe import DataRecipe
 from robfast.data.sources import Source, as_source
+from robfast.results.curve import Curve, curve_of
 from robfast.results.folder import Folder, finished_folder
 from robfast.results.result import Result, result_of
 
@@ -55,9 +56,12 @@ def source_of(folder: Folder, given: Source | DataRecipe | None) -> Source:
     )
 
 
-def load(folder: str | PathLike[str], images: Any = None, labels: Any = None) -> Result:
-    """Read a results folder. `adversarial` needs the clean data: give it here, as to `evaluate`,
-    unless the command line made the folder."""
+def load(folder: str | PathLike[str], images: Any = None, labels: Any = None) -> Result | Curve:
+    """Read a results folder, of `evaluate` or of `curve`.
+
+    `adversarial` needs the clean data: give it here, as to `evaluate`, unless the command line
+    made the folder."""
     opened = finished_folder(Path(folder))
     given = None if images is None else as_source(images, labels, Workers(), opened.threat.bounds)
-    return result_of(opened, partial(source_of, opened, given))
+    result = result_of(opened, partial(source_of, opened, given))
+    return curve_of(result, opened.threat, opened.shape.numel()) if opened.is_curve else result

@@ -39,8 +39,8 @@ class Temper(NamedTuple):
 # wider. And noise takes its length from the example's, where in L∞ each pixel has its own.
 TEMPERS = {
     "Linf": Temper(),
-    "L2": Temper(size=1.5, soft=7, noise=0.2, narrowing=2),
-    "L1": Temper(size=1.5, soft=7, noise=0.05, narrowing=2, relaxation=0.2),
+    "L2": Temper(size=1.5, soft=10, noise=0.2, narrowing=2),
+    "L1": Temper(size=1.5, soft=10, noise=0.05, narrowing=2, relaxation=0.2),
 }
 
 

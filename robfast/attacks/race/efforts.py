@@ -81,3 +81,31 @@ EFFORTS = {
 # The audit's first heats drop no arm for its gap.
 AUDIT_TARGETS = 12
 AUDIT_HEATS = Heat(math.inf, 0, AUDIT_TARGETS, (REOPENING,)), Heat(math.inf, 0, 2, ANNEAL)
+
+
+class Course(NamedTuple):
+    """How a norm changes any effort's opening, and each of its three heats."""
+
+    opening: Cooling = OPENING
+    leeway: tuple[float, ...] = (1, 1, 1)  # multiplies the gap
+    more_runs: tuple[tuple[Cooling, ...], ...] = ((), (), ())
+
+    def heats(self, effort: Effort) -> list[Heat]:
+        return [
+            heat._replace(gap=leeway * heat.gap, runs=heat.runs + more)
+            for heat, leeway, more in zip(effort.heats, self.leeway, self.more_runs, strict=False)
+        ]
+
+
+# In L∞ one step takes every pixel as far as it can go. Elsewhere it takes a few to find the pixels
+# worth the budget. L1 has many basins, so it also starts afresh, in a wide ball with narrow slopes.
+AFRESH = Cooling(8, size=4, soft=0.1, noise=0, relaxation=0.3, start=Move.CLEAN)
+COURSES = {
+    "Linf": Course(),
+    "L2": Course(OPENING._replace(steps=3), (2, 4, 1)),
+    "L1": Course(
+        OPENING._replace(steps=3),
+        (3, 4, 2),
+        ((AFRESH,), (AFRESH._replace(steps=16, noise=1.5, start=Move.BALL, finish=4),), ()),
+    ),
+}

@@ -3,14 +3,15 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from zlib import crc32
 
 from robfast.attacks.race import audit, masking
-from robfast.attacks.race.cooling import TEMPERS, cooling_plan
+from robfast.attacks.race.cooling import cooling_plan
 from robfast.attacks.race.efforts import (
     AUDIT_HEATS,
+    COURSES,
     EFFORTS,
-    OPENING,
     REOPENING,
     SOUNDING,
     VERTEX,
@@ -68,16 +69,18 @@ class Race(Attack):
 
     @property
     def heats(self) -> list[Heat]:
-        """With the audit's."""
-        return [*self.budget.heats, *AUDIT_HEATS, self.budget.audit]
+        """In every norm, and with the audit's."""
+        own = (heat for course in COURSES.values() for heat in course.heats(self.budget))
+        return [*own, *AUDIT_HEATS, self.budget.audit]
 
     @property
     def revision(self) -> int:
         """A digest of every table, and of every step that they stand for."""
-        kinds = [OPENING, SOUNDING, REOPENING, *(kind for heat in self.heats for kind in heat.runs)]
-        plans = [cooling_plan(kind, has_kinks) for kind in kinds for has_kinks in (True, False)]
+        kinds = [SOUNDING, VERTEX, REOPENING, *(kind for heat in self.heats for kind in heat.runs)]
+        kinds += [course.opening for course in COURSES.values()]
+        plans = [cooling_plan(*key) for key in product(kinds, (True, False), COURSES)]
         steps = [(p.steps, p.beta_scale) for p in (*plans, *audit.OTHER_KINDS, *masking.TRIALS)]
-        constants = NEWCOMERS, LINEAR, ROUGHEST, WITHOUT_SOFT_SLOPES, TEMPERS, VERTEX
+        constants = NEWCOMERS, LINEAR, ROUGHEST, WITHOUT_SOFT_SLOPES
         return crc32(repr((self.budget, self.heats, steps, constants)).encode())
 
     def shelves(self, classes: int) -> int:
@@ -85,10 +88,11 @@ class Race(Attack):
         return max(opened + len(masking.TRIALS), shelves_for(self.heats, classes))
 
     def open(self, contest: Contest, targets: list[int]) -> Outcomes:
-        """One step for each target within reach, and two on true gradients for the nearest."""
+        """A short run for each target within reach, and two steps on true gradients for the nearest."""
         sample, nearest = contest.sample, contest.enter(targets[:1])
+        opening = [COURSES[sample.norm].opening]
         if sample.has_kinks:  # most samples that fall at all fall here
-            yield from contest.attempt(nearest, [OPENING])
+            yield from contest.attempt(nearest, opening)
         outcomes = yield from contest.attempt(nearest, [SOUNDING])
         roughness = roughness_of(outcomes[0])
         reach = self.budget.reach + roughness if roughness < ROUGHEST else math.inf
@@ -97,10 +101,10 @@ class Race(Attack):
             near = [t for t in waiting if t == targets[1] or not distance(sample, t) > reach * gain]
             if not near:
                 break
-            outcomes += yield from contest.attempt(contest.enter(near), [OPENING])
+            outcomes += yield from contest.attempt(contest.enter(near), opening)
         risen = {t for outcome in outcomes for t in sample.rivals(outcome.logits)[:2]}
         newcomers = contest.enter(sorted(risen.difference(targets))[:NEWCOMERS])
-        return outcomes + (yield from contest.attempt(newcomers, [OPENING]))
+        return outcomes + (yield from contest.attempt(newcomers, opening))
 
     def search(self, sample: Sample) -> Search:
         budget, contest = self.budget, Contest(sample)
@@ -122,8 +126,8 @@ class Race(Attack):
         roughness *= 1 if sample.has_kinks else WITHOUT_SOFT_SLOPES
         if roughness < LINEAR and sample.norm != "Linf":  # where the opening's step is not one
             yield from contest.attempt(contest.arms, [VERTEX])
-        heats = budget.heats[:2] if roughness < LINEAR else budget.heats
-        yield from contest.hold(heats, roughness)
+        heats = COURSES[sample.norm].heats(budget)
+        yield from contest.hold(heats[:2] if roughness < LINEAR else heats, roughness)
 
         if fault:
             yield [Run(masking.fallback_plan())]

@@ -1,0 +1,96 @@
+"""What a search for the closest examples found: robust accuracy at every radius."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from robfast.core.errors import InputError
+from robfast.core.threat import LARGEST_EPS, Bounds, Threat, parse_eps
+from robfast.results.result import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+OF_ONE_RADIUS = "robust_accuracy", "audit", "eps"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Curve:
+    """The tensors have one entry per sample, in the input's order, and are on the CPU."""
+
+    distances: Tensor  # float64: 0 if the clean image is wrong, and infinite if nothing was found
+    clean: Tensor  # classified correctly
+    forwards: Tensor
+    backwards: Tensor
+    norm: str
+    max_eps: float  # infinite if the whole pixel range was searched
+    warnings: list[str]
+    tuning: str
+    seconds: float
+    _result: Result  # at the largest radius
+
+    @property
+    def clean_accuracy(self) -> float:
+        return self._result.clean_accuracy
+
+    def robust_accuracy(self, eps: float | str) -> float:
+        """The share of the samples with no example within `eps`."""
+        radius = parse_eps(eps, Bounds(0, LARGEST_EPS), self.norm)
+        if radius > self.max_eps:
+            raise InputError(
+                f"this curve ends at {self.max_eps:g}, short of {radius:g}; raise max_eps"
+            )
+        return int((self.distances > radius).sum()) / len(self.distances)
+
+    @property
+    def median(self) -> float:
+        """The smallest radius at which half of all samples are wrong or broken."""
+        return float(self.distances.median())
+
+    @property
+    def adversarial(self) -> Tensor:
+        """A new tensor like the input: the example at each distance, or else the clean image."""
+        return self._result.adversarial
+
+    def plot(self) -> "Figure":
+        """Robust accuracy against the radius."""
+        from robfast.results.picture import curve_picture  # matplotlib is slow to import
+
+        return curve_picture(self.distances, self.norm, self.max_eps)
+
+    def summary(self) -> dict[str, Any]:
+        """The figures and settings, ready for JSON, in which null stands for infinity."""
+        found = self.distances[self.clean & self.distances.isfinite()]
+        figures = {"max_eps": self.max_eps, "median": self.median, "mean_found": float(found.mean())}
+        shared = {k: v for k, v in self._result.summary().items() if k not in OF_ONE_RADIUS}
+        return (
+            shared
+            | {key: value if math.isfinite(value) else None for key, value in figures.items()}
+            | {"unbroken": int(self.distances.isinf().sum())}
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Curve(n={len(self.clean)}, norm={self.norm!r}, "
+            f"clean_accuracy={self.clean_accuracy:.4f}, median={self.median:.4g})"
+        )
+
+
+def curve_of(result: Result, threat: Threat, length: int) -> Curve:
+    records = result._records
+    distances = [0 if not r.correct else math.inf if r.robust else r.distance for r in records]
+    return Curve(
+        distances=torch.tensor(distances, dtype=torch.float64, device="cpu"),
+        clean=result.clean,
+        forwards=result.forwards,
+        backwards=result.backwards,
+        norm=threat.norm,
+        max_eps=threat.eps if threat.eps < threat.largest(length) else math.inf,
+        warnings=result.warnings,
+        tuning=result.tuning,
+        seconds=result.seconds,
+        _result=result,
+    )
