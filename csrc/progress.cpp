@@ -68,17 +68,17 @@ bool Progress::improves(float loss) {
 float Progress::score(float loss) const {
   if (!run_.plan->tracks) return loss;
   const float off = slope_ > 0 && slope_ < INFINITE ? loss / slope_ : loss > 0 ? 0 : loss * 1e6f;
-  static const float P = getenv("PESS") ? atof(getenv("PESS")) : 2;
-  return -radius_ * (1 - (off > 0 ? std::min(off / P, 0.25f) : P * off));
+  return -radius_ * (1 - (off > 0 ? std::min(off / 2, 0.02f) : 2 * off - 8 * off * off));
 }
 
-// Newton's step on the radius, towards a loss of 0.
+// Most of Newton's step on the radius, towards a loss of 0.
 void Progress::track(float loss) {
   const Step& step = run_.plan->steps[step_];
   const float off = loss / (slope_ > 0 ? slope_ : 0);
   if (ascents_ == 0 || std::isnan(off)) return;
-  const float factor = 1 - step.track * std::clamp(off, -1e6f, 1e6f) + step.grow;
-  radius_ = std::clamp(radius_ * std::clamp(factor, 0.5f, 2.0f), 1e-12f, 1.0f);
+  const float most = 1 + step.track;
+  const float factor = std::clamp(1 - 0.8f * off, 1 / most, most) * (1 + step.grow);
+  radius_ = std::clamp(radius_ * factor, 1e-12f, 1.0f);
 }
 
 std::pair<Command, float> Progress::observe(const float* logits, float loss, bool valid) {

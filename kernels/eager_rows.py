@@ -92,5 +92,3 @@ def coordinates(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
     at = torch.arange(rows.state.shape[2], device=rows.state.device)
     height, width = rows.field("height"), rows.field("width")
     return at // (height * width), at // width % height, at % width
-
-

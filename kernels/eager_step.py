@@ -61,7 +61,9 @@ def ascend(rows: Rows, gradient: Tensor, norm: Norm) -> Tensor:
     for part, at in rows.having(Flag.RESTORE):
         x[at] = part.read(part.shelf("shelf"))
         g[at], s[at] = part.read(Plane.BEST_GRADIENT), part.read(Plane.BEST_DIRECTION)
-    for part, at in rows.groups((rows.commands["flags"] & Flag.REMEMBER != 0) | (norm != Norm.LINF)):
+    for part, at in rows.groups(
+        (rows.commands["flags"] & Flag.REMEMBER != 0) | (norm != Norm.LINF)
+    ):
         part.write(Plane.GRADIENT, g[at])
         part.write(Plane.DIRECTION, s[at])
 

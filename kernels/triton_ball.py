@@ -65,7 +65,9 @@ def stride_from(
     scale = tl.where(sparse, 1.0, tl.div_rn(1.0, peak))
     for first in range(0, LENGTH, BLOCK):
         at = first + tl.arange(0, BLOCK)
-        pull = tl.minimum(tl.maximum(tl.load(s + at, at < LENGTH, 0.0), -LARGEST_PULL), LARGEST_PULL)
+        pull = tl.minimum(
+            tl.maximum(tl.load(s + at, at < LENGTH, 0.0), -LARGEST_PULL), LARGEST_PULL
+        )
         tl.store(work + at, scale * pull, at < LENGTH)
         tl.store(shares + at, 1.0, at < LENGTH)
     tl.debug_barrier()
@@ -234,7 +236,9 @@ def ball_kernel(
         is_due |= (phase == PROBE) & has(command, layout.FLAG_PROBE) & ~squares
         if is_due:
             if (phase == MOVE) & ascends:
-                stride_from(command, point, clean, slot + layout.PLANE_DIRECTION * stride, work, LENGTH)
+                stride_from(
+                    command, point, clean, slot + layout.PLANE_DIRECTION * stride, work, LENGTH
+                )
             elif squares:
                 propose_square(command, seed, point, probe, clean, work, LENGTH)
             elif (phase == MOVE) & (move == layout.MOVE_STRIPES):
@@ -257,7 +261,9 @@ def ball_kernel(
                     tl.store(work + at, change, at < LENGTH)
             inner = tl.where(phase == SHRINK, radius - shrink, radius)
             ball = tl.where(ascends & (phase != PROBE), inner, eps)
-            project(command, clean, work, ball, probe if squares | (phase == PROBE) else new, LENGTH)
+            project(
+                command, clean, work, ball, probe if squares | (phase == PROBE) else new, LENGTH
+            )
 
     if ascends:
         tl.store(out + layout.STAT_GAIN, rise(g, new, point, LENGTH))

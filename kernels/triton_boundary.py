@@ -7,7 +7,16 @@ from triton.language import tensor
 from robfast.kernels import eager_boundary
 from robfast.kernels import triton_layout as layout
 from robfast.kernels.triton_kernel import has, real
-from robfast.kernels.triton_threshold import BLOCK, LARGEST_PULL, LEAST_PEAK, SCRATCH_ROWS, fit, norm_of, norms_of, rise
+from robfast.kernels.triton_threshold import (
+    BLOCK,
+    LARGEST_PULL,
+    LEAST_PEAK,
+    SCRATCH_ROWS,
+    fit,
+    norm_of,
+    norms_of,
+    rise,
+)
 
 LEAST_LOSS = tl.constexpr(eager_boundary.LEAST_LOSS)
 LEAST_MOVE = tl.constexpr(eager_boundary.LEAST_MOVE)
@@ -81,7 +90,9 @@ def boundary_kernel(
         for first in range(0, LENGTH, BLOCK):
             at = first + tl.arange(0, BLOCK)
             x, x0 = tl.load(point + at, at < LENGTH, 0.0), tl.load(clean + at, at < LENGTH, 0.0)
-            tl.store(point + at, tl.minimum(tl.maximum(x0 + size * (x - x0), low), high), at < LENGTH)
+            tl.store(
+                point + at, tl.minimum(tl.maximum(x0 + size * (x - x0), low), high), at < LENGTH
+            )
     elif move >= layout.MOVE_LINEARISE:
         gradient = gradients + tl.load(command + layout.FIELD_ROW).to(tl.int64) * LENGTH
         residual = linearise(command, gradient, slot + layout.PLANE_GRADIENT * stride, w, LENGTH)

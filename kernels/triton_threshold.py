@@ -63,7 +63,9 @@ def size_at(kind: tensor, place: tensor, a: tensor, room: tensor) -> tensor:
 
 
 @triton.jit
-def cost_at(kind: tensor, place: tensor, pull: tensor, room: tensor, LENGTH: tl.constexpr) -> tensor:
+def cost_at(
+    kind: tensor, place: tensor, pull: tensor, room: tensor, LENGTH: tl.constexpr
+) -> tensor:
     total = tl.zeros([BLOCK], tl.float64)
     for first in range(0, LENGTH, BLOCK):
         at = first + tl.arange(0, BLOCK)

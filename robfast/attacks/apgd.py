@@ -39,7 +39,9 @@ class APGD(Attack):
             gap = max(count * 4 // 100, 1)
             steps = [Step(1.0, checkpoint=i > 0 and i % gap == 0) for i in range(count)]
             start = Move.SHELF if phases else Move.SURFACE
-            plan = Plan(judged_to_the_end(steps), self.plan.loss, start, sparse=True, quiet=radius > 1)
+            plan = Plan(
+                judged_to_the_end(steps), self.plan.loss, start, sparse=True, quiet=radius > 1
+            )
             phases.append((plan, radius))
         return phases
 

@@ -14,7 +14,9 @@ CLEAN_WEIGHT = 0.1  # the most that the move from the clean image counts
 
 @cache
 def fab_plan(steps: int, boundary: Boundary, start: Move = Move.CLEAN) -> Plan:
-    return Plan([STEP] * steps, losses.targeted_margin, start, inertia=CLEAN_WEIGHT, boundary=boundary)
+    return Plan(
+        [STEP] * steps, losses.targeted_margin, start, inertia=CLEAN_WEIGHT, boundary=boundary
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

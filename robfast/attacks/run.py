@@ -35,8 +35,8 @@ class Step(NamedTuple):
     probe: bool = False  # after the move, judge the point, clipped to ε, by a forward pass
     checkpoint: bool = False  # halve the sizes and restore the best point, if the loss has stalled
     soft: float = 0.0  # the width of this pass's soft slopes; 0 gives the true gradient
-    track: float = 0.0  # move the run's radius this share of the way to where the loss is 0
-    grow: float = 0.0  # and add this share of it
+    track: float = 0.0  # move the run's radius towards a loss of 0, by up to this share of it
+    grow: float = 0.0  # then add this share
 
 
 class Switch(NamedTuple):
@@ -66,7 +66,9 @@ class Plan:
     switch: Switch = NEVER
     unsquashed: bool = False  # the loss is given the model's scores, in place of its outputs
     boundary: Boundary = Boundary.NONE  # FAB's steps in place of ascents; see attacks/fab.py
-    sparse: bool = False  # in L1, APGD's steps: a few pixels share `size`, and checkpoints pick them
+    sparse: bool = (
+        False  # in L1, APGD's steps: a few pixels share `size`, and checkpoints pick them
+    )
     quiet: bool = False  # no point is offered for verification, so a success ends nothing
 
     @cached_property

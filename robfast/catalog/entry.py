@@ -42,12 +42,16 @@ class Entry:
     eps: float
     published: Published
     error: str | None = None  # why its last evaluation stopped
+    norm: str = "Linf"
 
-    def at(self, eps: float | str | None, n: int | None = None) -> "Entry":
-        """With another radius or number of samples, and without the figures that then lapse."""
-        entry = self
-        if eps is not None and (radius := parse_eps(eps, self.data.pixel_range)) != self.eps:
-            entry = replace(entry, eps=radius, published=Published(self.published.clean))
+    def at(self, eps: float | str | None, n: int | None = None, norm: str | None = None) -> "Entry":
+        """With another threat or number of samples, and without the figures that then lapse."""
+        entry, norm = self, norm or self.norm
+        if eps is None and norm != self.norm:
+            raise InputError(f"{self.name} has no radius of its own in {norm}; give eps (--eps)")
+        radius = self.eps if eps is None else parse_eps(eps, self.data.pixel_range, norm)
+        if (radius, norm) != (self.eps, self.norm):
+            entry = replace(entry, eps=radius, norm=norm, published=Published(self.published.clean))
         if n is not None and n != (self.data.n or SAMPLES.get(self.data.dataset or "")):
             entry = replace(entry, data=replace(self.data, n=n), published=Published())
         return entry
@@ -57,16 +61,23 @@ class Entry:
         return model, fitting(readings, model, device, self.model.normalisation)
 
     def evaluator(self, source: Source, **settings: Any) -> Evaluator:
-        return Evaluator(source, eps=self.eps, mean=self.model.mean, std=self.model.std, **settings)
+        own: dict[str, Any] = {"norm": self.norm, "mean": self.model.mean, "std": self.model.std}
+        return Evaluator(source, eps=self.eps, **own, **settings)
 
     @property
     def threat(self) -> Threat:
-        return Threat(self.eps, self.data.pixel_range)
+        return Threat(self.eps, self.data.pixel_range, self.norm)
 
     def command(self, arguments: list[str]) -> str:
         """That evaluates it."""
-        words = ["robfast", "evaluate", *self.model.arguments(), *self.data.arguments()]
-        return shlex.join([*words, "--eps", radius_text(self.eps, exact=True), *arguments])
+        radius = radius_text(self.eps, exact=True) if self.norm == "Linf" else repr(self.eps)
+        return shlex.join(["robfast", "evaluate", *self.arguments(), "--eps", radius, *arguments])
+
+    def arguments(self) -> list[str]:
+        """That name its model, data and norm."""
+        words = [*self.model.arguments(self.norm), *self.data.arguments()]
+        is_implied = self.norm == "Linf" and (not (own := self.model.member) or own.norm == "Linf")
+        return words if is_implied else [*words, "--norm", self.norm]
 
     def provenance(self, arguments: list[str]) -> dict[str, Any]:
         model, command = asdict(self.model), self.command(arguments)
@@ -112,4 +123,4 @@ def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
     figures = (
         Published(member.clean, member.autoattack, member.best_known) if is_same else Published()
     )
-    return Entry(model.title, model, data, parse_eps(member.eps), figures)
+    return Entry(model.title, model, data, parse_eps(member.eps), figures, norm=member.norm)

@@ -1,4 +1,4 @@
-"""RobustBench's L∞ zoo and its published figures, from the table beside this file."""
+"""RobustBench's L∞ and L2 zoos and their published figures, from the table beside this file."""
 
 import csv
 from difflib import get_close_matches
@@ -11,6 +11,7 @@ from robfast.core.errors import InputError
 
 TABLE = Path(__file__).with_suffix(".csv")
 SAMPLES = {"cifar10": 10_000, "cifar100": 10_000, "imagenet": 5_000}  # behind each figure
+ZOOS = ["linf", "l2"]
 
 
 class Member(NamedTuple):
@@ -23,28 +24,38 @@ class Member(NamedTuple):
     clean: float
     autoattack: float
     best_known: float
+    norm: str = "Linf"
 
     @property
     def full_name(self) -> str:
-        return f"{self.dataset}/{self.name}"
+        return f"{self.dataset}/{self.name}" if self.norm == "Linf" else self.exact_name
+
+    @property
+    def exact_name(self) -> str:
+        """Means this member whatever norm is asked for: some names are in both zoos."""
+        return f"{self.dataset}/{self.norm}/{self.name}"
 
 
 @cache
 def zoo() -> dict[str, Member]:
     _, *rows = csv.reader(TABLE.read_text("utf-8").splitlines())
-    members = (Member._make([*row[:4], *map(float, row[4:])]) for row in rows)
+    members = (Member._make([*row[:4], *map(float, row[4:7]), row[7]]) for row in rows)
     return {member.full_name: member for member in members}
 
 
-def matching(pattern: str, dataset: str | None) -> list[Member]:
-    """By NAME or DATASET/NAME, in any letter case, with a shell's wildcards."""
-    where, _, name = pattern.strip().lower().rpartition("/")
-    where = where or dataset or "*"
-    near = [member for member in zoo().values() if fnmatchcase(member.dataset, where)]
+def matching(pattern: str, dataset: str | None, norm: str | None = None) -> list[Member]:
+    """By [DATASET/][NORM/]NAME, in any letter case, with a shell's wildcards. Without a NORM, those
+    of `norm` come first, then those of L∞."""
+    *folders, name = pattern.strip().lower().split("/")
+    norms = [folders.pop()] if folders and folders[-1] in ZOOS else ZOOS
+    where = "/".join(folders) or dataset or "*"
+    near = [m for m in zoo().values() if fnmatchcase(m.dataset, where) and m.norm.lower() in norms]
     if found := [member for member in near if fnmatchcase(member.name.lower(), name)]:
-        return found
+        own, usual = ([m for m in found if m.norm == wanted] for wanted in (norm, "Linf"))
+        return own or usual or found
     if elsewhere := [m.full_name for m in zoo().values() if m.name.lower() == name]:
-        raise InputError(f"{pattern} is not a {where} model; the zoo has {', '.join(elsewhere)}")
+        kind = "/".join([where] * (where != "*") + norms * (norms != ZOOS))
+        raise InputError(f"{pattern} is not a {kind} model; the zoo has {', '.join(elsewhere)}")
     names = {member.name.lower(): member.name for member in near}
     close = [key for key in names if key.startswith(name)] or get_close_matches(name, names)
     if close:
@@ -57,8 +68,8 @@ def matching(pattern: str, dataset: str | None) -> list[Member]:
     )
 
 
-def member(name: str, dataset: str | None) -> Member:
-    first, *others = matching(name, dataset)
+def member(name: str, dataset: str | None, norm: str | None = None) -> Member:
+    first, *others = matching(name, dataset, norm)
     if others:
         raise InputError(f"{name} may be {first.full_name} or {others[0].full_name}; name one")
     return first

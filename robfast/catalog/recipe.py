@@ -18,13 +18,15 @@ def absolute(path: Path | str, base: Path = Path()) -> str:
     return str((base / Path(path).expanduser()).resolve())
 
 
-def full_name(name: str, dataset: str | None = None, base: Path = Path()) -> str:
+def full_name(
+    name: str, dataset: str | None = None, base: Path = Path(), norm: str | None = None
+) -> str:
     """A name that means the same from any folder, and with any data."""
     source, _, last = (name := name.strip()).rpartition(":")
     if name.startswith(TIMM):
         return TIMM + name.removeprefix(TIMM).removeprefix("timm/")
     if not source:
-        return published.member(name, dataset).full_name
+        return published.member(name, dataset, norm).full_name
     return f"{absolute(source, base)}:{last}" if source.endswith(".py") else name
 
 
@@ -78,8 +80,9 @@ class ModelRecipe:
             load_weights(model, weights, self.weights_key)
         return model
 
-    def arguments(self) -> list[str]:
-        words = [self.name, *(["--weights", self.weights] if self.weights else [])]
+    def arguments(self, norm: str = "Linf") -> list[str]:
+        name = self.member.exact_name if self.member and self.member.norm != norm else self.name
+        words = [name, *(["--weights", self.weights] if self.weights else [])]
         words += ["--weights-key", self.weights_key] if self.weights_key else []
         for key, values in zip(("mean", "std"), self.normalisation or (), strict=False):
             words.append(f"--{key}={','.join(map(str, values))}")

@@ -45,7 +45,9 @@ def package() -> Any:
 
 def listing(member: Member) -> dict[str, Any]:
     utils = package()
-    models = utils.all_models[utils.BenchmarkDataset(member.dataset)][utils.ThreatModel.Linf]
+    models = utils.all_models[utils.BenchmarkDataset(member.dataset)][
+        utils.ThreatModel(member.norm)
+    ]
     if member.name not in models:
         raise InputError(f"this robustbench has no {member.name}: pip install robustbench==1.1.1")
     return dict(models[member.name])
@@ -53,7 +55,7 @@ def listing(member: Member) -> dict[str, Any]:
 
 def timm_name(member: Member) -> str:
     """Under which the package registers the members that have no file on Google Drive."""
-    return f"{member.name.lower().replace('-', '_')}_{member.dataset}_linf"
+    return f"{member.name.lower().replace('-', '_')}_{member.dataset}_{member.norm.lower()}"
 
 
 def sizing(member: Member) -> Sizing:
@@ -65,7 +67,7 @@ def sizing(member: Member) -> Sizing:
 
 def drive_files(member: Member, model_dir: Path) -> dict[Path, str]:
     """Where the package looks for each of the member's checkpoints, and its id on Google Drive."""
-    path = model_dir / member.dataset / "Linf" / f"{member.name}.pt"
+    path = model_dir / member.dataset / member.norm / f"{member.name}.pt"
     if isinstance(ids := listing(member)["gdrive_id"], list):
         return {Path(f"{path}_m{number}.pt"): part for number, part in enumerate(ids)}
     return {path: ids} if ids else {}
@@ -125,7 +127,7 @@ def load(member: Member, model_dir: Path, weights: Path | None) -> nn.Module:
     }
     try:
         with patch.dict(vars(utils), ours), building():
-            model: nn.Module = utils.load_model(member.name, model_dir, member.dataset, "Linf")
+            model: nn.Module = utils.load_model(member.name, model_dir, member.dataset, member.norm)
     except Exception as error:  # a foreign checkpoint can trip the package's key renaming anywhere
         if not files:
             raise InputError(timm_hub.unloadable(member.name, error)) from error

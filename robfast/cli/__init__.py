@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from robfast.cli.compare import compare
+from robfast.cli.curve import curve
 from robfast.cli.evaluate import evaluate
 from robfast.cli.export import export
 from robfast.cli.groups import with_groups
@@ -21,12 +22,13 @@ from robfast.core.errors import RobfastError, one_line
 from robfast.core.text import printable
 
 app = typer.Typer(
-    help="Fast, verified L∞ robustness evaluation of PyTorch image classifiers.",
+    help="Fast, verified adversarial robustness evaluation of PyTorch image classifiers.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-COMMANDS = evaluate, leaderboard, report, models, verify, export, compare, study, profile, selftest
-for command in COMMANDS:
+COMMANDS = evaluate, curve, leaderboard, report, models, verify, export, compare
+TOOLS = study, profile, selftest
+for command in (*COMMANDS, *TOOLS):
     app.command()(with_groups(command))
 
 

@@ -9,8 +9,7 @@ from typer import Argument
 
 from robfast.cli import options, summaries
 from robfast.core.errors import InputError
-from robfast.core.text import radius_text
-from robfast.results.folder import finished_folder
+from robfast.results.folder import at_one_radius
 from robfast.results.identity import differences
 from robfast.results.statistics import mcnemar
 
@@ -21,7 +20,7 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Count the samples robust in one result, both or neither, with McNemar's exact test."""
-    first, second = folders = finished_folder(a), finished_folder(b)
+    first, second = folders = at_one_radius(a), at_one_radius(b)
     if differences(first.identity, second.identity, ["data"]):
         raise InputError(f"{a} and {b} are of different images, so their samples cannot be paired")
     pairs = Counter(tuple(f.records[i].robust for f in folders) for i in range(first.count))
@@ -32,8 +31,7 @@ def compare(
         print(json.dumps({"version": 1, "n": first.count, **counts, "p": p}, indent=2))
         return
     rows = {
-        name: f"{summaries.share(both + only, f.count)} robust at ε = "
-        f"{radius_text(f.identity['eps'])}: {f.path}"
+        name: f"{summaries.share(both + only, f.count)} robust at {f.threat}: {f.path}"
         for name, only, f in (("A", only_a, first), ("B", only_b, second))
     }
     names = ("robust in both", "only in A", "only in B", "in neither")

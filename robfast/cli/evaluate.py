@@ -3,28 +3,19 @@
 import json
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Annotated
 
-import torch.distributed as dist
 from typer import Option
 
 from robfast.catalog import guards
 from robfast.cli import options, summaries
-from robfast.core.errors import InputError, writing
-from robfast.core.text import printable, radius_text
-from robfast.core.threat import Bounds, parse_eps, parse_norm
+from robfast.core.errors import writing
+from robfast.core.text import printable
 from robfast.core.workers import launched_workers
-
-
-def parse_radii(text: str, bounds: Bounds) -> list[float]:
-    parts = [part.strip() for part in text.split(",")]
-    if len(parts) == 2 and parts[0] == "0" and parts[1].isdecimal():
-        raise InputError(f"a comma separates radii; for one, write 0.{parts[1]}")
-    return sorted({parse_eps(part, bounds) for part in parts})
 
 
 @contextmanager
@@ -48,31 +39,30 @@ def evaluate(
     weights: options.WeightOptions,
     eps: Annotated[
         str | None,
-        Option(help="The radius, or several with commas. Default: the model's own, or else 8/255."),
+        Option(
+            help="One radius, or several with commas. Default: the model's own, or 8/255 in L∞."
+        ),
     ] = None,
     search: options.SearchOptions,
-    out: Annotated[
-        Path | None, Option(help="A results folder. The same command resumes it.")
-    ] = None,
+    out: options.Out = None,
     earlier: Annotated[
         Path | None, Option("--from", help="Attack only the survivors in this results folder.")
     ] = None,
     plot: options.Plot = None,
-    norm: Annotated[str, Option(help="Only Linf is supported.")] = "Linf",
+    norm: options.Norm = "Linf",
     device: options.Device = None,
-    backend: Annotated[str | None, Option(help="triton, cpp or eager.")] = None,
+    backend: options.Backend = None,
     as_json: options.Json = False,
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
     """Measure a model's clean and robust accuracy."""
-    first = data.entry(model, weights, n)
-    radii = [first.eps] if eps is None else parse_radii(eps, first.data.pixel_range)
-    entries, is_curve = list(map(first.at, radii)), len(radii) > 1
-    settings = search.settings() | {"norm": parse_norm(norm), "backend": backend, "progress": True}
-    settings["distributed"] = dist.is_torchelastic_launched()
-    if settings["distributed"] and not out:
-        raise InputError("the workers of a torchrun share a results folder; name one with --out")
+    first = data.entry(model, weights, n, norm)
+    threat = first.data.pixel_range, norm or first.norm
+    radii: Sequence[float | None] = [None] if eps is None else options.parse_radii(eps, *threat)
+    entries, is_curve = [first.at(radius, norm=norm) for radius in radii], len(radii) > 1
+    settings = search.settings_for(entries) | {"backend": backend, "progress": True}
+    settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
     place, results = options.use_device(device), []
     # The user's model may print.
@@ -82,7 +72,7 @@ def evaluate(
         folders, keeps = [out], not search.no_images and (out is not None or not is_curve)
         if is_curve:  # each radius takes its survivors from the folder of the one before
             root = out or stack.enter_context(scratch_folder())
-            folders = [root / f"eps-{radius_text(e.eps).replace('/', '_')}" for e in entries]
+            folders = [root / f"eps-{e.threat.radius.replace('/', '_')}" for e in entries]
         for entry, folder, before in zip(entries, folders, [earlier, *folders], strict=False):
             result = entry.evaluator(source, device=place, **settings)(
                 network,
@@ -109,7 +99,7 @@ def evaluate(
         curve = {"curve": [result.summary() for result in results]} if is_curve else {}
         print(json.dumps(results[-1].summary() | curve, indent=2))
         return
-    rows = {"model": model or "bundled Fashion-MNIST ResNet", "attack": " → ".join(search.names)}
+    rows = {"model": model or summaries.BUNDLED, "attack": " → ".join(search.names)}
     if is_curve:
         rows |= summaries.curve_rows(results)
     else:

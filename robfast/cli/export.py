@@ -41,7 +41,7 @@ def export(
         raise InputError(f"{results} was written without its adversarial images")
     if csv:
         with writing(csv):
-            write_csv(csv, folder.records)
+            write_csv(csv, folder.records, folder.is_curve)
         print(f"wrote {csv}")
     if tensor:
         source = source_of(folder, recipe)

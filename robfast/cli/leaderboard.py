@@ -31,6 +31,7 @@ def leaderboard(
     model_dir: options.ModelDir = Path("models"),
     eps: options.Radius = None,
     *,
+    norm: options.Norm = "Linf",
     search: options.SearchOptions,
     device: options.Device = None,
     data: options.DataOptions,
@@ -38,9 +39,9 @@ def leaderboard(
 ) -> None:
     """Evaluate many models, compare them with their published figures, and write the reports."""
     shared = data.normalised(ModelRecipe(model_dir=absolute(model_dir), weights_key=weights_key))
-    defaults = Defaults(shared, data.recipe(), absolute(data.data_dir), architecture)
-    entries = distinct(e.at(eps, n) for word in models for e in entries_of(word, defaults))
-    settings, place = search.settings(), options.use_device(device)
+    defaults = Defaults(shared, data.recipe(), absolute(data.data_dir), architecture, norm, eps)
+    entries = distinct(e.at(eps, n, norm) for word in models for e in entries_of(word, defaults))
+    settings, place = search.settings_for(entries), options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         settings["progress"] = workers.count == 1
         board = Board(

@@ -9,6 +9,7 @@ from typer import Argument
 
 from robfast.catalog import published
 from robfast.cli import options
+from robfast.core.errors import InputError
 from robfast.core.settings import choose
 from robfast.data.recipe import DATASETS
 
@@ -16,10 +17,13 @@ from robfast.data.recipe import DATASETS
 def models(
     pattern: Annotated[str, Argument(help="A name, with wildcards.")] = "*",
     dataset: options.Dataset = None,
+    norm: options.Norm = "Linf",
     as_json: options.Json = False,
 ) -> None:
-    """List RobustBench's L∞ zoo, with its published accuracies."""
-    members = published.matching(pattern, dataset and choose("dataset", dataset, DATASETS))
+    """List RobustBench's L∞ or L2 zoo, with its published accuracies."""
+    members = published.matching(pattern, dataset and choose("dataset", dataset, DATASETS), norm)
+    if norm not in (None, members[0].norm):
+        raise InputError(f"no such model is in an {norm} zoo; leave out --norm")
     if as_json:
         print(json.dumps({"version": 1, "models": [m._asdict() for m in members]}, indent=2))
         return

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from robfast.attacks import BY_NAME, cascade
 from robfast.catalog.entry import Entry, new_entry
@@ -15,11 +15,25 @@ from robfast.catalog.guards import CLEAN_TOLERANCE
 from robfast.catalog.recipe import BUNDLED, ModelRecipe, absolute, full_name
 from robfast.core.errors import InputError
 from robfast.core.settings import check_seed, choose, parse_device, parse_normalisation
-from robfast.core.threat import parse_bounds
+from robfast.core.threat import Bounds, parse_bounds, parse_eps, parse_norm
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 from robfast.tuning.options import parse_tuning
 
 data_option = partial(Option, rich_help_panel="Data")
+
+
+def given_norm(context: Context, norm: str) -> str | None:
+    """None unless it was typed, so that a zoo's model keeps its own."""
+    source = context.get_parameter_source("norm")
+    return None if source is None or source.name == "DEFAULT" else parse_norm(norm)
+
+
+def parse_radii(text: str, bounds: Bounds, norm: str) -> list[float]:
+    parts = [part.strip() for part in text.split(",")]
+    if len(parts) == 2 and parts[0] == "0" and parts[1].isdecimal():
+        raise InputError(f"a comma separates radii; for one, write 0.{parts[1]}")
+    return sorted({parse_eps(part, bounds, norm) for part in parts})
+
 
 ModelName = Annotated[
     str | None,
@@ -32,7 +46,12 @@ ModelDir = Annotated[Path, Option(help="The folder of RobustBench's checkpoints.
 WeightsKey = Annotated[
     str | None, Option(help="Which of a checkpoint's sets of weights, such as ema.")
 ]
-Radius = Annotated[str | None, Option(help="Default: the model's own, or else 8/255.")]
+Radius = Annotated[str | None, Option(help="Default: the model's own, or else 8/255 in L∞.")]
+Norm = Annotated[
+    str | None, Option(callback=given_norm, help="Linf, L2 or L1. A zoo's model has its own.")
+]
+Out = Annotated[Path | None, Option(help="A results folder. The same command resumes it.")]
+Backend = Annotated[str | None, Option(help="triton, cpp or eager.")]
 BatchSize = Annotated[int | None, Option(min=1)]
 Device = Annotated[str | None, Option(help="Default: cuda if there is one, else cpu.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
@@ -49,10 +68,12 @@ class WeightOptions:
     weights_key: WeightsKey = None
     model_dir: ModelDir = Path("models")
 
-    def recipe(self, name: str | None, dataset: str | None = None) -> ModelRecipe:
+    def recipe(
+        self, name: str | None, dataset: str | None = None, norm: str | None = None
+    ) -> ModelRecipe:
         file = absolute(self.weights) if self.weights else None
         return ModelRecipe(
-            full_name(name or BUNDLED, dataset),
+            full_name(name or BUNDLED, dataset, norm=norm),
             file,
             absolute(self.model_dir),
             weights_key=self.weights_key,
@@ -109,23 +130,18 @@ class DataOptions(SampleOptions):
         mean, std = parse_normalisation(self.mean, self.std) or (None, None)
         return replace(model, mean=mean, std=std)
 
-    def entry(self, model: str | None, weights: WeightOptions, n: int | None) -> Entry:
+    def entry(
+        self, model: str | None, weights: WeightOptions, n: int | None, norm: str | None = None
+    ) -> Entry:
+        """At the model's own threat. `norm` only chooses between the zoos."""
         data = replace(self.recipe(), n=n)
-        named = self.normalised(weights.recipe(model, data.dataset))
+        named = self.normalised(weights.recipe(model, data.dataset, norm))
         return new_entry(named, data, absolute(self.data_dir))
 
 
 @dataclass(frozen=True)
-class SearchOptions:
-    attack: Annotated[
-        list[str] | None,
-        Option(
-            help=f"{', '.join(BY_NAME)}. Several, with commas, run as a cascade. Default: race."
-        ),
-    ] = None
-    effort: Annotated[
-        str | None, Option(help="Of the race: fast, standard (the default) or thorough.")
-    ] = None
+class EffortOptions:
+    effort: Annotated[str | None, Option(help="fast, standard (the default) or thorough.")] = None
     seed: int = 0
     no_images: Annotated[bool, Option("--no-images", help="Store no adversarial images.")] = False
     clean_tolerance: Annotated[
@@ -136,21 +152,44 @@ class SearchOptions:
     )
     batch_size: BatchSize = None
 
-    @property
-    def names(self) -> list[str]:
-        return ",".join(self.attack or ["race"]).split(",")
-
     def settings(self) -> dict[str, Any]:
         """For an `Evaluator`, checked before any model is loaded."""
         parse_tuning(self.tune)
-        checked = {"attack": cascade(self.names, self.effort), "seed": check_seed(self.seed)}
+        checked = {"effort": self.effort, "seed": check_seed(self.seed)}
         return checked | {"tune": self.tune, "batch_size": self.batch_size}
 
     def arguments(self) -> list[str]:
         """Those that are part of a job's identity."""
-        words = ["--attack", ",".join(self.names), "--seed", str(self.seed)]
-        words += ["--effort", self.effort] if self.effort else []
+        words = ["--seed", str(self.seed), *(["--effort", self.effort] if self.effort else [])]
         return words + ["--no-images"] * self.no_images
+
+
+@dataclass(frozen=True)
+class SearchOptions(EffortOptions):
+    attack: Annotated[
+        list[str] | None,
+        Option(
+            help=f"{', '.join(BY_NAME)}. Several, with commas, run as a cascade. Default: race."
+        ),
+    ] = None
+
+    @property
+    def names(self) -> list[str]:
+        return ",".join(self.attack or ["race"]).split(",")
+
+    def settings_for(self, entries: list[Entry]) -> dict[str, Any]:
+        for norm in {entry.norm for entry in entries}:
+            cascade(self.names, self.effort, norm)
+        return self.settings() | {"attack": self.names}
+
+    def arguments(self) -> list[str]:
+        return ["--attack", ",".join(self.names), *super().arguments()]
+
+
+def is_distributed(out: Path | None) -> bool:
+    if (is_launched := torch.distributed.is_torchelastic_launched()) and not out:
+        raise InputError("the workers of a torchrun share a results folder; name one with --out")
+    return is_launched
 
 
 def use_device(name: str | None) -> torch.device:

@@ -6,18 +6,26 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from robfast._core import Norm
 from robfast.core.errors import RobfastError
 from robfast.core.timing import timings
 from robfast.kernels import available_backends, dispatch
 from robfast.kernels.comparison import compare, hs_workload
 
 SHAPES = ((64, 3072), (16, 150528))
+NAMES = {Norm.LINF: "L∞", Norm.L2: "L2", Norm.L1: "L1"}
+
+
+def step_seconds(name: str, device: torch.device, rows: int, length: int) -> dict[Norm, float]:
+    works = {norm: hs_workload(dispatch.load(name), device, rows, length, norm) for norm in NAMES}
+    repeats = {"cpp": 9, "eager": 3, "triton": 9 if device.type == "cuda" else 1}[name]
+    return {norm: median(timings(work, device, repeats)) for norm, work in works.items()}
 
 
 def selftest() -> None:
     """Check each step back end against eager PyTorch on the CPU, and time it."""
-    table = Table("device", "back end", "rows × length", box=None)
-    for name in ("point error", "β error", "HS step", "speed-up", ""):
+    table = Table("device", "back end", "rows × length", "norm", box=None, pad_edge=False)
+    for name in ("point\nerror", "β\nerror", "HS step", "speed-up", ""):
         table.add_column(name, justify="right")
     failed = set()
     for device in map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]):
@@ -25,19 +33,21 @@ def selftest() -> None:
             seconds = {}
             for name in reversed(available_backends(device)):  # eager first
                 backend = dispatch.load(name)
-                mismatch = compare(backend, device, length)
-                work = hs_workload(backend, device, rows, length)
-                interpreted = name == "triton" and device.type == "cpu"
-                seconds[name] = median(timings(work, device, 1 if interpreted else 9))
-                table.add_row(
-                    *(device.type, name, f"{rows} × {length}"),
-                    *(f"{error:.1g}" for error in mismatch),
-                    f"{seconds[name] * 1e3:.2f} ms",
-                    f"{seconds['eager'] / seconds[name]:.1f}×",
-                    "[green]ok" if mismatch.passed else "[red]WRONG",
+                plain, searched = (
+                    compare(backend, device, length, thresholds=t) for t in (False, True)
                 )
-                if not mismatch.passed:
-                    failed.add(name)
+                seconds[name] = step_seconds(name, device, rows, length)
+                for norm, taken in seconds[name].items():
+                    mismatch = plain if norm == Norm.LINF else searched
+                    table.add_row(
+                        *(device.type, name, f"{rows} × {length}", NAMES[norm]),
+                        *(f"{mismatch.state:.1g}", f"{mismatch.stats:.1g}"),
+                        f"{taken * 1e3:.2f} ms",
+                        f"{seconds['eager'][norm] / taken:.1f}×",
+                        "[green]ok" if mismatch.passed else "[red]WRONG",
+                    )
+                    if not mismatch.passed:
+                        failed.add(name)
     console = Console()
     console.print(table)
     if not torch.cuda.is_available():

@@ -28,7 +28,7 @@ def model_of(
 ) -> Model:
     if name:
         stored = data if isinstance(data := folder.fact("data"), dict) else {}
-        recipe = weights.recipe(name, dataset or stored.get("dataset"))
+        recipe = weights.recipe(name, dataset or stored.get("dataset"), folder.threat.norm)
     else:
         recipe = named_model(folder, weights, trust)
     model = unwrapped(recipe.load())

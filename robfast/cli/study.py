@@ -48,7 +48,7 @@ def study(
         if any((model, weights.weights, eps, data.data, data.dataset, n)):
             raise InputError("the toy study has its own function and box; give it only --out")
         return present(toy(), out / name)
-    entry, place = data.entry(model, weights, n).at(eps), options.use_device(device)
+    entry, place = data.entry(model, weights, n).at(eps, norm="Linf"), options.use_device(device)
     if entry.eps == 0:
         raise InputError("there is no search to study at a radius of 0; give a larger --eps")
     analysis, usual = STUDIES[name]

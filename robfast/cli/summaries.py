@@ -1,14 +1,17 @@
 """Results on a terminal."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from robfast.catalog.entry import Entry
-from robfast.core.text import printable, radius_text
+from robfast.core.text import printable
 from robfast.results.result import Result
+
+BUNDLED = "bundled Fashion-MNIST ResNet"
 
 
 def share(count: int, total: int) -> str:
@@ -33,13 +36,7 @@ def summary_rows(result: Result) -> dict[str, str]:
     rows = {
         "clean accuracy": share(int(result.clean.sum()), figures["n"]),
         "robust accuracy": share(int(result.robust.sum()), figures["n"]),
-        "passes per image": (
-            f"{figures['forwards_per_image']:.1f} forward + "
-            f"{figures['backwards_per_image']:.1f} backward"
-        ),
-        "time": f"{result.seconds:.1f} s on {figures['device']} ({figures['backend']} step)",
-        "tuning": f"{result.tuning}, batches of {figures['batch_size']}",
-    }
+    } | cost_rows(figures)
     if result.audit.audited:
         rows["audit"] = result.audit.verdict(result.robust_accuracy)
     if figures["thin"]:
@@ -47,17 +44,26 @@ def summary_rows(result: Result) -> dict[str, str]:
     return rows
 
 
+def cost_rows(figures: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        "passes per image": (
+            f"{figures['forwards_per_image']:.1f} forward + "
+            f"{figures['backwards_per_image']:.1f} backward"
+        ),
+        "time": f"{figures['seconds']:.1f} s on {figures['device']} ({figures['backend']} step)",
+        "tuning": f"{figures['tuning']}, batches of {figures['batch_size']}",
+    }
+
+
 def published_rows(entry: Entry) -> dict[str, str]:
     named = zip(("clean", "AutoAttack", "best known"), entry.published, strict=True)
     figures = ", ".join(f"{figure:.2f}% {name}" for name, figure in named if figure is not None)
     if entry.model.member and entry.published.autoattack is None:
-        figures += "; " * bool(figures) + "not compared at other weights, samples or ε"
+        figures += "; " * bool(figures) + "not compared at other weights, samples or threat"
     return {"published": figures} if figures else {}
 
 
 def curve_rows(results: Sequence[Result]) -> dict[str, str]:
     n = len(results[0].clean)
     rows = {"clean accuracy": share(int(results[0].clean.sum()), n)}
-    return rows | {
-        f"robust at {radius_text(r.eps)}": share(int(r.robust.sum()), n) for r in results
-    }
+    return rows | {f"robust at {r._threat.radius}": share(int(r.robust.sum()), n) for r in results}

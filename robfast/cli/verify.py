@@ -14,6 +14,7 @@ from typer import Argument, Option
 from robfast.cli import options, summaries
 from robfast.cli.stored_model import model_of
 from robfast.core.errors import InputError, RobfastError
+from robfast.core.threat import NORMS
 from robfast.core.workers import Workers
 from robfast.data.files import read_examples
 from robfast.model.batching import BatchSize
@@ -23,6 +24,7 @@ from robfast.results.stored import source_of
 from robfast.results.verification import Verifier
 
 BATCH = 32
+ROUNDING = {"Linf": "1e-7", "L2": "1e-5", "L1": "1e-3"}  # other tools' examples overshoot by less
 
 
 def verify(
@@ -32,8 +34,9 @@ def verify(
     weights: options.WeightOptions,
     trust: options.Trust = False,
     eps: Annotated[str | None, Option(help="The radius, for a .pt file.")] = None,
+    norm: options.Norm = "Linf",
     tolerance: Annotated[
-        float, Option(min=0, max=1e-6, help="Added to eps, for other tools' float32 rounding.")
+        float, Option(min=0, help="Added to eps, for other tools' float32 rounding.")
     ] = 0,
     device: options.Device = None,
     as_json: options.Json = False,
@@ -47,10 +50,8 @@ def verify(
             if eps is None:
                 raise InputError("a file of images needs its model, its clean data and --eps")
             tensor = read_examples(results, recipe.pixel_range)
-            entry, examples = (
-                data.entry(model, weights, len(tensor)).at(eps),
-                dict(enumerate(tensor)),
-            )
+            entry = data.entry(model, weights, len(tensor), norm).at(eps, norm=norm)
+            examples = dict(enumerate(tensor))
             network, source = entry.load(place, Workers())
             threat, normalisation = entry.threat, entry.model.normalisation
             if tensor.shape[1:] != source.shape:
@@ -58,14 +59,16 @@ def verify(
                     f"{results} has images of {tensor.shape[1:]}, the data {source.shape}"
                 )
         else:
-            if eps or data.mean or data.std or data.bounds:
+            if eps or norm or data.mean or data.std or data.bounds:
                 raise InputError(
-                    "a results folder has its own eps, mean, std and bounds; leave them out"
+                    "a results folder has its own eps, norm, mean, std and bounds; leave them out"
                 )
             folder = finished_folder(results)
             network = model_of(folder, model, weights, recipe.dataset, trust)
             source, examples = source_of(folder, recipe), folder.examples
             threat, normalisation = folder.threat, folder.normalisation
+        if tolerance > (most := 10 * float(ROUNDING[threat.norm])) * 1.001:
+            raise InputError(f"--tolerance is for rounding: in {threat.norm}, {most:.0e} at most")
         rows = min(BATCH, folder.fact("batch_size")) if folder else BATCH
         with adapted(network, source, place, normalisation) as (probe, _):
             verifier = Verifier(probe.adapter, source, place, BatchSize(rows))
@@ -73,21 +76,17 @@ def verify(
                 verifier.check_fingerprint(folder)
             ids, records = range(len(source)), folder.records if folder else {}
             found = verifier.verify(ids, threat.widened(tolerance), examples, records)
-    robust = found.correct - found.broken
+    figures = {"clean accuracy": found.correct}
+    if not (is_curve := folder and folder.is_curve):
+        figures["robust accuracy"] = found.correct - found.broken
     if as_json:
-        accuracies = {
-            "clean_accuracy": found.correct / found.n,
-            "robust_accuracy": robust / found.n,
-        }
-        print(
-            json.dumps({"version": 1, "eps": threat.eps, **accuracies, **asdict(found)}, indent=2)
-        )
+        shares = {name.replace(" ", "_"): count / found.n for name, count in figures.items()}
+        heading = {"version": 1, "norm": threat.norm, "eps": None if is_curve else threat.eps}
+        print(json.dumps(heading | shares | asdict(found), indent=2))
     else:
-        rows = {
-            "verified examples": f"{found.broken} at {threat}",
-            "clean accuracy": summaries.share(found.correct, found.n),
-            "robust accuracy": summaries.share(robust, found.n),
-        }
+        where = f"their {NORMS[threat.norm]} distances" if is_curve else threat
+        rows = {"verified examples": f"{found.broken} at {where}"}
+        rows |= {name: summaries.share(count, found.n) for name, count in figures.items()}
         listed = {"thin successes": found.thin, "flipped by rounding": found.flipped}
         rows |= {name: f"samples {', '.join(map(str, ids))}" for name, ids in listed.items() if ids}
         summaries.print_rows(
@@ -95,7 +94,7 @@ def verify(
         )
     if found.failures:
         hint = (
-            "; --tolerance 1e-7 allows for float32 rounding"
+            f"; --tolerance {ROUNDING[threat.norm]} allows for float32 rounding"
             if results.is_file() and not tolerance
             else ""
         )

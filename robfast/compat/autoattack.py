@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robfast.attacks import BY_NAME
+from robfast.attacks import autoattack
 from robfast.attacks.apgd import APGD
-from robfast.attacks.fab import FAB
+from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.race import Race
 from robfast.attacks.run import Attack
 from robfast.attacks.square import Square
@@ -23,7 +23,12 @@ from robfast.core.verdict import Model
 from robfast.evaluation import FolderName, evaluate
 from robfast.results.result import Result
 
-VERSIONS = {"standard": ["apgd-ce", "apgd-t", "fab-t", "square"], "race": ["race"], "custom": []}
+VERSIONS = {
+    "standard": ["apgd-ce", "apgd-t", "fab-t", "square"],
+    "plus": ["apgd-ce", "apgd-dlr", "fab", "square", "apgd-t", "fab-t"],
+    "race": ["race"],
+    "custom": [],
+}
 
 
 class Part(Strict):
@@ -35,7 +40,7 @@ def like(images: Any, found: Tensor) -> Tensor:
 
 
 class AutoAttack(Strict):
-    """`version` is "standard", "custom", or "race" for robfast's default attack."""
+    """`version` is "standard", "plus", "custom", or "race" for robfast's default attack."""
 
     def __init__(
         self,
@@ -52,7 +57,7 @@ class AutoAttack(Strict):
     ) -> None:
         if is_tf_model:
             raise InputError("robfast evaluates PyTorch models only, so is_tf_model must be False")
-        parse_norm(norm)
+        is_l1 = parse_norm(norm) == "L1"
         if attacks_to_run and version != "custom":
             raise InputError("attacks_to_run needs version='custom'")
         super().__init__(
@@ -65,8 +70,8 @@ class AutoAttack(Strict):
             version=version,
             device=device,
             logger=Logger(log_path),
-            apgd=Part(n_restarts=5, n_iter=100),
-            apgd_targeted=Part(n_restarts=1, n_iter=100, n_target_classes=9),
+            apgd=Part(n_restarts=5, n_iter=100, use_largereps=is_l1),
+            apgd_targeted=Part(n_restarts=1, n_iter=100, n_target_classes=9, use_largereps=is_l1),
             fab=Part(n_restarts=1, n_iter=100, n_target_classes=9),
             square=Part(n_restarts=1, n_queries=5000),
         )
@@ -78,12 +83,19 @@ class AutoAttack(Strict):
             self.apgd.n_restarts = self.apgd_targeted.n_restarts = self.fab.n_restarts = 1
             self.apgd_targeted.n_target_classes = self.fab.n_target_classes = 9
             self.square.n_queries = 5000
+            if names == VERSIONS["plus"]:
+                self.apgd.n_restarts = self.fab.n_restarts = 5
+            elif parse_norm(self.norm) == "L1":
+                self.apgd.n_restarts = self.apgd_targeted.n_target_classes = 5
         self.version = version
 
     def _attacks(self, names: Sequence[str]) -> list[Attack]:
         apgd, targeted, fab, square = self.apgd, self.apgd_targeted, self.fab, self.square
-        if "fab-t" in names and fab.n_restarts != 1:
+        if "fab-t" in names and "fab" not in names and fab.n_restarts != 1:
             raise InputError("FAB-T makes one run for each target, so fab.n_restarts must be 1")
+        norm = parse_norm(self.norm)
+        if any(part.use_largereps != (norm == "L1") for part in (apgd, targeted)):
+            raise InputError("APGD starts from a larger ball in L1 alone; leave use_largereps so")
         parts: dict[str, list[Attack]] = {
             "apgd-ce": [APGD(steps=apgd.n_iter, runs=apgd.n_restarts)],
             "apgd-dlr": [APGD(steps=apgd.n_iter, runs=apgd.n_restarts, loss="dlr")],
@@ -95,13 +107,14 @@ class AutoAttack(Strict):
                     targets=targeted.n_target_classes,
                 )
             ],
+            "fab": [UntargetedFAB(steps=fab.n_iter, runs=fab.n_restarts)],
             "fab-t": [FAB(steps=fab.n_iter, targets=fab.n_target_classes)],
             "square": [Square(queries=square.n_queries)] * square.n_restarts,
             "race": [Race()],
         }
         if list(names) == ["race"] and self.version == "race":
             stages = [attack for name in VERSIONS["standard"] for attack in parts[name]]
-            if stages != BY_NAME["autoattack"]:
+            if stages != autoattack(norm):
                 raise InputError("the race has no APGD, FAB or Square to set; use version='custom'")
         return [attack for name in names for attack in choose("attack", name, parts)]
 
@@ -127,8 +140,9 @@ class AutoAttack(Strict):
             )
         attacks = self._attacks(self.attacks_to_run)
         # Changed settings never run under the standard version's name.
-        known = {"standard": BY_NAME["autoattack"], "race": BY_NAME["race"]}
-        version = next((name for name in known if known[name] == attacks), "custom")
+        known = (AutoAttack(self.model, self.norm, version=v) for v in VERSIONS if VERSIONS[v])
+        same = (it.version for it in known if it._attacks(it.attacks_to_run) == attacks)
+        version = next(same, "custom")
         self._log(f"using {version} version including {', '.join(self.attacks_to_run)}.")
         ran = "robfast's race attack, not AutoAttack" if version == "race" else attacks
         self._log(f"robfast runs {ran}")
@@ -157,8 +171,9 @@ class AutoAttack(Strict):
         result = self._cascade(x_orig, y_orig, bs, state_path)
         if self.verbose:
             found, clean = result.adversarial, result._source().read(range(len(result.clean)))
+            largest = result._threat.distances(found, clean).max()
             self._log(
-                f"max Linf perturbation: {(found - clean).abs().max():.5f}, nan in tensor: "
+                f"max {result._threat.norm} perturbation: {largest:.5f}, nan in tensor: "
                 f"{found.isnan().sum()}, max: {found.max():.5f}, min: {found.min():.5f}"
             )
         self._log(f"robust accuracy: {result.robust_accuracy:.2%}")

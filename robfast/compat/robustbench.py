@@ -69,9 +69,9 @@ def benchmark(
     """Clean and robust accuracy. `attack` is "autoattack", or "race" for robfast's default."""
     version = choose("attack", attack, {"autoattack": "standard", "race": "race"})
     name = choose("dataset", str(getattr(dataset, "value", dataset)), DATASETS)
-    parse_norm(str(getattr(threat_model, "value", threat_model)))
+    norm = parse_norm(str(getattr(threat_model, "value", threat_model)))
     if eps is None:
-        raise InputError("the Linf threat model needs `eps`")
+        raise InputError(f"the {norm} threat model needs `eps`")
     if corruptions_data_dir is not None:
         raise InputError("robfast does not evaluate corruptions; leave out corruptions_data_dir")
     if isinstance(model, Sequence) or isinstance(device, list | tuple):
@@ -80,14 +80,16 @@ def benchmark(
         raise InputError(
             "to_disk stores an AutoAttack figure: it needs that attack, and model_name"
         )
+    if to_disk and norm == "L1":
+        raise InputError("RobustBench has no L1 leaderboard; leave out to_disk")
     utils = zoo.package() if to_disk else None
     source = samples(name, Path(data_dir), n_examples, preprocessing, model_name)
-    adversary = AutoAttack(model, eps=eps, version=version, device=device, log_path=log_path)
+    adversary = AutoAttack(model, norm, eps, version=version, device=device, log_path=log_path)
     result = adversary._cascade(source, None, batch_size, aa_state_path)
     clean, robust = result.clean_accuracy, result.robust_accuracy
     adversary.logger.log(f"robust accuracy: {robust:.2%}")
     print(f"Clean accuracy: {clean:.2%}\nAdversarial accuracy: {robust:.2%}")
     if utils:
-        kinds = utils.BenchmarkDataset(name), utils.ThreatModel.Linf
+        kinds = utils.BenchmarkDataset(name), utils.ThreatModel(norm)
         utils.update_json(*kinds, model_name, clean, robust, eps)
     return clean, robust

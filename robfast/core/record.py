@@ -57,7 +57,14 @@ class Record:
     def broken(self) -> bool:
         return self.verdict in ("broken", "thin")
 
-    def offer(self, point: Tensor, verdict: int, logits: list[float], distance: float, attack: str) -> None:
+    @property
+    def smallest_distance(self) -> float:
+        """To a point that the model gets wrong, as far as is known."""
+        return 0 if not self.correct else math.inf if self.distance is None else self.distance
+
+    def offer(
+        self, point: Tensor, verdict: int, logits: list[float], distance: float, attack: str
+    ) -> None:
         """Keep a point of the ball as the adversarial example, if the user's model got it wrong."""
         if verdict in (Verdict.THIN, Verdict.BROKEN):
             self.adversarial, self.verdict = point.clone(), Verdict(verdict).name.lower()

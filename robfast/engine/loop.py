@@ -86,7 +86,9 @@ class Engine:
         ball = float32_below(job.threat.eps), *job.threat.bounds.in_float32
         norm = Norm[job.threat.norm.upper()]
         self.surveyed = model.survey.eps / job.threat.eps if model.survey else 1.0
-        problem = Problem(classes, height, width, norm, *ball, self.surveyed, model.exact_below, job.seed)
+        problem = Problem(
+            classes, height, width, norm, *ball, self.surveyed, model.exact_below, job.seed
+        )
         self.scheduler = Scheduler(size.slots, size.seats, shelves, problem)
         self.stats = torch.empty(0, COLUMNS, device=model.device)
         records, ahead = tee(records)
@@ -130,7 +132,16 @@ class Engine:
         logits, scores = row[: self.classes], row[-self.classes :]
         spreads = self.spreads(label) if self.spreads else [1.0] * self.classes
         surveyed = scores, spreads, bool(self.view.scales)
-        return Sample(record.id, label, logits, self.job.seed, record.notes, *surveyed, self.job.threat.norm, self.surveyed)
+        return Sample(
+            record.id,
+            label,
+            logits,
+            self.job.seed,
+            record.notes,
+            *surveyed,
+            self.job.threat.norm,
+            self.surveyed,
+        )
 
     def loss_number(self, plan: Plan) -> int:
         if plan.is_soft and self.model.survey is None:
@@ -156,7 +167,15 @@ class Engine:
         else:
             try:
                 fields = [
-                    (r.plan.compiled, self.loss_number(r.plan), r.target, r.shelf, r.origin, r.beat, r.radius)
+                    (
+                        r.plan.compiled,
+                        self.loss_number(r.plan),
+                        r.target,
+                        r.shelf,
+                        r.origin,
+                        r.beat,
+                        r.radius,
+                    )
                     for r in runs
                 ]
                 self.scheduler.begin(seat, fields)

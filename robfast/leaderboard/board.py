@@ -23,7 +23,7 @@ from robfast.results.folder import HEADER
 
 def folder_name(entry: Entry) -> str:
     """Safe on any file system, and different for different names."""
-    name = f"{entry.data.dataset}-{entry.name}" if entry.data.dataset else entry.name
+    name = "-".join(filter(None, (entry.data.dataset, entry.norm.replace("Linf", ""), entry.name)))
     safe = re.sub(r"[^A-Za-z0-9_.-]+|^[.-]", "_", name)[:100]
     return safe if safe == name else f"{safe}-{sha256(name.encode()).hexdigest()[:8]}"
 

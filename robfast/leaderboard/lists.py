@@ -11,10 +11,12 @@ from robfast.catalog.entry import Entry, Published, new_entry
 from robfast.catalog.recipe import ModelRecipe, absolute, full_name
 from robfast.core.errors import InputError
 from robfast.core.settings import check_whole, choose
+from robfast.core.threat import parse_norm
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 
 CHECKPOINTS = (".pt", ".pth", ".safetensors", ".ckpt", ".tar")
 TEXTS = ("name", "model", "weights", "weights_key", "data", "dataset", "data_dir", "model_dir")
+TEXTS += ("norm",)
 COUNTS = ("n", "resize", "crop")
 KEYS = (*TEXTS, *COUNTS, "grey", "layout", "eps", "mean", "std", "bounds", *Published._fields)
 
@@ -27,16 +29,19 @@ class Defaults:
     data: DataRecipe  # without -n, which overrides a list's own
     data_dir: str
     architecture: str | None
+    norm: str | None = None
+    eps: str | None = None
 
     def entry(self, name: str, weights: str | None = None, base: Path = Path()) -> Entry:
-        model = replace(self.model, name=full_name(name, self.data.dataset, base), weights=weights)
+        name = full_name(name, self.data.dataset, base, self.norm)
+        model = replace(self.model, name=name, weights=weights)
         return new_entry(model, self.data, self.data_dir)
 
     def named(self, name: str, weights: str | None = None, base: Path = Path()) -> list[Entry]:
         if ":" in name or not any(wildcard in name for wildcard in "*?["):
             return [self.entry(name, weights, base)]
-        members = published.matching(name, self.data.dataset)
-        return [self.entry(member.full_name, weights) for member in members]
+        members = published.matching(name, self.data.dataset, self.norm)
+        return [self.entry(member.exact_name, weights) for member in members]
 
 
 def from_checkpoint(path: Path, defaults: Defaults) -> Iterator[Entry]:
@@ -45,21 +50,23 @@ def from_checkpoint(path: Path, defaults: Defaults) -> Iterator[Entry]:
         return
     name, is_part, part = path.name.partition(".pt_m")  # how the zoo stores an ensemble
     name, folders = name if is_part else path.stem, Path(absolute(path)).parents
-    is_laid_out = folders[0].name == "Linf" and folders[1].name in DATASETS
+    is_laid_out = folders[0].name in ("Linf", "L2") and folders[1].name in DATASETS
+    name = f"{folders[1].name}/{folders[0].name}/{name}" if is_laid_out else name
     try:
-        member = published.member(name, folders[1].name if is_laid_out else defaults.data.dataset)
+        member = published.member(name, defaults.data.dataset, defaults.norm)
     except InputError as error:
         raise InputError(f"{error} (for checkpoints of your own, give --architecture)") from None
     if not is_laid_out or path.suffix != ".pt":
-        yield defaults.entry(member.full_name, absolute(path))
+        yield defaults.entry(member.exact_name, absolute(path))
     elif part in ("", "0.pt"):
         model = replace(defaults.model, model_dir=str(folders[2]))
-        yield replace(defaults, model=model).entry(member.full_name)
+        yield replace(defaults, model=model).entry(member.exact_name)
 
 
 def from_folder(folder: Path, defaults: Defaults) -> list[Entry]:
     """Its own checkpoints, or else those of a zoo's folder below it."""
-    for pattern in ("*", "Linf/*", f"{defaults.data.dataset or '*'}/Linf/*"):
+    zoos, dataset = dict.fromkeys([defaults.norm or "Linf", "Linf", "L2"]), defaults.data.dataset
+    for pattern in ("*", *(f"{up}{zoo}/*" for zoo in zoos for up in ("", f"{dataset or '*'}/"))):
         files = (path for path in folder.glob(pattern) if not path.name.startswith("."))
         if found := sorted(path for path in files if path.suffix.lower() in CHECKPOINTS):
             return [entry for path in found for entry in from_checkpoint(path, defaults)]
@@ -114,9 +121,10 @@ def from_table(shared: dict[str, Any], table: Any, base: Path, defaults: Default
     figures = {key: float(fields[key]) for key in Published._fields if key in fields}
     if "autoattack" in figures:
         figures.setdefault("best_known", figures["autoattack"])
-    entries = []
-    for entry in Defaults(model, data, data_dir, None).named(fields["model"], weights, base):
-        entry = entry.at(fields.get("eps"))
+    entries, norm = [], parse_norm(fields["norm"]) if "norm" in fields else defaults.norm
+    for entry in Defaults(model, data, data_dir, None, norm).named(fields["model"], weights, base):
+        eps = fields.get("eps", None if norm in (None, entry.norm) else defaults.eps)
+        entry = entry.at(eps, norm=norm)
         name = fields.get("name", entry.name)
         entries.append(replace(entry, name=name, published=entry.published._replace(**figures)))
     return entries

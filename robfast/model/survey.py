@@ -137,7 +137,9 @@ def survey(
     clean = source.read(range(len(source))[:IMAGES]).to(device)
     shape, generator = (-(-PROBES // len(clean)), *clean.shape), torch.Generator().manual_seed(seed)
     signs = 2 * torch.randint(2, shape, generator=generator, dtype=torch.int8, device="cpu") - 1
-    draws = (clean + threat.typical_change(source.shape.numel()) * signs.to(device)).clamp_(*threat.bounds.in_float32)
+    draws = (clean + threat.typical_change(source.shape.numel()) * signs.to(device)).clamp_(
+        *threat.bounds.in_float32
+    )
 
     surveyor, batches = Surveyor(model, classes, clean[0]), torch.split(clean, rows)
     by_batch = map(surveyor.compare, batches, torch.split(draws, rows, 1))

@@ -127,7 +127,7 @@ class Invocation:
         if not (path / HEADER).exists():
             return None
         folder, command = Folder(path), str(self.provenance.get("command"))
-        command = command if command.startswith("robfast evaluate") else ""
+        command = command if command.startswith(("robfast evaluate", "robfast curve")) else ""
         check_resumable(folder, self.identity(), self.verifier, self.model, command)
         return folder
 

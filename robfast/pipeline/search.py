@@ -78,7 +78,9 @@ class Search:
             )
         attacks = job.attacks if model.gradient.exists else without_gradients(job.attacks)
         # So that examples are within eps of the images as they were given, too.
-        threat = job.threat.widened(-job.threat.of_every_pixel(source.rounding, source.shape.numel()))
+        threat = job.threat.widened(
+            -job.threat.of_every_pixel(source.rounding, source.shape.numel())
+        )
         self.job = replace(job, threat=threat, attacks=tuple(attacks))
         self.model, self.source, self.runtime = model, source, runtime
         self.logits: dict[int, NDArray[np.float32]] = {}
@@ -153,7 +155,9 @@ class Search:
         threat, (device, backend, batch, *_) = self.job.threat, self.runtime
         if not self.job.is_curve:
             return threat
-        start = threat.with_typical_change(PILOT_START * threat.bounds.span, self.source.shape.numel())
+        start = threat.with_typical_change(
+            PILOT_START * threat.bounds.span, self.source.shape.numel()
+        )
         pilot, ids = Pilot(min(start.eps / threat.eps, 1)), range(len(self.source))[:IMAGES]
         logits = outputs(self.model.judge, self.source.read(ids), device, batch).float()
         records = list(map(Record, ids, logits.argmax(1).tolist()))
@@ -193,7 +197,9 @@ class Search:
         """Surveys and tunes the model."""
         job, (device, backend, batch, tuner, workers) = self.job, self.runtime
         threat = self.typical_threat()
-        found = self.surveyed(threat) if any(attack.needs_survey for attack in job.attacks) else None
+        found = (
+            self.surveyed(threat) if any(attack.needs_survey for attack in job.attacks) else None
+        )
         exact = Viewed(self.model.exact, found.view if found else PLAIN)
         if exact.view.is_squashed:
             self.add_scores(exact, records)

@@ -30,6 +30,7 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "/": r"/\allowbreak{}",
     "[": "{[}",
     "ε": r"$\varepsilon$",
+    "∞": r"$_\infty$",
     "→": r"$\to$",
 }
 ACCENTED = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßćčřšžłńśźż"  # what every pdflatex can set

@@ -1,10 +1,12 @@
 """Figures of several results."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from matplotlib.figure import Figure
 
-from robfast.core.text import printable, radius_text
+from robfast.core.text import printable
+from robfast.core.threat import NORMS
 from robfast.reports.rows import Table
 from robfast.results.result import Result
 
@@ -43,10 +45,10 @@ def ranking(table: Table) -> Figure:
 def radius_curve(results: Sequence[Result]) -> Figure:
     points = {0.0: results[0].clean_accuracy} | {r.eps: r.robust_accuracy for r in results}
     figure = Figure(figsize=(6, 4), layout="constrained")
-    ax = figure.subplots()
+    ax, threat = figure.subplots(), results[0]._threat
     ax.plot(list(points), [100 * accuracy for accuracy in points.values()], "o-", clip_on=False)
-    ax.set(xlabel="L∞ radius ε", ylabel="accuracy, %", ylim=(0, 100))
-    ax.set_xticks(list(points), map(radius_text, points))
+    ax.set(xlabel=f"{NORMS[threat.norm]} radius ε", ylabel="accuracy, %", ylim=(0, 100))
+    ax.set_xticks(list(points), [replace(threat, eps=eps).radius for eps in points])
     ax.set_title(f"{len(results[0].clean):,} images")
     ax.grid(alpha=0.3)
     return figure

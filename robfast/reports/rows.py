@@ -1,4 +1,4 @@
-"""Reads results folders into ranked tables, one for each set of samples and radius."""
+"""Reads results folders into ranked tables, one for each set of samples and threat."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,9 +7,8 @@ from typing import Any
 from robfast.catalog.entry import FILE, Entry, Published, read_entry
 from robfast.catalog.guards import weakness
 from robfast.core.errors import InputError, RobfastError
-from robfast.core.text import radius_text
 from robfast.data.sources import Source
-from robfast.results.folder import Folder, finished_folder
+from robfast.results.folder import Folder, at_one_radius
 from robfast.results.result import Result, result_of
 from robfast.results.statistics import wilson
 from robfast.results.stored import source_of
@@ -53,7 +52,11 @@ class Row:
             found[f"minus_{kind}"] = None if figure is None else round(ours - figure, 4) + 0.0
         for key in ("forwards_per_image", "backwards_per_image", "seconds"):
             found[key] = round(summary[key], 2)
-        return found | {"attack": self.attack, "warnings": self.warnings}
+        return found | {
+            "attack": self.attack,
+            "warnings": self.warnings,
+            "norm": self.folder.threat.norm,
+        }
 
 
 @dataclass
@@ -91,7 +94,7 @@ def attack_text(identity: dict[str, Any]) -> str:
 def read_row(path: Path, entry: Entry | None, sources: dict[str, Source]) -> Row:
     if entry and entry.error:
         raise InputError(entry.error)
-    folder = finished_folder(path)
+    folder = at_one_radius(path)
 
     def source() -> Source:
         """Models share their data, and checking its digest reads every image."""
@@ -136,14 +139,14 @@ def read_report(root: Path) -> Report:
             if is_single:
                 raise
             failures.append((entry.name if entry else path.name, str(error)))
-    tables: dict[tuple[str, str, int, float], Table] = {}
+    tables: dict[tuple[str, str, int, str, float], Table] = {}
     for row in strongest(rows):
         # ImageNet's models scale the same pictures differently, so there the name decides.
         is_named = row.entry and row.entry.data.dataset
         samples = "" if is_named else row.folder.identity["data"]
-        n, eps = row.folder.count, row.result.eps
-        table = Table(f"{row.data}, {n:,} images, ε = {radius_text(eps)}")
-        tables.setdefault((row.data, samples, n, eps), table).rows.append(row)
+        n, threat = row.folder.count, row.folder.threat
+        table = Table(f"{row.data}, {n:,} images, {threat}")
+        tables.setdefault((row.data, samples, n, threat.norm, threat.eps), table).rows.append(row)
     for table in tables.values():
         table.rank()
     return Report([tables[key] for key in sorted(tables)], failures)

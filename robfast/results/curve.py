@@ -64,7 +64,11 @@ class Curve:
     def summary(self) -> dict[str, Any]:
         """The figures and settings, ready for JSON, in which null stands for infinity."""
         found = self.distances[self.clean & self.distances.isfinite()]
-        figures = {"max_eps": self.max_eps, "median": self.median, "mean_found": float(found.mean())}
+        figures = {
+            "max_eps": self.max_eps,
+            "median": self.median,
+            "mean_found": float(found.mean()),
+        }
         shared = {k: v for k, v in self._result.summary().items() if k not in OF_ONE_RADIUS}
         return (
             shared
@@ -80,8 +84,7 @@ class Curve:
 
 
 def curve_of(result: Result, threat: Threat, length: int) -> Curve:
-    records = result._records
-    distances = [0 if not r.correct else math.inf if r.robust else r.distance for r in records]
+    distances = [record.smallest_distance for record in result._records]
     return Curve(
         distances=torch.tensor(distances, dtype=torch.float64, device="cpu"),
         clean=result.clean,

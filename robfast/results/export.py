@@ -30,10 +30,11 @@ def write_tensor(path: Path, source: Source, found: Mapping[int, Tensor]) -> Non
         draft.replace(path)
 
 
-def write_csv(path: Path, records: Mapping[int, Record]) -> None:
+def write_csv(path: Path, records: Mapping[int, Record], is_curve: bool = False) -> None:
+    fields = (*FIELDS, "smallest_distance") if is_curve else FIELDS
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = (
-            [spreadsheet_text(getattr(records[i], name)) for name in FIELDS]
+            [spreadsheet_text(getattr(records[i], name)) for name in fields]
             for i in sorted(records)
         )
-        csv.writer(file).writerows([FIELDS, *rows])
+        csv.writer(file).writerows([fields, *rows])

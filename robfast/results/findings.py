@@ -134,7 +134,7 @@ def warnings_of(store: Store, audit: Audit) -> list[str]:
         Note.NO_GRADIENT in r.notes for r in records
     ):
         found.append(f"The model has no gradient because of this: {printable(error)}")
-    if high - low >= 10 and 0 < eps < (high - low) / 1000:
+    if store.threat.norm == "Linf" and high - low >= 10 and 0 < eps < (high - low) / 1000:
         found.append(
             f"eps is in the pixels' units, and {eps:.3g} is a tiny part of [{low:g}, {high:g}]. "
             f"Did you mean {eps * (high - low):.3g}?"

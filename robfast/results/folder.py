@@ -129,3 +129,11 @@ def finished_folder(path: Path) -> Folder:
             "run its job again to finish it"
         )
     return folder
+
+
+def at_one_radius(path: Path) -> Folder:
+    if (folder := finished_folder(path)).is_curve:
+        raise InputError(
+            f"{path} holds a curve, which has no one radius; `robfast export` lists its distances"
+        )
+    return folder

@@ -28,9 +28,7 @@ def show(ax: Axes, image: Tensor) -> None:
     ax.set(xticks=[], yticks=[])
 
 
-def draw_examples(
-    figure: SubFigure, examples: list[tuple[Record, Tensor]], source: Source
-) -> None:
+def draw_examples(figure: SubFigure, examples: list[tuple[Record, Tensor]], source: Source) -> None:
     axes, (low, high) = figure.subplots(3, len(examples), squeeze=False), source.bounds
     for (top, middle, bottom), (record, example) in zip(axes.T, examples, strict=True):
         clean = source.read([record.id])[0].cpu()

@@ -11,10 +11,23 @@ from PIL import Image
 from torch import Tensor
 
 from robfast.core.errors import InputError
-from robfast.core.threat import Threat
+from robfast.core.threat import ORDERS, Threat
 from robfast.core.verdict import Verdict, judge
 from robfast.data.checks import as_pixels
 from robfast.data.sources import Source
+
+
+def rounded_within(wanted: Tensor, centre: Tensor, radius: float, p: float) -> tuple[Tensor, bool]:
+    """Rounds inwards, and then outwards those pixels that lose most by it, while the ball has room."""
+    shape, wanted, centre = wanted.shape, wanted.flatten(), centre.flatten()
+    nearest = wanted.round()
+    below, above = wanted.floor(), wanted.ceil()
+    inner = torch.where((below - centre).abs() <= (above - centre).abs(), below, above)
+    costs = (inner - centre).abs() ** p
+    room, order = radius**p - costs.sum(), (inner - wanted).abs().argsort(descending=True)
+    taken = order[((nearest - centre).abs() ** p - costs)[order].cumsum(0) <= room]
+    inner[taken] = nearest[taken]
+    return inner.clamp(0, 255).byte().view(shape), bool(room >= 0)
 
 
 def nearest_levels(example: Tensor, clean: Tensor, threat: Threat) -> tuple[Tensor, bool]:
@@ -24,6 +37,8 @@ def nearest_levels(example: Tensor, clean: Tensor, threat: Threat) -> tuple[Tens
     # An 8-bit pixel is at its level exactly, and 8/255 is eight levels, whatever floats make of it.
     centre = torch.where(as_pixels(centre.round().byte(), bounds) == clean, centre.round(), centre)
     radius = eps * 255 / bounds.span
+    if threat.norm != "Linf":
+        return rounded_within(wanted, centre, radius, ORDERS[threat.norm])
     radius = round(radius) if math.isclose(radius, round(radius), rel_tol=1e-12) else radius
     low, high = (centre - radius).ceil().clamp(min=0), (centre + radius).floor().clamp(max=255)
     return wanted.round().clamp(low, high).byte(), bool((low <= high).all())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from robfast.core.record import Note, Record
+from robfast.core.threat import Threat, parse_bounds
 from robfast.data.sources import Source
 from robfast.engine.tracer import Trace
 from robfast.results.findings import Audit, audit_of, warnings_of
@@ -41,6 +42,10 @@ class Result:
     _source: Callable[[], Source]
     _found: Mapping[int, Tensor]
     trace: Trace | None = None  # a row for each pass, if it was asked for
+
+    @property
+    def _threat(self) -> Threat:
+        return Threat(self.eps, parse_bounds(self._settings["bounds"]), self._settings["norm"])
 
     @property
     def clean_accuracy(self) -> float:

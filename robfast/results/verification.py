@@ -1,7 +1,7 @@
 """Checks results again in plain PyTorch, with no kernel, scheduler or tuned copy."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -68,8 +68,11 @@ class Verifier(NamedTuple):
                 if index not in points:
                     continue
                 (verdict, is_tie), pair = after[index], (points[index][None], clean[None])
-                if not threat.allows(*pair):
-                    excess = threat.distances(*pair).item() - threat.eps
+                ball = threat
+                if record and record.distance is not None:  # the error of a sum, on another device
+                    ball = replace(threat, eps=min(record.distance * (1 + 1e-12), threat.eps))
+                if not ball.allows(*pair):
+                    excess = ball.distances(*pair).item() - ball.eps
                     outside = f"{excess:.3g} outside the ball" * (excess > 0)
                     found.failures[index] = f"is {outside or f'not within {threat.bounds}'}"
                 elif verdict in FOOLED:

@@ -1,0 +1,5 @@
+"""The search behind `curve`: each sample's closest adversarial point. See docs/curve.md."""
+
+from robfast.attacks.closest.search import Closest, Pilot
+
+__all__ = ["Closest", "Pilot"]

@@ -1,0 +1,94 @@
+"""`robfast curve`."""
+
+import json
+import math
+import shlex
+import sys
+from contextlib import redirect_stdout
+from dataclasses import replace
+from typing import Annotated
+
+from typer import Option
+
+from robfast.attacks.closest import Closest
+from robfast.catalog import guards
+from robfast.cli import options, summaries
+from robfast.core.errors import InputError, writing
+from robfast.core.threat import NORMS, Threat, parse_eps
+from robfast.core.workers import launched_workers
+from robfast.curves import CurveEvaluator
+from robfast.results.curve import Curve
+
+
+def distance_rows(found: Curve, threats: list[Threat]) -> dict[str, str]:
+    n, beyond = len(found.clean), f"beyond {found.max_eps:g}"
+    beyond = "none found" if math.isinf(found.max_eps) else beyond
+    rows = {"clean accuracy": summaries.share(int(found.clean.sum()), n)}
+    for threat in threats:
+        robust = int((found.distances > threat.eps).sum())
+        rows[f"robust at {threat.radius}"] = summaries.share(robust, n)
+    median = f"{found.median:.4g}" if math.isfinite(found.median) else beyond
+    rows["median distance"] = f"{median} in {NORMS[found.norm]}"
+    if unbroken := int(found.distances.isinf().sum()):
+        rows[beyond] = summaries.share(unbroken, n)
+    return rows
+
+
+def curve(
+    model: options.ModelName = None,
+    *,
+    weights: options.WeightOptions,
+    norm: options.Norm = "Linf",
+    max_eps: Annotated[str | None, Option(help="Save the work beyond this radius.")] = None,
+    eps: Annotated[
+        str | None,
+        Option(help="Radii to read the curve at, with commas. Default: the model's own."),
+    ] = None,
+    search: options.EffortOptions,
+    out: options.Out = None,
+    plot: options.Plot = None,
+    device: options.Device = None,
+    backend: options.Backend = None,
+    as_json: options.Json = False,
+    data: options.DataOptions,
+    n: options.Count = None,
+) -> None:
+    """Find each image's smallest adversarial distance, and so the accuracy at every radius."""
+    own = data.entry(model, weights, n, norm)
+    entry, bounds = own.at(0, norm=norm), own.data.pixel_range
+    limit = math.inf if max_eps is None else parse_eps(max_eps, bounds, entry.norm)
+    usual = [own.eps] if own.norm == entry.norm and own.eps <= limit else []
+    radii = options.parse_radii(eps, bounds, entry.norm) if eps else usual
+    if max(radii, default=0) > limit:
+        raise InputError(f"--eps {max(radii):g} is beyond --max-eps; raise that, or leave it out")
+    Closest(effort=search.effort or "standard")  # refuses a wrong effort before the model loads
+    settings = search.settings() | {"norm": entry.norm, "backend": backend, "progress": True}
+    settings |= {"mean": entry.model.mean, "std": entry.model.std}
+    settings["distributed"] = options.is_distributed(out)
+    options.check_plot(plot)
+    words = [*entry.arguments(), *(["--max-eps", max_eps] if max_eps else []), *search.arguments()]
+    provenance = entry.provenance([]) | {"command": shlex.join(["robfast", "curve", *words])}
+    place = options.use_device(device)
+    with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
+        network, source = entry.load(place, workers)
+        guards.check_clean(entry, network, source, place, workers, search.clean_tolerance)
+        found = CurveEvaluator(source, None, limit, device=place, **settings).curve(
+            network, out=out, keep_images=not search.no_images, provenance=provenance
+        )
+    if workers.rank > 0:
+        return
+    if plot := plot or (out and out / "curve.png"):
+        with writing(plot):
+            found.plot().savefig(plot)
+    if as_json:
+        read = [
+            {"eps": radius, "robust_accuracy": found.robust_accuracy(radius)} for radius in radii
+        ]
+        print(json.dumps(found.summary() | {"curve": read}, indent=2))
+        return
+    rows = {"model": model or summaries.BUNDLED}
+    rows |= distance_rows(found, [replace(entry.threat, eps=radius) for radius in radii])
+    rows |= summaries.cost_rows(found.summary())
+    summaries.print_rows(
+        rows | {name: str(path) for name, path in (("results", out), ("plot", plot)) if path}
+    )
