@@ -21,11 +21,48 @@ def load(name):
     return model, images, model(images).argmax(1), EPS
 
 
-def exactly_robust(model, images, labels, eps):
-    weight, bias = model[1].weight.data.double(), model[1].bias.data.double()
-    robust = []
+def largest_gains(slopes, room, norm, eps):
+    """The most that `slopes · change` can be, by sorting: all are sizes, with a row for each eps."""
+    if norm == "Linf":
+        return (slopes * room.minimum(eps)).sum(-1)
+    if norm == "L1":  # the steepest pixels go all the way
+        slopes, order = slopes.sort(descending=True)
+        room = room.gather(-1, order)
+        return (slopes * (eps - room.cumsum(-1) + room).clamp(min=0).minimum(room)).sum(-1)
+    # In L2, pixels move in proportion to their slopes, and those that reach their limit stay there.
+    order = (room / slopes).nan_to_num(torch.inf).argsort()
+    stopped, free = room.gather(-1, order) ** 2, slopes.gather(-1, order) ** 2
+    left = (eps**2 - stopped.cumsum(-1) + stopped).clamp(min=0)
+    factor = (left / free.flip(-1).cumsum(-1).flip(-1)).nan_to_num(0).amax(-1, keepdim=True).sqrt()
+    return (slopes * room.minimum(factor * slopes)).sum(-1)
+
+
+def problems(model, images, labels):
+    """For each image: its margins to the classes, their slopes, and how far each pixel can go."""
+    layer = model[1]
+    weight = layer.weight.data.double()
+    bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.data.double()
     for image, label in zip(images.flatten(1).double(), labels, strict=True):
-        slopes = weight[label] - weight
-        low, high = (slopes * (image + d).clamp(0, 1) for d in (-eps, eps))
-        robust.append((torch.minimum(low, high).sum(1) + bias[label] - bias >= 0).all())
-    return torch.stack(robust)
+        rivals, logits = torch.arange(len(weight)) != label, weight @ image + bias
+        slopes = (weight - weight[label])[rivals]
+        yield (
+            logits[label] - logits[rivals],
+            slopes.abs(),
+            torch.where(slopes > 0, 1 - image, image),
+        )
+
+
+def exactly_robust(model, images, labels, eps, norm="Linf"):
+    eps = torch.tensor(eps, dtype=torch.float64)
+    each = problems(model, images, labels)
+    return torch.stack([(largest_gains(*rest, norm, eps) <= m).all() for m, *rest in each])
+
+
+def smallest_distances(model, images, labels, norm):
+    margins, slopes, room = map(torch.stack, zip(*problems(model, images, labels), strict=True))
+    low, high = torch.zeros_like(margins), torch.full_like(margins, slopes.shape[-1])
+    for _ in range(45):
+        middle = (low + high) / 2
+        falls = largest_gains(slopes, room, norm, middle[..., None]) > margins
+        low, high = low.where(falls, middle), middle.where(falls, high)
+    return high.amin(1)

@@ -5,7 +5,7 @@ import pytest
 
 import robfast
 from benchmarks.peers import seconds
-from robfast._core import Problem, Scheduler, Tick
+from robfast._core import Norm, Problem, Scheduler, Tick
 
 SLOTS, STEPS = 256, 100
 
@@ -18,12 +18,14 @@ def test_scheduler(benchmark, report, classes):
         rng.random((STEPS, SLOTS), np.float32),
     )
     logits[:, 0] = 2
-    run = (robfast.ACG().plans[0].compiled, 0, 1, 0, 0, -np.inf)
+    run = (robfast.ACG().plans[0].compiled, 0, 1, 0, 0, -np.inf, 1)
 
     def whole_runs():
-        scheduler = Scheduler(SLOTS, SLOTS, 1, Problem(classes, 32, 32, 0.03, 0, 1, 0, 0))
+        scheduler = Scheduler(
+            SLOTS, SLOTS, 1, Problem(classes, 32, 32, Norm.LINF, 0.03, 0, 1, 1, 0, 0)
+        )
         for seat in range(SLOTS):
-            scheduler.admit(seat, seat, 0, 0)
+            scheduler.admit(seat, seat, 0)
             scheduler.begin(seat, [run])
         scheduler.start_runs()
         for step_losses in losses:

@@ -2,12 +2,12 @@ import pytest
 import torch
 
 import robfast
-from robfast import InputError, attacks
+from benchmarks import linear
+from robfast.attacks.fab import FAB, UntargetedFAB
 from tests import toys
 
 
 def test_fab_finds_verified_examples_and_counts_its_passes(device):
-    pytest.importorskip("pyautoattack")
     model, images, labels, worst = toys.linear(30, device=device)
     rows = []
     model.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
@@ -21,7 +21,6 @@ def test_fab_finds_verified_examples_and_counts_its_passes(device):
 
 
 def test_fab_warns_of_the_samples_without_a_gradient():
-    pytest.importorskip("pyautoattack")
     model, images, labels, _ = toys.linear(6)
     result = robfast.evaluate(
         lambda x: model((x * 255).round() / 255), images, labels, 1e-4, "fab-t"
@@ -30,7 +29,6 @@ def test_fab_warns_of_the_samples_without_a_gradient():
 
 
 def test_autoattack_gives_survivors_every_stage(device):
-    pytest.importorskip("pyautoattack")
     model, images, labels, worst = toys.linear(12, device=device)
     result = robfast.evaluate(model, images, labels, 0.02, "autoattack")
     assert torch.equal(result.robust, worst > 0)
@@ -38,21 +36,17 @@ def test_autoattack_gives_survivors_every_stage(device):
     assert result.forwards[result.robust].min() > 5000 + 700
 
 
-def test_a_missing_extra_is_named_before_any_work(monkeypatch):
-    monkeypatch.setattr(attacks, "find_spec", lambda _: None)
-    with pytest.raises(InputError, match="pip install pyautoattack"):
-        robfast.evaluate(*toys.wavy(), attack="autoattack")
+@pytest.mark.parametrize("norm", toys.RADII)
+@pytest.mark.parametrize("attack", [FAB(steps=20), UntargetedFAB(steps=20, runs=2)], ids=["t", "u"])
+def test_fab_breaks_a_linear_model_wherever_the_boundary_is_well_within_eps(attack, norm):
+    (model, images, labels, _), eps = toys.linear(), toys.RADII[norm]
+    exact = linear.smallest_distances(model, images, labels, norm)
+    robust = robfast.evaluate(model, images, labels, eps, attack, norm=norm).robust
+    assert robust[exact > eps].all()
+    assert not robust[exact < 0.97 * eps].any()
+    assert 5 < robust.sum() < 55
 
 
-def test_noise_goes_on_after_fab():
-    pytest.importorskip("pyautoattack")
-    pgd, fab = robfast.PGD(steps=2), attacks.FAB(steps=1, targets=1)
-    model, images, labels = toys.wavy()
-    split, whole = (
-        robfast.evaluate(model, images, labels, 1e-3, parts, trace=True)
-        for parts in ([pgd, fab, pgd], [pgd, pgd])
-    )
-    survivor = int(split.robust.nonzero()[0])
-    ours, expected = (result.trace[result.trace["sample"] == survivor] for result in (split, whole))
-    assert ours["run"].tolist() == [0, 0, 0, 1, 1, 1]
-    assert ours["loss"] == pytest.approx(expected["loss"], abs=1e-6)
+def test_untargeted_fab_takes_a_gradient_for_each_wrong_class():
+    result = robfast.evaluate(*toys.wavy(), 1e-4, UntargetedFAB(steps=3))
+    assert result.backwards[1:][result.robust[1:]].unique().tolist() == [3 * 4]

@@ -10,7 +10,7 @@ from torch import nn
 
 import robfast
 from robfast.attacks import BY_NAME
-from robfast.attacks.fab import FAB
+from robfast.attacks.fab import FAB, UntargetedFAB
 from tests import toys
 
 PINS = Path(__file__).with_name("pinned.json")
@@ -20,6 +20,7 @@ ATTACKS = {name: name for name in ("pgd", "apgd-ce", "apgd-t", "cr")} | {
     "acg": robfast.ACG(steps=20, runs=2),
     "square": robfast.Square(queries=300),
     "fab-t": FAB(steps=10, targets=2),
+    "fab": UntargetedFAB(steps=5, runs=2),
     "cascade": [robfast.PGD(steps=1), robfast.Square(queries=20), FAB(steps=5, targets=1)],
 }
 
@@ -58,8 +59,6 @@ def outputs(attack):
 
 @pytest.mark.parametrize("name", ATTACKS)
 def test_outputs_are_as_pinned(name, request):
-    if name in ("fab-t", "cascade"):
-        pytest.importorskip("pyautoattack")
     pins, found = json.loads(PINS.read_text()), outputs(ATTACKS[name])
     if request.config.getoption("--repin"):
         lines = (f'"{key}": {json.dumps(pin)}' for key, pin in (pins | {name: found}).items())

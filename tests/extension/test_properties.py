@@ -12,7 +12,9 @@ core = import_module(os.environ.get("ROBFAST_CORE", "robfast._core"))
 COMMAND = np.dtype(core.COMMAND_FIELDS)
 WILD_INTEGERS = [-(2**31), -1, 0, 1, 7, 64, 2**16, 2**31 - 1]
 WILD_FLOATS = [np.nan, np.inf, -np.inf, -1, 0, 1e-45, 3e38]
+COLUMNS = len(core.Stat) + len(core.Measure)
 EPS = 0.125
+STARTS = [move for move in core.Move if core.Move.CLEAN <= move <= core.Move.SHELF]
 REFUSALS = ValueError, IndexError
 
 seeds = pytest.mark.parametrize("seed", range(8))
@@ -23,7 +25,7 @@ def pick(rng, options):
 
 
 def step(state, gradient, words, threads=2):
-    stats = np.empty((len(words), len(core.Stat)), np.float32)
+    stats = np.empty((len(words), COLUMNS), np.float32)
     core.step(state, gradient, words, 1, threads, stats)
     return stats
 
@@ -38,6 +40,11 @@ def command_table(rng, slots, height, width):
         table[name] = rng.permutation(slots)
     for name, end in (("move", len(core.Move)), ("rule", len(core.Rule)), ("shelf", 2)):
         table[name] = rng.integers(0, end, slots)
+    table["norm"], table["support"] = rng.integers(0, 3, (2, slots))
+    table["emptied_top"], table["emptied_left"] = rng.integers(
+        0, [height + 1, width + 1], (slots, 2)
+    ).T
+    table["loss"] = rng.normal(size=slots)
     table["flags"] = rng.integers(0, 1 << len(core.Flag), slots) & ~int(core.Flag.SAVE)
     table["height"], table["width"], table["high"] = height, width, 1
     table["top"], table["bottom"] = np.sort(rng.integers(0, height + 1, (2, slots)), 0)
@@ -71,7 +78,7 @@ def test_a_command_table_is_refused_or_stays_in_its_slots(seed):
     assert 30 < refused < 200
 
 
-def random_plan(rng):
+def random_plan(rng, boundary=core.Boundary.NONE):
     squares, has_checkpoints = rng.random() < 0.2, rng.random() < 0.5
     steps = [
         core.Step(
@@ -80,15 +87,14 @@ def random_plan(rng):
             pick(rng, core.Judge) if i else core.Judge.MARGIN,
             bool(rng.integers(2)),
             bool(has_checkpoints and rng.integers(2)),
-            pick(rng, [0, 0.5]),
+            *rng.choice([0, 0, 0.5], 3),
         )
         for i in range(rng.integers(1, 8))
     ]
-    start = pick(rng, [move for move in core.Move if move >= core.Move.CLEAN])
+    start = pick(rng, STARTS)
     later = core.Switch(rng.random(), pick(rng, core.Rule), rng.random())
-    return core.Plan(
-        steps, start, pick(rng, core.Rule), 1, -np.inf, 0.25, squares, coin(rng), later
-    )
+    kind = squares, coin(rng), later, boundary, rng.random() < 0.2, rng.random() < 0.2
+    return core.Plan(steps, start, pick(rng, core.Rule), 1, -np.inf, 0.25, *kind)
 
 
 def coin(rng):
@@ -98,7 +104,7 @@ def coin(rng):
 def random_runs(rng, classes):
     shelves = rng.permutation(2)[: rng.integers(1, 3)].tolist()
     return [
-        (random_plan(rng), int(rng.integers(3)), int(rng.integers(classes)), s, s, -np.inf)
+        (random_plan(rng), int(rng.integers(3)), int(rng.integers(classes)), s, s, -np.inf, 1)
         for s in shelves
     ]
 
@@ -121,12 +127,13 @@ def begin(scheduler, rng, seat, classes):
 @seeds
 def test_random_runs_end_with_every_pass_counted_and_in_the_ball(seed):
     rng, slots, classes = np.random.default_rng(seed), 5, 3
-    problem = core.Problem(classes, 2, 3, EPS, 0, 1, pick(rng, [0, 0.1]), seed)
+    norm, order = [*zip(core.Norm, [np.inf, 2, 1], strict=True)][seed % 3]
+    problem = core.Problem(classes, 2, 3, norm, EPS, 0, 1, 1, pick(rng, [0, 0.1]), seed)
     scheduler, state = core.Scheduler(slots, slots, 2, problem), new_state(rng, 2, slots, 12)
-    stats, passes = np.empty((0, len(core.Stat)), np.float32), np.zeros(slots, int)
+    stats, passes = np.empty((0, COLUMNS), np.float32), np.zeros(slots, int)
     lists_left = dict.fromkeys(range(slots), 12)
     for seat in lists_left:
-        scheduler.admit(seat, seat, seat % classes, 0)
+        scheduler.admit(seat, seat, seat % classes)
         begin(scheduler, rng, seat, classes)
     while lists_left:
         step(state, state[0, :0], scheduler.start_runs())
@@ -136,7 +143,8 @@ def test_random_runs_end_with_every_pass_counted_and_in_the_ball(seed):
             scheduler.put_back()
             continue
         np.add.at(passes, seats, 1)
-        assert np.abs(state.reshape(-1, 12)[rows] - state[core.Plane.CLEAN, seats]).max() <= EPS
+        changes = state.reshape(-1, 12)[rows].astype(float) - state[core.Plane.CLEAN, seats]
+        assert np.linalg.norm(changes, order, 1).max() <= EPS
         if kind == core.Tick.VERIFY:
             settled = rng.random(len(rows)) < 0.2
             ended = [seat for seat, _ in scheduler.resume(settled)] + seats[settled].tolist()
@@ -164,15 +172,22 @@ def test_calls_in_any_order_give_only_commands_that_fit_the_state(seed):
 
     for _ in range(30):
         scheduler = core.Scheduler(
-            4, pick(rng, [3, 4]), 3, core.Problem(3, 2, 3, EPS, 0, 1, 0, seed)
+            4,
+            pick(rng, [3, 4]),
+            3,
+            core.Problem(3, 2, 3, pick(rng, core.Norm), EPS, 0, 1, 1, 0, seed),
         )
         for call in rng.integers(8, size=200):
             rows, table = int(rng.integers(3)), None
             with suppress(*REFUSALS):
                 if call == 0:
-                    scheduler.admit(number(), number(), number(), number())
+                    scheduler.admit(number(), number(), number())
                 elif call == 1:
-                    run = random_plan(rng), number(), number(), number(), number(), -np.inf
+                    plan = random_plan(
+                        rng, pick(rng, core.Boundary) if coin(rng) else core.Boundary.NONE
+                    )
+                    radius = 1 if coin(rng) else pick(rng, WILD_FLOATS)
+                    run = plan, number(), number(), number(), number(), -np.inf, radius
                     scheduler.begin(number(), [run])
                 elif call == 2:
                     table = scheduler.start_runs()
@@ -183,7 +198,7 @@ def test_calls_in_any_order_give_only_commands_that_fit_the_state(seed):
                 elif call == 5:
                     scheduler.resume(rng.random(rows) < 0.5, coin(rng))
                 elif call == 6:
-                    scheduler.absorb(np.zeros((rows, len(core.Stat)), np.float32))
+                    scheduler.absorb(np.zeros((rows, COLUMNS), np.float32))
                 else:
                     scheduler.put_back()
                     scheduler.counts(number())

@@ -29,13 +29,13 @@ class Effort(NamedTuple):
 SCOUT = Cooling(6, noise=0, start=Move.CLEAN)
 OPENING = Cooling(2, soft=0.6, noise=0, start=Move.CLEAN)
 POLISH = Cooling(5, size=1.2, soft=0.6, noise=0)
-ANNEAL = Cooling(14, relaxation=0.1, finish=3)
-HOP = Cooling(24, size=1, soft=0.3, noise=1, relaxation=0.25, momentum=0.6, finish=8)
+ANNEAL = Cooling(14, finish=3)
+HOP = Cooling(22, size=1.5, soft=0.3, noise=2.5, finish=5)
 
 EFFORTS = {
     "fast": Effort(9, 2, (Round(0.2, 2, (POLISH,)), Round(0, 1, (ANNEAL,))), 100),
     "standard": Effort(
-        9, 3, (Round(0.5, 3, (POLISH,)), Round(0.1, 2, (ANNEAL,)), Round(0, 1, (HOP,))), 500
+        9, 2.5, (Round(0.4, 3, (POLISH,)), Round(0.1, 2, (ANNEAL,)), Round(0, 1, (HOP,))), 500
     ),
     "thorough": Effort(
         20, 100, (Round(2, 9, (POLISH,)), Round(0.5, 4, (ANNEAL,)), Round(0.05, 2, HOPS[:3])), 2000
@@ -44,7 +44,7 @@ EFFORTS = {
 
 PACE = 0.3  # the share by which a run's first step may change its radius
 SCOUTING_PACE = 2.0
-SLOWEST = 0.05  # of that, in its last steps
+SLOWEST = 0.15  # of that, in its last steps
 HOT = 0.5  # the share of a run with noise in which its radius is held
 
 # From the best point, outwards by ever larger shares, until the model itself is fooled.
@@ -61,14 +61,14 @@ LANDING = Plan(
 
 @cache
 def tracking_plan(kind: Cooling, has_kinks: bool, norm: str, pace: float = PACE) -> Plan:
-    """The radius may move less as the steps shrink. Noise and a relaxed ball say little of it."""
+    """The radius may move less as the steps shrink. No ball is relaxed: that hides the boundary."""
     plan, steps = cooling_plan(kind, has_kinks, norm), list[Step]()
     for i, step in enumerate(plan.steps):
-        if not kind.noise:
-            step = step._replace(radius=1, judge=Judge.MARGIN)
-        is_hot = step.judge == Judge.NONE or (kind.noise > 0 and 0 < i < HOT * kind.steps)
+        is_hot = kind.noise > 0 and 0 < i < HOT * kind.steps
         share = max(step.size / plan.steps[0].size, SLOWEST)
-        steps.append(step._replace(track=0 if is_hot else pace * share))
+        steps.append(
+            step._replace(radius=1, judge=Judge.MARGIN, track=0 if is_hot else pace * share)
+        )
     steps[0] = steps[0]._replace(judge=Judge.NONE)  # its point may be of another radius
     return replace(plan, steps=steps, quiet=True)
 

@@ -28,6 +28,7 @@ from robfast.core.verdict import size_of
 
 T = TypeVar("T")
 NEWCOMERS = 2  # targets that may join from beyond the reach, since the opening raised them
+BEYOND = 1.04  # times max_eps: from further, a last round is unlikely to come within it
 
 
 def quietly(
@@ -67,7 +68,7 @@ class Closest(Attack):
         kinds = [SCOUT, OPENING, *(kind for round in self.budget.rounds for kind in round.runs)]
         plans = [tracking_plan(*key) for key in product(kinds, (True, False), NORMS)]
         steps = [(plan.steps, plan.beta_scale) for plan in (*plans, LANDING)]
-        constants = SCOUTING_PACE, NEWCOMERS, DOUBT, WORTH_LANDING, HALVINGS
+        constants = SCOUTING_PACE, NEWCOMERS, BEYOND, DOUBT, WORTH_LANDING, HALVINGS
         return crc32(repr((self.budget, steps, constants)).encode())
 
     def shelves(self, classes: int) -> int:
@@ -91,7 +92,7 @@ class Closest(Attack):
 
         for round in self.budget.rounds if race.arms else ():
             first, *rest = race.ranking[: round.arms]
-            if first.radius == 1 and first.distance > 1.04 + 2 * round.within:  # beyond max_eps
+            if first.radius == 1 and first.distance > BEYOND + 2 * round.within:
                 break
             limit = min(first.distance, 1) * (1 + round.within)
             arms = [first, *(arm for arm in rest if arm.distance <= limit)]
