@@ -22,7 +22,7 @@ def load(name):
 
 
 def largest_gains(slopes, room, norm, eps):
-    """The most that `slopes · change` can be, by sorting: all are sizes, with a row for each eps."""
+    """The most that `slopes · change` can be, found by sorting. Slopes and room have no sign."""
     if norm == "Linf":
         return (slopes * room.minimum(eps)).sum(-1)
     if norm == "L1":  # the steepest pixels go all the way

@@ -5,6 +5,7 @@ from statistics import median
 import pytest
 import torch
 
+from robfast._core import Norm
 from robfast.core.timing import timings
 from robfast.kernels import available_backends, dispatch
 from robfast.kernels.comparison import hs_workload
@@ -39,3 +40,13 @@ def test_hs_step(benchmark, report, device, rows, length):
         f"{peer}/fused": median(timings(work, device, 30)) / ours for peer, work in peers.items()
     }
     report(f"{name} {rows}×{length}", **{"fused ms": 1e3 * ours}, **ratios)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(64, 3072), (16, 150528)])
+def test_steps_by_norm(report, device, rows, length):
+    """The norms take turns, so that a change in the machine's speed falls on all."""
+    backend = dispatch.load(name := available_backends(device)[0])
+    works = {norm: hs_workload(backend, device, rows, length, norm) for norm in Norm}
+    turns = [{n: median(timings(w, device, 10)) for n, w in works.items()} for _ in range(15)]
+    ratios = {n.name: median(t[n] / t[Norm.LINF] for t in turns) for n in (Norm.L2, Norm.L1)}
+    report(f"{name} {rows}×{length}", **{f"{norm}/L∞": ratio for norm, ratio in ratios.items()})

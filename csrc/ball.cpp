@@ -24,7 +24,8 @@ ROBFAST_CLONES void project(const Row& row, const float* change, float radius, f
   else fit(Fit::L1_BALL, change, size, length, radius);
 #pragma omp simd
   for (size_t i = 0; i < length; ++i) {  // `feasible`'s upper end, mirrored for a move down
-    const float sign = std::copysign(1.0f, change[i]), centre = sign * clean[i], end = centre + size[i];
+    const float sign = std::copysign(1.0f, change[i]), centre = sign * clean[i],
+                end = centre + size[i];
     const bool over = (end - centre > size[i]) | (end - size[i] > centre);
     point[i] = range.clip(sign * (end - (over ? std::fabs(end) * NUDGE : 0.0f)));
   }
@@ -45,11 +46,13 @@ struct BallRow : Row {
     return larger(float(is_l2 ? std::sqrt(mass) : mass), 1e-12f);
   }
   INLINE float norm_of(const float* row) const {
-    if (is_l2) return length_of(sum_over(length, [row](size_t i) ALWAYS { return row[i] * row[i]; }));
+    if (is_l2)
+      return length_of(sum_over(length, [row](size_t i) ALWAYS { return row[i] * row[i]; }));
     return length_of(sum_over(length, [row](size_t i) ALWAYS { return std::fabs(row[i]); }));
   }
   INLINE float support_of(const float* x) const {
-    return float(sum_over(length, [x, clean = clean](size_t i) ALWAYS { return float(x[i] != clean[i]); }));
+    return float(
+        sum_over(length, [x, clean = clean](size_t i) ALWAYS { return float(x[i] != clean[i]); }));
   }
   INLINE void take_change(const float* x) const {
     for (size_t i = 0; i < length; ++i) change[i] = x[i] - clean[i];
@@ -93,7 +96,8 @@ struct BallRow : Row {
     project(*this, change, c.radius, next);
     if (inertia != 0) {
       for (size_t i = 0; i < length; ++i)
-        change[i] = x[i] + (1 - inertia) * (next[i] - x[i]) + inertia * (x[i] - trail[i]) - clean[i];
+        change[i] =
+            x[i] + (1 - inertia) * (next[i] - x[i]) + inertia * (x[i] - trail[i]) - clean[i];
       project(*this, change, c.radius, next);
     }
     if (c.noise != 0) {
@@ -133,11 +137,13 @@ struct BallRow : Row {
 
   template <typename Visit>
   INLINE void each_pixel(Window w, Visit visit) const {
-    const int bottom = std::min(w.top + w.rows, c.height), right = std::min(w.left + w.columns, c.width);
+    const int bottom = std::min(w.top + w.rows, c.height),
+              right = std::min(w.left + w.columns, c.width);
     for (size_t channel = 0; channel < channels(); ++channel) {
       const float sign = noise_at(channel) < 0 ? -1 : 1;
       for (int y = w.top; y < bottom; ++y)
-        for (int x = w.left; x < right; ++x) visit((channel * c.height + y) * c.width + x, y, x, sign);
+        for (int x = w.left; x < right; ++x)
+          visit((channel * c.height + y) * c.width + x, y, x, sign);
     }
   }
 

@@ -117,7 +117,8 @@ void bind_plan(nb::module_& m) {
         if (steps.empty() || !starts_a_run(start))
           throw std::invalid_argument("a plan needs a start and at least one step");
         for (const Step& s : steps)
-          if (!(s.size >= 0 && s.noise >= 0 && s.shrink >= 0 && s.shrink <= s.radius && s.soft >= 0 &&
+          if (!(s.size >= 0 && s.noise >= 0 && s.shrink >= 0 && s.shrink <= s.radius &&
+                s.soft >= 0 &&
                 std::isfinite(s.size + s.radius + s.noise + s.soft + s.track + s.grow + inertia +
                               later.inertia)))
             throw std::invalid_argument(

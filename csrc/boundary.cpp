@@ -15,7 +15,8 @@ struct BoundaryRow : Row {
     const float peak = peak_of(row, length), scale = 1 / larger(peak, LEAST_PEAK);
     if (norm == Norm::LINF) return peak;
     if (norm == Norm::L1)
-      return float(peak * sum_over(length, [=](size_t i) ALWAYS { return std::fabs(scale * row[i]); }));
+      return float(peak *
+                   sum_over(length, [=](size_t i) ALWAYS { return std::fabs(scale * row[i]); }));
     const auto square = [=](size_t i) ALWAYS { return (scale * row[i]) * (scale * row[i]); };
     return float(peak * std::sqrt(sum_over(length, square)));
   }
@@ -44,14 +45,16 @@ struct BoundaryRow : Row {
     float *w = scratch, *near = w + length, *far = near + length, *change = far + length;
     const float residual = 1 / larger(peak_of(normal, length), LEAST_PEAK), size = c.size;
     for (size_t i = 0; i < length; ++i) w[i] = residual * normal[i];
-    const auto rise = [w, x = point, clean = clean](size_t i) ALWAYS { return w[i] * (x[i] - clean[i]); };
+    const auto rise = [w, x = point, clean = clean](size_t i)
+                          ALWAYS { return w[i] * (x[i] - clean[i]); };
     const float risen = float(sum_over(length, rise));
     const float from_point = shortest(point, w, residual, near);
     const float from_clean = shortest(clean, w, residual + risen, far);
     const float weight = smaller(from_point / (from_point + from_clean), c.inertia);
     const Interval pixels = range();
     for (size_t i = 0; i < length; ++i) {
-      const float blend = (1 - weight) * (point[i] + size * near[i]) + weight * (clean[i] + size * far[i]);
+      const float blend =
+          (1 - weight) * (point[i] + size * near[i]) + weight * (clean[i] + size * far[i]);
       point[i] = pixels.clip(blend);
       change[i] = point[i] - clean[i];
     }
@@ -63,7 +66,8 @@ struct BoundaryRow : Row {
   INLINE void shrink() const {
     const Interval pixels = range();
     const float size = c.size;
-    for (size_t i = 0; i < length; ++i) point[i] = pixels.clip(clean[i] + size * (point[i] - clean[i]));
+    for (size_t i = 0; i < length; ++i)
+      point[i] = pixels.clip(clean[i] + size * (point[i] - clean[i]));
   }
 };
 

@@ -27,7 +27,7 @@ namespace robfast {
 #define ROBFAST_MOVES(X) \
   X(STAY) \
   X(ASCEND) \
-  X(SQUARE)    /* PROBE = the iterate, with each channel of a window at a random end of its range */ \
+  X(SQUARE)    /* PROBE = the iterate, with one window changed at random */ \
   X(CLEAN)     /* the clean image */ \
   X(CENTRE)    /* the centre of the feasible box */ \
   X(BALL)      /* uniform in the ball, then clipped to the pixel range */ \
@@ -52,7 +52,7 @@ namespace robfast {
   X(RESTORE)     /* step from shelf `shelf` with those two, in place of the current ones */ \
   X(REMEMBER)    /* write GRADIENT and DIRECTION */ \
   X(TRAIL)       /* write TRAIL */ \
-  X(PROBE)       /* write the new point, clipped to eps, to PROBE (not after SQUARE or FAB's moves) */ \
+  X(PROBE)       /* write the new point, clipped to eps, to PROBE (not SQUARE's or FAB's) */ \
   X(NEAREST)     /* LINEARISE keeps the plane in GRADIENT if that is the nearer */ \
   X(SPARSE)      /* in L1, only the `support` pixels with the largest direction move */ \
   X(TURN)        /* Square's two lobes lie side by side, not one above the other */ \
@@ -94,7 +94,7 @@ namespace robfast {
   X(float, beta_floor) \
   X(float, inertia)      /* APGD's 1 - a */ \
   X(float, shrink)       /* if there is noise, the point is first clipped to radius - shrink */ \
-  X(float, noise)        /* added after the step, uniform up to this size, then clipped to radius */ \
+  X(float, noise)        /* added after the step, up to this size, then clipped to radius */ \
   X(int32_t, norm) \
   X(int32_t, support)    /* 0 stands for two thirds of the iterate's own */ \
   X(int32_t, emptied_top)   /* SQUARE's second window, of the same size, in L2 and L1 */ \

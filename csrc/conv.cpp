@@ -89,7 +89,8 @@ ROBFAST_CLONES void convolve_image(const Direct d, ptrdiff_t image, float* sourc
   for (ptrdiff_t first = 0, y = 0, x = 0; first < pixels; first += PIXELS) {
     const float* inputs[PIXELS];
     for (int p = 0; p < PIXELS; ++p) {
-      inputs[p] = first + p < pixels ? source + (y * row_stride + x * in.channels) * w.stride : source;
+      inputs[p] =
+          first + p < pixels ? source + (y * row_stride + x * in.channels) * w.stride : source;
       if (++x == columns) x = 0, ++y;
     }
     for (ptrdiff_t k = 0; k < depth; k += PANEL)
@@ -200,7 +201,8 @@ void convolve_directly(Images in, Images out, const float* weights, const float*
     float* source = result + direct.result_size();
     std::memset(source, 0, direct.source_size() * sizeof(float));
 #pragma omp for schedule(static) nowait
-    for (ptrdiff_t image = 0; image < in.count; ++image) convolve_image(direct, image, source, result);
+    for (ptrdiff_t image = 0; image < in.count; ++image)
+      convolve_image(direct, image, source, result);
   }
 }
 
@@ -209,7 +211,8 @@ void convolve_winograd(Images in, Images out, const float* weights, const float*
   const ptrdiff_t tiles = in.count * ceil_div(in.height, 4) * ceil_div(in.width, 4);
   const ptrdiff_t panels = out.channels / PANEL;
   // The extra cache line keeps a tile's 36 points out of one cache set.
-  const ptrdiff_t in_stride = TILES * in.channels + PANEL, out_stride = TILES * out.channels + PANEL;
+  const ptrdiff_t in_stride = TILES * in.channels + PANEL,
+                  out_stride = TILES * out.channels + PANEL;
   float* const source = scratch(POINTS * (in_stride + out_stride));
   float* const result = source + POINTS * in_stride;
 #pragma omp parallel num_threads(threads)

@@ -54,7 +54,7 @@ struct Problem {
   Norm norm;
   float eps, low, high;
   float surveyed;     // the radius, in units of eps, at which the soft slopes' scales were measured
-  float exact_below;  // a margin below this share of the largest logit needs an exact tick; 0 if none is
+  float exact_below;  // a margin below this share of the largest logit needs an exact tick
   uint64_t seed;
 };
 

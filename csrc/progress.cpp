@@ -8,7 +8,11 @@
 namespace robfast {
 
 Progress::Progress(Run run, Command common, int label, const Problem& problem)
-    : run_(std::move(run)), common_(common), problem_(problem), label_(label), radius_(run_.radius) {
+    : run_(std::move(run)),
+      common_(common),
+      problem_(problem),
+      label_(label),
+      radius_(run_.radius) {
   if (run_.plan->squares) stage_ = Stage::PROBE;
   common_.shelf = run_.shelf;
   common_.origin = run_.origin;

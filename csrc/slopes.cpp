@@ -42,7 +42,8 @@ ROBFAST_CLONES void slope_of_image(const float* __restrict x, float* __restrict 
       for (ptrdiff_t c = 0; c < s.channels; ++c) slope[c] = rise(x[c], steep[c], tie);
     else
       for (ptrdiff_t c = 0; c < s.channels; ++c)
-        for (ptrdiff_t i = c * inner; i < (c + 1) * inner; ++i) slope[i] = rise(x[i], steep[c], tie);
+        for (ptrdiff_t i = c * inner; i < (c + 1) * inner; ++i)
+          slope[i] = rise(x[i], steep[c], tie);
 }
 
 // `scratch` has room for three pixels and a window.

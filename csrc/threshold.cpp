@@ -39,7 +39,7 @@ struct Search {
             })};
   }
 
-  // The secant's root. A tail of pixels falls off exponentially, so far from the root it takes logs.
+  // The secant's root. A tail of pixels falls off exponentially, so far from it we take logs.
   INLINE float secant(Level a, Level b, bool has_tail) const {
     const double aim = budget * (1 - CLOSE / 2);
     const bool far = has_tail && std::max(a.cost, b.cost) > 1.5 * budget;
@@ -47,7 +47,8 @@ struct Search {
       return far ? std::log((cost + aim / 16) / (aim + aim / 16)) : cost - aim;
     };
     const double from = miss(a.cost), to = miss(b.cost);
-    return from == to ? INFINITY : float(std::clamp(b.t + (b.t - a.t) * to / (from - to), -1e38, 1e38));
+    return from == to ? INFINITY
+                      : float(std::clamp(b.t + (b.t - a.t) * to / (from - to), -1e38, 1e38));
   }
 
   INLINE void run(float bottom, float guess, float top) const {
@@ -88,17 +89,24 @@ struct Search {
 // Where the cost is concave, the first guess is the root if no pixel ran out of room.
 ROBFAST_CLONES void fit(Fit kind, const float* pull, float* room, size_t length, float budget) {
   if (!(budget > 1e-30f)) return void(std::fill_n(room, length, 0.0f));
-  const auto guess = [budget](double cost) { return float(budget / std::max(cost, 1e-30 * budget)); };
+  const auto guess = [budget](double cost) {
+    return float(budget / std::max(cost, 1e-30 * budget));
+  };
   const auto squares = [pull](size_t i) ALWAYS { return pull[i] * pull[i]; };
   const auto sizes = [pull](size_t i) ALWAYS { return std::fabs(pull[i]); };
-  const auto beyond_peak = [=]() ALWAYS { return -1.001f * larger(peak_of(pull, length), LEAST_PEAK); };
+  const auto beyond_peak = [=]() ALWAYS {
+    return -1.001f * larger(peak_of(pull, length), LEAST_PEAK);
+  };
   switch (kind) {
     case Fit::L2_BALL:
-      return Search<Fit::L2_BALL>{pull, room, length, budget}.run(0, guess(sum_over(length, squares)), 1);
+      return Search<Fit::L2_BALL>{pull, room, length, budget}.run(
+          0, guess(sum_over(length, squares)), 1);
     case Fit::L2_PLANE:
-      return Search<Fit::L2_PLANE>{pull, room, length, budget}.run(0, guess(sum_over(length, squares)), 1e30f);
+      return Search<Fit::L2_PLANE>{pull, room, length, budget}.run(
+          0, guess(sum_over(length, squares)), 1e30f);
     case Fit::LINF_PLANE:
-      return Search<Fit::LINF_PLANE>{pull, room, length, budget}.run(0, guess(sum_over(length, sizes)), 1e30f);
+      return Search<Fit::LINF_PLANE>{pull, room, length, budget}.run(
+          0, guess(sum_over(length, sizes)), 1e30f);
     case Fit::L1_BALL: {
       const float bottom = beyond_peak();
       return Search<Fit::L1_BALL>{pull, room, length, budget}.run(bottom, bottom / 4, 0);

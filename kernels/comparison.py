@@ -118,8 +118,8 @@ def compare(
     size[:, [Stat.GAIN, column(Measure.SLOPE)]] += length**0.5  # sums of terms of either sign
     size[:, column(Measure.SUPPORT)] = 100 * length + 2e4  # pixels at the threshold may tie
     errors = (theirs.cpu() - state).abs(), (stats - expected).abs() / size
-    largest = (error.nan_to_num(torch.inf).max().item() for error in errors)
-    return Mismatch(*largest, allowed=1e-4 * thresholds)
+    in_state, in_stats = (error.nan_to_num(torch.inf).max().item() for error in errors)
+    return Mismatch(in_state, in_stats, allowed=1e-4 * thresholds)
 
 
 def hs_workload(
@@ -135,6 +135,6 @@ def hs_workload(
     state = new_state(rows, length).uniform_(generator=generator).to(device)
     gradients = cycle(torch.randn(2, rows, length, generator=generator).to(device))
     eps, size = {Norm.LINF: (8 / 255, 2 / 255), Norm.L2: (0.5, 0.125), Norm.L1: (12, 0.25)}[norm]
-    usual = {"move": Move.ASCEND, "rule": Rule.HS, "flags": Flag.REMEMBER, "eps": eps, "size": size}
-    commands = new_commands(rows, norm=norm, **usual | fields)
+    usual: dict[str, float] = {"move": Move.ASCEND, "rule": Rule.HS, "flags": Flag.REMEMBER}
+    commands = new_commands(rows, norm=norm, eps=eps, size=size, **usual | fields)
     return lambda: backend(state, next(gradients), commands, 0)

@@ -45,10 +45,10 @@ def project(rows: Rows, change: Tensor, radius: Tensor) -> Tensor:
 
 
 def noise(rows: Rows, size: Tensor) -> Tensor:
-    """In L2, of about this length. In L1, a few pixels get up to this much, and most next to none."""
+    """In L2, of about this length. In L1, a few pixels get up to this much, most next to none."""
     uniform = rows.noise()
     if is_l2(rows):
-        return size * (3 / uniform.shape[1]) ** 0.5 * uniform
+        return size * float((3 / uniform.shape[1]) ** 0.5) * uniform
     cube = uniform * uniform * uniform
     return size * (cube * cube * cube)
 

@@ -184,7 +184,7 @@ def evaluate(
     keep_images: bool = True,
     survivors_of: FolderName | None = None,
 ) -> Result:
-    """Measure the model's accuracy under perturbations of size `eps` in `norm`: "Linf", "L2" or "L1".
+    """Measure the model's accuracy under changes of size `eps`, in the norm "Linf", "L2" or "L1".
 
     `images` have pixels in [0, 1], or within `bounds`, and `eps` is in the same units. `model` maps
     a batch of them to logits; with `mean` and `std`, it is given (pixels − mean) / std. A Dataset

@@ -41,7 +41,7 @@ def test_the_bundle_is_small_and_accurate():
     ("line", "message"),
     [
         ("--eps 8", "did you mean 8/255?"),
-        ("--norm L2", "only the Linf norm"),
+        ("--norm L0", "use Linf, L2 or L1"),
         ("mine.py:build", "--data"),
         ("mine.py --data test.npz", "use file.py:callable"),
         ("lost.py:build --data test.npz", "no file /"),

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import robfast
+from benchmarks import linear
 from robfast import InputError
 from robfast.compat import AutoAttack, CRAttack, benchmark
 from tests import toys
@@ -19,7 +20,6 @@ def survivors(images):
 
 
 def test_the_standard_version_runs_autoattacks_cascade_and_logs_as_it_does(tmp_path):
-    pytest.importorskip("pyautoattack")
     labels = torch.cat([(LABELS[:1] + 1) % 4, LABELS[1:]])
     adversary = AutoAttack(MODEL, norm="Linf", eps=0.02, log_path=tmp_path / "log", device="cpu")
     found, chosen = adversary.run_standard_evaluation(IMAGES, labels, bs=8, return_labels=True)
@@ -31,6 +31,20 @@ def test_the_standard_version_runs_autoattacks_cascade_and_logs_as_it_does(tmp_p
     share = f"{(chosen == labels).float().mean():.2%}"
     assert re.findall(r"robust accuracy(?: after SQUARE)?: (.*)", log) == [share, share]
     assert adversary.clean_accuracy(IMAGES, labels) == 15 / 16
+
+
+@pytest.mark.parametrize(
+    ("norm", "version"), [("L2", "standard"), ("L1", "standard"), ("L2", "plus")]
+)
+def test_each_norm_and_version_runs_its_own_cascade(norm, version, capsys):
+    eps, adversary = toys.RADII[norm], AutoAttack(MODEL, norm, toys.RADII[norm], version=version)
+    found = adversary.run_standard_evaluation(IMAGES, LABELS)
+    assert torch.equal(survivors(found), linear.exactly_robust(MODEL, IMAGES, LABELS, eps, norm))
+    log = capsys.readouterr().out
+    assert f"using {version} version" in log
+    assert f"APGD(steps=100, runs={1 if (norm, version) == ('L2', 'standard') else 5}," in log
+    assert ("UntargetedFAB(steps=100, runs=5)" in log) == (version == "plus")
+    assert 0.9 * eps < float(re.search(f"max {norm} perturbation: (.*?),", log)[1]) <= eps
 
 
 def test_changed_settings_are_honoured_and_not_called_standard(capsys):
@@ -68,17 +82,21 @@ def run_with(version, change):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: AutoAttack(MODEL, norm="L2"), "only the Linf"),
+        (lambda: AutoAttack(MODEL, norm="L0"), "unknown norm"),
         (lambda: AutoAttack(MODEL, version="rand"), "unknown version 'rand'"),
         (lambda: AutoAttack(MODEL, is_tf_model=True), "PyTorch models only"),
         (lambda: AutoAttack(MODEL, attacks_to_run=["square"]), "version='custom'"),
         (lambda: setattr(AutoAttack(MODEL).apgd, "eot_iter", 20), "has no eot_iter"),
-        (lambda: run_with("custom", lambda a: a.attacks_to_run.append("fab")), "attack 'fab'"),
+        (lambda: run_with("custom", lambda a: a.attacks_to_run.append("cw")), "attack 'cw'"),
+        (
+            lambda: run_with("standard", lambda a: setattr(a.apgd, "use_largereps", True)),
+            "L1 alone",
+        ),
         (lambda: run_with("standard", lambda a: setattr(a.fab, "n_restarts", 2)), "must be 1"),
         (lambda: run_with("race", lambda a: setattr(a.apgd, "n_iter", 9)), "race has no APGD"),
         (lambda: setattr(CRAttack(MODEL), "alpha", 0.1), "has no alpha"),
         (lambda: CRAttack(MODEL).set_training_mode(True), "has no set_training_mode"),
-        (lambda: benchmark(MODEL, threat_model="corruptions"), "only the Linf"),
+        (lambda: benchmark(MODEL, threat_model="corruptions"), "unknown norm"),
         (lambda: benchmark(MODEL), "needs `eps`"),
         (lambda: benchmark(MODEL, eps=0.1, to_disk=True, model_name="m", attack="race"), "to_disk"),
         (lambda: benchmark(MODEL, eps=0.1, dataset="imagenet"), "needs `preprocessing`"),
@@ -101,7 +119,6 @@ def test_crattack(tmp_path, random_start):
 
 
 def test_benchmark(tmp_path, cifar, monkeypatch, capsys):
-    pytest.importorskip("pyautoattack")
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(3072, 10))
@@ -117,3 +134,5 @@ def test_benchmark(tmp_path, cifar, monkeypatch, capsys):
     assert benchmark(model, eps=0.1, to_disk=True, model_name="mine") == (1, 0)
     stored = json.loads(Path("model_info/cifar10/Linf/mine.json").read_text())
     assert (stored["clean_acc"], stored["autoattack_acc"]) == ("100.0", "0.0")
+    assert benchmark(model, eps=0.001, threat_model="L2", to_disk=True, model_name="mine")[1] > 0
+    assert Path("model_info/cifar10/L2/mine.json").exists()

@@ -48,7 +48,7 @@ def test_every_pass_is_counted_and_wrong_images_are_at_zero(norm, device):
 
 @norms
 def test_max_eps_saves_the_work_beyond_it(norm):
-    (model, images, labels, _), eps = toys.linear(), toys.RADII[norm] / 2
+    (model, images, labels, _), eps = toys.linear(), toys.RADII[norm] / 3
     whole, short = (robfast.curve(model, images, labels, norm, max_eps=e) for e in (None, eps))
     assert_verified(short, model, images, labels)
     assert torch.equal(short.distances.isinf(), whole.distances > eps)
@@ -86,7 +86,7 @@ def test_a_constant_model_has_no_boundary():
 
 
 def test_a_curve_cut_short_resumes_to_the_same_distances(tmp_path):
-    (inner, images, labels), calls, limit = toys.wavy(12), [], [math.inf]
+    (inner, images, labels), calls, limit = toys.wavy(60), [], [math.inf]
 
     def model(x):
         calls.append(len(x))

@@ -6,7 +6,7 @@ import shlex
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -62,8 +62,8 @@ def curve(
     if max(radii, default=0) > limit:
         raise InputError(f"--eps {max(radii):g} is beyond --max-eps; raise that, or leave it out")
     Closest(effort=search.effort or "standard")  # refuses a wrong effort before the model loads
-    settings = search.settings() | {"norm": entry.norm, "backend": backend, "progress": True}
-    settings |= {"mean": entry.model.mean, "std": entry.model.std}
+    settings: dict[str, Any] = {"norm": entry.norm, "backend": backend, "progress": True}
+    settings |= search.settings() | {"mean": entry.model.mean, "std": entry.model.std}
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
     words = [*entry.arguments(), *(["--max-eps", max_eps] if max_eps else []), *search.arguments()]

@@ -67,7 +67,7 @@ class Threat:
         return self.of_every_pixel(self.bounds.span, length)
 
     def typical_change(self, length: int) -> float:
-        """The root mean square over an example's pixels. In L1, few move, and as far as they can."""
+        """The root mean square over an example's pixels. In L1, a few go as far as they can."""
         if self.norm == "Linf":
             return self.eps
         peak = self.eps if self.norm == "L2" else min(self.eps, self.bounds.span)

@@ -15,8 +15,8 @@ from robfast.core.threat import parse_norm
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 
 CHECKPOINTS = (".pt", ".pth", ".safetensors", ".ckpt", ".tar")
-TEXTS = ("name", "model", "weights", "weights_key", "data", "dataset", "data_dir", "model_dir")
-TEXTS += ("norm",)
+PATHS = ("weights", "data", "data_dir", "model_dir")
+TEXTS = ("name", "model", "weights_key", "dataset", "norm", *PATHS)
 COUNTS = ("n", "resize", "crop")
 KEYS = (*TEXTS, *COUNTS, "grey", "layout", "eps", "mean", "std", "bounds", *Published._fields)
 

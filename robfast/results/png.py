@@ -18,7 +18,7 @@ from robfast.data.sources import Source
 
 
 def rounded_within(wanted: Tensor, centre: Tensor, radius: float, p: float) -> tuple[Tensor, bool]:
-    """Rounds inwards, and then outwards those pixels that lose most by it, while the ball has room."""
+    """Rounds inwards, and then outwards the pixels that lose most, while the ball has room."""
     shape, wanted, centre = wanted.shape, wanted.flatten(), centre.flatten()
     nearest = wanted.round()
     below, above = wanted.floor(), wanted.ceil()

@@ -9,6 +9,7 @@ import torch
 from robfast import InputError
 from robfast.catalog import published, zoo
 from robfast.data.vision import Sizing
+from robfast.results.folder import Folder
 
 NAME = "cifar10/Ding2020MMA"
 QUICK = "--eps 0 --json"
@@ -41,12 +42,13 @@ def member(run, cifar, tmp_path, monkeypatch):
 def test_the_table_lists_the_packages_zoo(run):
     utils = zoo.package()
     names = {
-        f"{dataset.value}/{name}"
-        for dataset, models in utils.all_models.items()
-        for name in models[utils.ThreatModel.Linf]
+        f"{dataset.value}/{threat.value}/{name}"
+        for dataset, zoos in utils.all_models.items()
+        for threat in (utils.ThreatModel.Linf, utils.ThreatModel.L2)
+        for name in zoos.get(threat, ())
     }
-    assert set(published.zoo()) == names
-    assert published.zoo()["cifar10/Kang2021Stable"][-3:] == (93.73, 71.28, 64.2)
+    assert {member.exact_name for member in published.zoo().values()} == names
+    assert published.zoo()["cifar10/Kang2021Stable"][4:7] == (93.73, 71.28, 64.2)
     assert run("models 'zhang2019theo*'")[1].split()[-5:] == [
         *("cifar10/Zhang2019Theoretically", "0.031", "84.92", "53.08", "53.08")
     ]
@@ -144,3 +146,31 @@ def test_a_radius_from_a_footnote_is_the_members_own():
     names = "cifar10/Zhang2020Geometry", "cifar100/Cui2020Learnable_34_*_LBGAT[06]"
     members = [member for name in names for member in published.matching(name, None)]
     assert [member.eps for member in members] == ["0.031"] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "norm", "meant"),
+    [
+        ("Ding2020MMA", None, "Linf"),
+        ("Ding2020MMA", "L2", "L2"),
+        ("Ding2020MMA", "L1", "Linf"),
+        ("cifar10/linf/Ding2020MMA", "L2", "Linf"),
+        ("L2/Ding2020MMA", None, "L2"),
+        ("Rony2019Decoupling", None, "L2"),
+        ("Carmon2019Unlabeled", "L2", "Linf"),
+    ],
+)
+def test_a_name_in_two_zoos_goes_by_the_norm(name, norm, meant):
+    assert published.member(name, None, norm).norm == meant
+
+
+def test_an_l2_member_brings_its_threat_and_its_own_checkpoint(run, member, monkeypatch):
+    name = "cifar10/L2/Ding2020MMA"
+    monkeypatch.setitem(published.zoo(), name, published.zoo()[name]._replace(clean=75))
+    assert "cifar10/L2/Ding2020MMA.pt" in run(f"evaluate Ding2020MMA --norm L2 {QUICK}")[2]
+    assert run(f"evaluate cifar10/Linf/Ding2020MMA --norm L2 {QUICK} --out a")[0] == 0
+    assert "cifar10/Linf/Ding2020MMA" in Folder(Path("a")).fact("command")
+    member.parent.rename(member.parent.with_name("L2"))
+    figures = json.loads(run(f"evaluate {name} --attack pgd --tune off --json")[1])
+    assert (figures["norm"], figures["eps"]) == ("L2", 0.5)
+    assert "L2 ε = 0" in run("leaderboard models --eps 0")[1]

@@ -38,7 +38,7 @@ def nan_on_the_last_image(x):
         ({"eps": 8}, "did you mean 8/255"),
         ({"eps": float("nan")}, "from 0 to 1"),
         ({"eps": "8/0"}, "a fraction"),
-        ({"norm": "L2"}, "only the Linf norm"),
+        ({"norm": "L0"}, "use Linf, L2 or L1"),
         ({"attack": "fgsm"}, "unknown attack 'fgsm'; use one of"),
         ({"attack": []}, "empty"),
         ({"seed": -1}, "seed"),

@@ -28,6 +28,7 @@ from robfast.core.verdict import size_of
 
 T = TypeVar("T")
 NEWCOMERS = 2  # targets that may join from beyond the reach, since the opening raised them
+SCOUTS, FAR = 4, 10  # a scout that moved the radius so many times may not have arrived
 BEYOND = 1.04  # times max_eps: from further, a last round is unlikely to come within it
 
 
@@ -68,8 +69,8 @@ class Closest(Attack):
         kinds = [SCOUT, OPENING, *(kind for round in self.budget.rounds for kind in round.runs)]
         plans = [tracking_plan(*key) for key in product(kinds, (True, False), NORMS)]
         steps = [(plan.steps, plan.beta_scale) for plan in (*plans, LANDING)]
-        constants = SCOUTING_PACE, NEWCOMERS, BEYOND, DOUBT, WORTH_LANDING, HALVINGS
-        return crc32(repr((self.budget, steps, constants)).encode())
+        constants = SCOUTING_PACE, SCOUTS, FAR, NEWCOMERS, BEYOND
+        return crc32(repr((self.budget, steps, constants, DOUBT, WORTH_LANDING, HALVINGS)).encode())
 
     def shelves(self, classes: int) -> int:
         most = max(round.arms * (1 + len(round.runs)) for round in self.budget.rounds)
@@ -78,7 +79,11 @@ class Closest(Attack):
 
     def search(self, sample: Sample) -> Search:
         (nearest, *others), race = by_distance(sample)[: self.budget.targets], Field(sample)
-        outcomes = yield from race.attempt([Arm(nearest)], [SCOUT], SCOUTING_PACE)
+        for _ in range(SCOUTS):
+            start = race.radius
+            outcomes = yield from race.attempt([Arm(nearest)], [SCOUT], SCOUTING_PACE)
+            if start / FAR < race.radius < start * FAR:
+                break
         fault, scale = None, size_of(sample.scores)
         if not masking.kept_promise(outcomes[0], 10, scale):
             trials = masking.diagnose(nearest, scale, first_shelf=1)

@@ -88,7 +88,7 @@ class Race(Attack):
         return max(opened + len(masking.TRIALS), shelves_for(self.heats, classes))
 
     def open(self, contest: Contest, targets: list[int]) -> Outcomes:
-        """A short run for each target within reach, and two steps on true gradients for the nearest."""
+        """A short run for each target within reach, and two true steps for the nearest."""
         sample, nearest = contest.sample, contest.enter(targets[:1])
         opening = [COURSES[sample.norm].opening]
         if sample.has_kinks:  # most samples that fall at all fall here
