@@ -190,7 +190,6 @@ def test_a_plan_that_measures_no_slope_is_not_warned_of(steps):
 
 
 def test_the_drop_ins_advise_only_what_they_take():
-    pytest.importorskip("pyautoattack")
     with pytest.raises(InputError, match="use version='race'"):
         AutoAttack(BINARY, eps=0.02).run_standard_evaluation(IMAGES, BINARY_LABELS)
     found = AutoAttack(BINARY, eps=0.02, version="race").run_standard_evaluation(

@@ -30,7 +30,7 @@ SCOUT = Cooling(6, noise=0, start=Move.CLEAN)
 OPENING = Cooling(2, soft=0.6, noise=0, start=Move.CLEAN)
 POLISH = Cooling(5, size=1.2, soft=0.6, noise=0)
 ANNEAL = Cooling(14, finish=3)
-HOP = Cooling(22, size=1.5, soft=0.3, noise=2.5, finish=5)
+HOP = Cooling(20, size=1.5, soft=0.3, noise=2.5, finish=10)
 
 EFFORTS = {
     "fast": Effort(9, 2, (Round(0.2, 2, (POLISH,)), Round(0, 1, (ANNEAL,))), 100),
@@ -44,7 +44,7 @@ EFFORTS = {
 
 PACE = 0.3  # the share by which a run's first step may change its radius
 SCOUTING_PACE = 2.0
-SLOWEST = 0.15  # of that, in its last steps
+SLOWEST = 0.1  # of that, in its last steps
 HOT = 0.5  # the share of a run with noise in which its radius is held
 
 # From the best point, outwards by ever larger shares, until the model itself is fooled.
