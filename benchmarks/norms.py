@@ -118,6 +118,7 @@ def drop_in_rows(pool, folder, figures):
     peers = json.loads((folder / "peers.json").read_text())
     for norm, case in (("Linf", "cifar-cnn-adv"), ("L2", "l2-cifar-cnn"), ("L1", "l1-cifar-cnn")):
         theirs = figures.get(norm, peers)[case]["autoattack"]["robust"]
+        theirs = theirs[0] if isinstance(theirs, list) else theirs
         yield (
             case,
             {"robust": seeded(pool, dropped_in, case, norm, folder)["each"], "authors": theirs},

@@ -114,7 +114,7 @@ void bind_plan(nb::module_& m) {
       "__init__", [](Plan* self, std::vector<Step> steps, Move start, Rule rule, float beta_scale,
                      float beta_floor, float inertia, bool squares, bool exact, Switch later,
                      Boundary boundary, bool sparse, bool quiet) {
-        if (steps.empty() || !starts_a_run(start))
+        if ((steps.empty() && !squares) || !starts_a_run(start))
           throw std::invalid_argument("a plan needs a start and at least one step");
         for (const Step& s : steps)
           if (!(s.size >= 0 && s.noise >= 0 && s.shrink >= 0 && s.shrink <= s.radius &&

@@ -60,6 +60,7 @@ def curve(
     distributed: bool = False,
     out: FolderName | None = None,
     keep_images: bool = True,
+    surrogate: Model | None = None,
 ) -> Curve:
     """Find each sample's smallest distance to an adversarial example, and so the model's accuracy
     at every radius.
@@ -68,5 +69,5 @@ def curve(
     arguments are as in `evaluate`.
     """
     settings = dict(locals())
-    of_the_call = {key: settings.pop(key) for key in ("model", "out", "keep_images")}
+    of_the_call = {key: settings.pop(key) for key in ("model", "out", "keep_images", "surrogate")}
     return CurveEvaluator(**settings).curve(**of_the_call)

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 import weakref
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -22,6 +23,7 @@ from robfast.core.settings import (
     parse_device,
     parse_normalisation,
 )
+from robfast.core.text import printable
 from robfast.core.threat import Threat, parse_bounds, parse_eps, parse_norm
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
@@ -124,6 +126,7 @@ class Evaluator:
         keep_images: bool = True,
         survivors_of: FolderName | None = None,
         provenance: dict[str, Any] | None = None,
+        surrogate: Model | None = None,
     ) -> Result:
         if out is None and (self._workers.count > 1 or not keep_images):
             raise InputError(
@@ -138,11 +141,20 @@ class Evaluator:
         )
         model, source, rows = unwrapped(model), self._source, min(self._batch_size or 3, 3)
         runtime = self._runtime(model)
-        with checked(model, source, runtime.device, self._normalisation, rows) as ready:
-            invocation = Invocation(self._job, ready, source, runtime, storage, started)
+        scene = source, runtime.device, self._normalisation, rows
+        with checked(model, *scene) as ready, ExitStack() as stack:
+            try:
+                guide = (
+                    None if surrogate is None else stack.enter_context(checked(surrogate, *scene))
+                )
+            except InputError as error:
+                raise InputError(f"of the surrogate: {error}") from error
+            invocation = Invocation(self._job, ready, source, runtime, storage, started, guide)
             result = invocation.run(self._progress)
         if ready.output and self._workers.rank == 0:
             print(f"note: evaluated the model's {ready.output}", file=sys.stderr)
+        if result.bridges and self._workers.rank == 0:
+            print(f"note: bridged {printable(', '.join(result.bridges))}", file=sys.stderr)
         if self._tuner.skipped:
             print(f"note: skipped {self._tuner.skipped[-1]}", file=sys.stderr)
         for warning in result.warnings if self._workers.rank == 0 else ():
@@ -183,6 +195,7 @@ def evaluate(
     out: FolderName | None = None,
     keep_images: bool = True,
     survivors_of: FolderName | None = None,
+    surrogate: Model | None = None,
 ) -> Result:
     """Measure the model's accuracy under changes of size `eps`, in the norm "Linf", "L2" or "L1".
 
@@ -199,10 +212,13 @@ def evaluate(
     `survivors_of` is an earlier folder, whose successes stand. `distributed` shares the job among
     all the processes of a torchrun.
 
+    `surrogate` is another model of the same classes, which gives the gradients.
+
     `trace` records every pass in `result.trace`. With "full", a search goes on after its success.
     """
     settings = dict(locals())
     of_the_call = {
-        key: settings.pop(key) for key in ("model", "out", "keep_images", "survivors_of")
+        key: settings.pop(key)
+        for key in ("model", "out", "keep_images", "survivors_of", "surrogate")
     }
     return Evaluator(**settings)(**of_the_call)

@@ -83,10 +83,10 @@ def run_with(version, change):
     ("call", "message"),
     [
         (lambda: AutoAttack(MODEL, norm="L0"), "unknown norm"),
-        (lambda: AutoAttack(MODEL, version="rand"), "unknown version 'rand'"),
+        (lambda: AutoAttack(MODEL, version="best"), "unknown version 'best'"),
         (lambda: AutoAttack(MODEL, is_tf_model=True), "PyTorch models only"),
         (lambda: AutoAttack(MODEL, attacks_to_run=["square"]), "version='custom'"),
-        (lambda: setattr(AutoAttack(MODEL).apgd, "eot_iter", 20), "has no eot_iter"),
+        (lambda: setattr(AutoAttack(MODEL).apgd, "rho", 0.5), "has no rho"),
         (lambda: run_with("custom", lambda a: a.attacks_to_run.append("cw")), "attack 'cw'"),
         (
             lambda: run_with("standard", lambda a: setattr(a.apgd, "use_largereps", True)),

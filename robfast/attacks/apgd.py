@@ -1,11 +1,21 @@
 """Auto-PGD (Croce and Hein, ICML 2020)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from robfast.attacks.checkpoints import checkpointed_steps
-from robfast.attacks.run import Attack, Move, Plan, Run, Sample, Search, Step, judged_to_the_end
+from robfast.attacks.run import (
+    USUAL_DRAWS,
+    Attack,
+    Move,
+    Plan,
+    Run,
+    Sample,
+    Search,
+    Step,
+    judged_to_the_end,
+)
 from robfast.core import losses
 from robfast.core.settings import check_counts, choose
 
@@ -19,9 +29,10 @@ class APGD(Attack):
     runs: int = 1
     loss: str = "ce"
     targets: int = 9  # a targeted loss gets `runs` runs for each of the highest wrong classes
+    draws: int = field(default=USUAL_DRAWS, repr=False)
 
     def __post_init__(self) -> None:
-        check_counts(steps=self.steps, runs=self.runs, targets=self.targets)
+        check_counts(steps=self.steps, runs=self.runs, targets=self.targets, draws=self.draws)
         _ = self.plan
 
     @cached_property

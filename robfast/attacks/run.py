@@ -5,7 +5,7 @@ soon as the sample is broken."""
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
@@ -20,6 +20,8 @@ from robfast.core.errors import InputError
 from robfast.core.losses import Loss
 from robfast.core.record import Note as Note
 from robfast.core.threat import NORMS
+
+USUAL_DRAWS = 20
 
 
 class Step(NamedTuple):
@@ -76,6 +78,10 @@ class Plan:
         return any(step.soft for step in self.steps)
 
     @cached_property
+    def quietly(self) -> "Plan":
+        return self if self.quiet else replace(self, quiet=True)
+
+    @cached_property
     def compiled(self) -> _core.Plan:
         if any(a.radius > 1 and b.judge != Judge.NONE for a, b in pairwise(self.steps)):
             raise InputError("the pass after a relaxed step is outside the ball: use Judge.NONE")
@@ -122,6 +128,8 @@ class Sample(NamedTuple):
     has_kinks: bool = False  # so a soft step differs from a true one
     norm: str = "Linf"
     typical_radius: float = 1.0  # in units of ε: the one that the survey's noise stood for
+    is_obstructed: bool = False  # the gradient is bridged, a surrogate's, or partly hidden
+    noise: float | None = None  # how far the margin of a random model's scores varies by itself
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
         """The wrong classes, highest logit first."""
@@ -164,6 +172,11 @@ class Attack(ABC):
     def norms(self) -> Collection[str]:
         """Those in which its steps make sense."""
         return NORMS
+
+    @property
+    def draws(self) -> int:
+        """Of a random model, that each pass averages over."""
+        return USUAL_DRAWS
 
     @property
     def classes_needed(self) -> int:

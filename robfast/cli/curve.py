@@ -45,6 +45,7 @@ def curve(
         Option(help="Radii to read the curve at, with commas. Default: the model's own."),
     ] = None,
     search: options.EffortOptions,
+    guide: options.SurrogateOptions,
     out: options.Out = None,
     plot: options.Plot = None,
     device: options.Device = None,
@@ -67,13 +68,18 @@ def curve(
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
     words = [*entry.arguments(), *(["--max-eps", max_eps] if max_eps else []), *search.arguments()]
+    recipe, words = guide.recipe(entry), words + guide.arguments(entry)
     provenance = entry.provenance([]) | {"command": shlex.join(["robfast", "curve", *words])}
     place = options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         network, source = entry.load(place, workers)
         guards.check_clean(entry, network, source, place, workers, search.clean_tolerance)
         found = CurveEvaluator(source, None, limit, device=place, **settings).curve(
-            network, out=out, keep_images=not search.no_images, provenance=provenance
+            network,
+            out=out,
+            keep_images=not search.no_images,
+            provenance=provenance,
+            surrogate=recipe.load() if recipe else None,
         )
     if workers.rank > 0:
         return

@@ -44,6 +44,7 @@ def evaluate(
         ),
     ] = None,
     search: options.SearchOptions,
+    guide: options.SurrogateOptions,
     out: options.Out = None,
     earlier: Annotated[
         Path | None, Option("--from", help="Attack only the survivors in this results folder.")
@@ -64,10 +65,12 @@ def evaluate(
     settings = search.settings_for(entries) | {"backend": backend, "progress": True}
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
+    recipe, words = guide.recipe(first), search.arguments() + guide.arguments(first)
     place, results = options.use_device(device), []
     # The user's model may print.
     with redirect_stdout(sys.stderr), launched_workers() as workers, ExitStack() as stack:
         network, source = first.load(place, workers)
+        surrogate = recipe.load() if recipe else None
         guards.check_clean(first, network, source, place, workers, search.clean_tolerance)
         folders, keeps = [out], not search.no_images and (out is not None or not is_curve)
         if is_curve:  # each radius takes its survivors from the folder of the one before
@@ -79,7 +82,8 @@ def evaluate(
                 out=folder,
                 keep_images=keeps,
                 survivors_of=before,
-                provenance=entry.provenance(search.arguments()),
+                provenance=entry.provenance(words),
+                surrogate=surrogate,
             )
             results.append(result)
             if workers.rank == 0:

@@ -140,6 +140,28 @@ class DataOptions(SampleOptions):
 
 
 @dataclass(frozen=True)
+class SurrogateOptions:
+    surrogate: Annotated[
+        str | None, Option(help="A model that gives the gradients. Named as MODEL is.")
+    ] = None
+    surrogate_weights: Annotated[Path | None, Option(help="As --weights.")] = None
+
+    def recipe(self, entry: Entry) -> ModelRecipe | None:
+        if self.surrogate is None:
+            if self.surrogate_weights:
+                raise InputError("--surrogate-weights needs --surrogate, for the architecture")
+            return None
+        weights = WeightOptions(self.surrogate_weights, None, Path(entry.model.model_dir))
+        return weights.recipe(self.surrogate, entry.data.dataset, entry.norm)
+
+    def arguments(self, entry: Entry) -> list[str]:
+        if (recipe := self.recipe(entry)) is None:
+            return []
+        file = ["--surrogate-weights", recipe.weights] if recipe.weights else []
+        return ["--surrogate", recipe.name, *file]
+
+
+@dataclass(frozen=True)
 class EffortOptions:
     effort: Annotated[str | None, Option(help="fast, standard (the default) or thorough.")] = None
     seed: int = 0

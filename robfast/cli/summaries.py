@@ -9,6 +9,7 @@ from rich.text import Text
 
 from robfast.catalog.entry import Entry
 from robfast.core.text import printable
+from robfast.results.expected import Estimate
 from robfast.results.result import Result
 
 BUNDLED = "bundled Fashion-MNIST ResNet"
@@ -16,6 +17,17 @@ BUNDLED = "bundled Fashion-MNIST ResNet"
 
 def share(count: int, total: int) -> str:
     return f"{count / total:.2%}  ({count} of {total})"
+
+
+def drawn(found: Estimate) -> str:
+    return f"{found.accuracy:.2%}  ({found.low:.1%} to {found.high:.1%}, on fresh draws)"
+
+
+def accuracies(result: Result) -> list[str]:
+    """Clean, and robust."""
+    if result.expected:
+        return list(map(drawn, result.expected))
+    return [share(int(flags.sum()), len(flags)) for flags in (result.clean, result.robust)]
 
 
 def print_rows(rows: Mapping[str, str]) -> None:
@@ -33,10 +45,8 @@ def print_rows(rows: Mapping[str, str]) -> None:
 
 def summary_rows(result: Result) -> dict[str, str]:
     figures = result.summary()
-    rows = {
-        "clean accuracy": share(int(result.clean.sum()), figures["n"]),
-        "robust accuracy": share(int(result.robust.sum()), figures["n"]),
-    } | cost_rows(figures)
+    clean, robust = accuracies(result)
+    rows = {"clean accuracy": clean, "robust accuracy": robust} | cost_rows(figures)
     if result.audit.audited:
         rows["audit"] = result.audit.verdict(result.robust_accuracy)
     if figures["thin"]:
@@ -52,7 +62,7 @@ def cost_rows(figures: Mapping[str, Any]) -> dict[str, str]:
         ),
         "time": f"{figures['seconds']:.1f} s on {figures['device']} ({figures['backend']} step)",
         "tuning": f"{figures['tuning']}, batches of {figures['batch_size']}",
-    }
+    } | ({"bridged": ", ".join(figures["bridges"])} if figures["bridges"] else {})
 
 
 def published_rows(entry: Entry) -> dict[str, str]:
@@ -64,6 +74,5 @@ def published_rows(entry: Entry) -> dict[str, str]:
 
 
 def curve_rows(results: Sequence[Result]) -> dict[str, str]:
-    n = len(results[0].clean)
-    rows = {"clean accuracy": share(int(results[0].clean.sum()), n)}
-    return rows | {f"robust at {r._threat.radius}": share(int(r.robust.sum()), n) for r in results}
+    rows = {"clean accuracy": accuracies(results[0])[0]}
+    return rows | {f"robust at {r._threat.radius}": accuracies(r)[1] for r in results}

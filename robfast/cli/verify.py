@@ -14,17 +14,45 @@ from typer import Argument, Option
 from robfast.cli import options, summaries
 from robfast.cli.stored_model import model_of
 from robfast.core.errors import InputError, RobfastError
+from robfast.core.randomness import seed_generators
 from robfast.core.threat import NORMS
 from robfast.core.workers import Workers
 from robfast.data.files import read_examples
 from robfast.model.batching import BatchSize
 from robfast.model.interface import adapted
-from robfast.results.folder import finished_folder
+from robfast.results.expected import expected_of
+from robfast.results.folder import Folder, finished_folder
 from robfast.results.stored import source_of
-from robfast.results.verification import Verifier
+from robfast.results.verification import Verification, Verifier
 
 BATCH = 32
 ROUNDING = {"Linf": "1e-7", "L2": "1e-5", "L1": "1e-3"}  # other tools' examples overshoot by less
+
+
+def compare_draws(folder: Folder, found: Verification, as_json: bool) -> None:
+    """A random model's stored accuracies must agree with new draws."""
+    stored, kept = expected_of([*folder.records.values()]), 1 + folder.identity["images"]
+    names = ("clean accuracy", "robust accuracy")[:kept]
+    pairs = dict(zip(names, zip(found.expected or (), stored or (), strict=True), strict=False))
+    if as_json:
+        figures = {name.replace(" ", "_"): new.accuracy for name, (new, _) in pairs.items()}
+        print(
+            json.dumps(
+                {"version": 1, "eps": folder.threat.eps, **figures, **asdict(found)}, indent=2
+            )
+        )
+    else:
+        shown = {
+            n: f"{summaries.drawn(new)}; stored {old.accuracy:.2%}"
+            for n, (new, old) in pairs.items()
+        }
+        summaries.print_rows(shown)
+    if found.failures:
+        raise RobfastError(f"{len(found.failures)} of the points are outside the ball")
+    for name, (new, old) in pairs.items():
+        # Two whole intervals apart is about five standard errors.
+        if abs(new.accuracy - old.accuracy) > new.high - new.low + old.high - old.low:
+            raise RobfastError(f"the {name} on new draws is not the stored one")
 
 
 def verify(
@@ -74,8 +102,12 @@ def verify(
             verifier = Verifier(probe.adapter, source, place, BatchSize(rows))
             if folder:
                 verifier.check_fingerprint(folder)
+            seed_generators(place, "verify")  # so a random model's draws are not the search's
             ids, records = range(len(source)), folder.records if folder else {}
             found = verifier.verify(ids, threat.widened(tolerance), examples, records)
+    if folder and found.expected:
+        compare_draws(folder, found, as_json)
+        return
     figures = {"clean accuracy": found.correct}
     if not (is_curve := folder and folder.is_curve):
         figures["robust accuracy"] = found.correct - found.broken

@@ -13,7 +13,7 @@ from robfast.attacks import autoattack
 from robfast.attacks.apgd import APGD
 from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.race import Race
-from robfast.attacks.run import Attack
+from robfast.attacks.run import USUAL_DRAWS, Attack
 from robfast.attacks.square import Square
 from robfast.compat.strict import FIXES, Logger, Strict
 from robfast.core.errors import InputError, advising
@@ -26,6 +26,7 @@ from robfast.results.result import Result
 VERSIONS = {
     "standard": ["apgd-ce", "apgd-t", "fab-t", "square"],
     "plus": ["apgd-ce", "apgd-dlr", "fab", "square", "apgd-t", "fab-t"],
+    "rand": ["apgd-ce", "apgd-dlr"],
     "race": ["race"],
     "custom": [],
 }
@@ -40,7 +41,7 @@ def like(images: Any, found: Tensor) -> Tensor:
 
 
 class AutoAttack(Strict):
-    """`version` is "standard", "plus", "custom", or "race" for robfast's default attack."""
+    """`version` is "standard", "plus", "rand", "custom", or "race" for robfast's default attack."""
 
     def __init__(
         self,
@@ -70,7 +71,7 @@ class AutoAttack(Strict):
             version=version,
             device=device,
             logger=Logger(log_path),
-            apgd=Part(n_restarts=5, n_iter=100, use_largereps=is_l1),
+            apgd=Part(n_restarts=5, n_iter=100, eot_iter=1, use_largereps=is_l1),
             apgd_targeted=Part(n_restarts=1, n_iter=100, n_target_classes=9, use_largereps=is_l1),
             fab=Part(n_restarts=1, n_iter=100, n_target_classes=9),
             square=Part(n_restarts=1, n_queries=5000),
@@ -85,6 +86,8 @@ class AutoAttack(Strict):
             self.square.n_queries = 5000
             if names == VERSIONS["plus"]:
                 self.apgd.n_restarts = self.fab.n_restarts = 5
+            elif names == VERSIONS["rand"]:
+                self.apgd.eot_iter = USUAL_DRAWS
             elif parse_norm(self.norm) == "L1":
                 self.apgd.n_restarts = self.apgd_targeted.n_target_classes = 5
         self.version = version
@@ -96,9 +99,10 @@ class AutoAttack(Strict):
         norm = parse_norm(self.norm)
         if any(part.use_largereps != (norm == "L1") for part in (apgd, targeted)):
             raise InputError("APGD starts from a larger ball in L1 alone; leave use_largereps so")
+        draws = USUAL_DRAWS if apgd.eot_iter == 1 else apgd.eot_iter
         parts: dict[str, list[Attack]] = {
-            "apgd-ce": [APGD(steps=apgd.n_iter, runs=apgd.n_restarts)],
-            "apgd-dlr": [APGD(steps=apgd.n_iter, runs=apgd.n_restarts, loss="dlr")],
+            "apgd-ce": [APGD(steps=apgd.n_iter, runs=apgd.n_restarts, draws=draws)],
+            "apgd-dlr": [APGD(steps=apgd.n_iter, runs=apgd.n_restarts, loss="dlr", draws=draws)],
             "apgd-t": [
                 APGD(
                     steps=targeted.n_iter,
@@ -149,7 +153,7 @@ class AutoAttack(Strict):
         result = self._evaluate(images, labels, attacks, batch_size=bs, out=state_path)
         self._log(f"initial accuracy: {result.clean_accuracy:.2%}")
         broken, left = Counter(record.attack for record in result._records), int(result.clean.sum())
-        for name in dict.fromkeys(attack.name for attack in attacks):
+        for name in () if result.expected else dict.fromkeys(attack.name for attack in attacks):
             left -= broken[name]
             self._log(f"robust accuracy after {name.upper()}: {left / len(result.clean):.2%}")
         return result

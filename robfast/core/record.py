@@ -1,6 +1,7 @@
 """What is known of one sample. Each stage of a job adds to it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -20,6 +21,7 @@ class Note(Enum):
     MISLEADING_GRADIENT = auto()
     NONFINITE_OUTPUT = auto()
     RANDOM_MODEL = auto()
+    IN_DOUBT = auto()  # it would fall, if the hidden part of the gradient gained like the rest
 
 
 class Passes(NamedTuple):
@@ -44,6 +46,9 @@ class Record:
     distance: float | None = None  # the example's, from the clean image; older folders have none
     had_slope: bool | None = None  # some run began with a usable gradient; None if none took any
     notes: set[Note] = field(default_factory=set)
+    # Of a random model, a "1" for each fresh draw that was right: when clean, and on `adversarial`.
+    # That is then the worst point found, whatever the verdict, which goes by the majority.
+    hits: Sequence[str] | None = None
 
     @property
     def correct(self) -> bool:

@@ -32,6 +32,11 @@ class Job:
         return isinstance(self.attacks[0], Closest)
 
     @property
+    def draws(self) -> int:
+        """Of a random model, in each pass."""
+        return max(attack.draws for attack in self.attacks)
+
+    @property
     def takes_thresholds(self) -> bool:
         has_fab = any(isinstance(attack, FAB | UntargetedFAB) for attack in self.attacks)
         return has_fab or self.threat.norm != "Linf"
@@ -46,3 +51,5 @@ class ModelRunner(NamedTuple):
     backend: str
     exact_below: float = 0  # a margin below this share of the largest logit is searched on `exact`
     survey: Survey | None = None  # if an attack needs one
+    is_obstructed: bool = False  # as in a `Sample`
+    noise: Mapping[int, float] | None = None  # of a random model, by id, as in a `Sample`

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robfast._core import Norm, Outcome, Problem, Scheduler, Tick
-from robfast.attacks.run import Attack, Plan, Sample, Search
+from robfast.attacks.run import Attack, Plan, Run, Sample, Search
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.losses import Loss
 from robfast.core.record import Note, Record
@@ -20,11 +20,12 @@ from robfast.core.threat import float32_below
 from robfast.core.verdict import Model, Verdict, judge
 from robfast.data.sources import Source
 from robfast.engine.job import Job, Logits, ModelRunner
+from robfast.engine.keeper import Keeper
 from robfast.engine.pool import Pool, pool_size
 from robfast.engine.tracer import Seen, Tracer
 from robfast.engine.transfer import Arrival, download
 from robfast.kernels.table import COLUMNS, upload
-from robfast.model.passes import Objective, forward_pass, gradient_pass, on_columns
+from robfast.model.passes import Objective, forward_pass, gradient_pass, mean_pass, on_columns
 from robfast.model.view import PLAIN, with_widths
 
 TICKS = tuple(Tick)
@@ -48,6 +49,7 @@ class SeatedSample:
     record: Record
     search: Search = field(init=False)
     attack: str = ""
+    runs: Sequence[Run] = ()  # under way
 
     def in_turn(self, attacks: Sequence[Attack]) -> Search:
         """As one search, so that batches stay full from one attack to the next."""
@@ -82,6 +84,8 @@ class Engine:
                 break
             except (RuntimeError, MemoryError) as error:
                 model.batch.halve(error, model.batch.rows)
+        self.keeper = None if model.noise is None else Keeper(self.pool)
+        self.draws = 1 if model.noise is None else job.draws
         height, width = (1, *shape)[-2:]
         ball = float32_below(job.threat.eps), *job.threat.bounds.in_float32
         norm = Norm[job.threat.norm.upper()]
@@ -131,16 +135,13 @@ class Engine:
         row, label = self.logits[record.id].tolist(), record.label
         logits, scores = row[: self.classes], row[-self.classes :]
         spreads = self.spreads(label) if self.spreads else [1.0] * self.classes
-        surveyed = scores, spreads, bool(self.view.scales)
         return Sample(
-            record.id,
-            label,
-            logits,
-            self.job.seed,
-            record.notes,
-            *surveyed,
-            self.job.threat.norm,
-            self.surveyed,
+            *(record.id, label, logits, self.job.seed, record.notes, scores, spreads),
+            has_kinks=bool(self.view.scales),
+            norm=self.job.threat.norm,
+            typical_radius=self.surveyed,
+            is_obstructed=self.model.is_obstructed,
+            noise=None if self.model.noise is None else self.model.noise[record.id],
         )
 
     def loss_number(self, plan: Plan) -> int:
@@ -155,39 +156,39 @@ class Engine:
         return self.loss_numbers[key]
 
     def next_runs(self, seat: int, outcomes: list[Outcome] | None) -> None:
-        search, record = self.seated[seat].search, self.seated[seat].record
+        seated = self.seated[seat]
+        search, record = seated.search, seated.record
         for outcome in outcomes if outcomes and not record.broken else ():
             if outcome.has_promise:
                 record.had_slope = record.had_slope or outcome.promised > 0
             record.margin = min(record.margin, outcome.margin)
+        ended = seated.sample, seated.attack, seated.runs
+        if self.keeper and outcomes and self.keeper.offer(seat, *ended, outcomes):
+            search.close()
         try:
-            runs = next(search) if outcomes is None else search.send(outcomes)
+            seated.runs = next(search) if outcomes is None else search.send(outcomes)
         except StopIteration:
             self.release(seat)
-        else:
-            try:
-                fields = [
-                    (
-                        r.plan.compiled,
-                        self.loss_number(r.plan),
-                        r.target,
-                        r.shelf,
-                        r.origin,
-                        r.beat,
-                        r.radius,
-                    )
-                    for r in runs
-                ]
-                self.scheduler.begin(seat, fields)
-            except ValueError as error:
-                raise InputError(f"in the attack {self.seated[seat].attack}, {error}") from None
+            return
+        try:
+            self.scheduler.begin(seat, list(map(self.fields, seated.runs)))
+        except ValueError as error:
+            raise InputError(f"in the attack {seated.attack}, {error}") from None
+
+    def fields(self, run: Run) -> tuple[Any, int, int, int, int, float, float]:
+        plan = run.plan.quietly if self.keeper else run.plan
+        return plan.compiled, self.loss_number(plan), *run[1:]
 
     def release(self, seat: int) -> None:
         seated = self.seated.pop(seat)
         seated.search.close()
         record = seated.record
         forwards, backwards, nonfinite = self.scheduler.counts(seat)
-        record.forwards, record.backwards = record.forwards + forwards, record.backwards + backwards
+        record.forwards += self.draws * forwards
+        record.backwards += self.draws * backwards
+        if self.keeper:
+            _, point, record.attack = self.keeper.take(seat)
+            record.adversarial = point.cpu()
         if nonfinite:
             record.notes.add(Note.NONFINITE_OUTPUT)
         self.finished.append(record)
@@ -228,7 +229,11 @@ class Engine:
         model: Model = form
         if not self.view.is_plain:
             model = with_widths(form, upload(self.scheduler.widths()[:, 0], self.model.device))
-        if kind in (Tick.FORWARD, Tick.EXACT_FORWARD):
+        is_forward = kind in (Tick.FORWARD, Tick.EXACT_FORWARD)
+        if self.draws > 1:
+            logits, losses, gradient = mean_pass(model, images, goal, self.draws, is_forward)
+            return download(logits[:, : self.classes], losses, self.stats), gradient
+        if is_forward:
             logits, losses = forward_pass(model, images, goal)
             return download(logits[:, : self.classes], losses, self.stats), None
         logits, losses, backward = gradient_pass(model, images, goal)

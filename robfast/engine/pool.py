@@ -32,7 +32,7 @@ class Pool:
         planes = -(-size.seats * size.shelves // size.slots)
         self.state = new_state(size.slots, shape.numel(), planes, device)
         self.images = self.state.view(-1, *shape)
-        self.device = device
+        self.size, self.device = size, device
         self.no_gradient = self.state[0, :0]
         self.kernel = dispatch.load(backend)
         self.seed = seed
@@ -44,6 +44,9 @@ class Pool:
     def gather(self, rows: Tensor) -> Tensor:
         """A new batch of images. A seat's clean image is in the row of its own number."""
         return self.images.index_select(0, rows)
+
+    def shelved(self, seat: int, shelf: int) -> Tensor:
+        return self.images[Plane.SHELF * self.size.slots + shelf * self.size.seats + seat]
 
     def step(self, words: NDArray[np.int32], gradient: Tensor | None = None) -> Tensor:
         rows = self.no_gradient if gradient is None else gradient.flatten(1).contiguous()

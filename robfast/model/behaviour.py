@@ -10,6 +10,7 @@ from robfast.core.record import Passes
 from robfast.core.settings import Normalisation
 from robfast.core.verdict import Model
 from robfast.data.sources import Source
+from robfast.model.adapter import Adapter
 from robfast.model.gradients import GradientCheck, check_gradient, for_gradients
 from robfast.model.independence import is_repeatable
 from robfast.model.interface import adapted
@@ -20,6 +21,7 @@ class CheckedModel(NamedTuple):
     normalisation: Normalisation | None
     judge: Model  # the given one, from float32 pixels to logits
     exact: Model  # the same, or a float32 copy for gradients
+    adapter: Adapter  # behind `exact`
     classes: int
     output: str | None  # what is taken as the logits, unless that is plain
     gradient: GradientCheck
@@ -46,6 +48,7 @@ def checked(
             normalisation=normalisation,
             judge=probe.adapter.as_given(),
             exact=exact.as_given(),
+            adapter=exact,
             classes=classes,
             output=probe.choice,
             gradient=gradient,

@@ -14,6 +14,7 @@ from robfast.core.errors import first_line
 from robfast.model.adapter import Adapter
 from robfast.model.batching import BatchSize, is_out_of_memory
 from robfast.model.borrowing import tensors_of
+from robfast.model.gaps import Bridging
 from robfast.model.interface import FAILURES, Probe
 
 NO_DERIVATIVE = r"derivative for .* not implemented|must implement either the backward"
@@ -24,6 +25,7 @@ class GradientCheck(NamedTuple):
     error: str | None = None  # torch's own words
     is_fault: bool = False  # the model has a gradient, and its backward pass fails
     has_slope: bool = False  # it is not zero on the first image
+    has_gaps: bool = True  # calls that may lose a part of it
 
 
 def without_reentrant_checkpoints() -> AbstractContextManager[object]:
@@ -66,12 +68,16 @@ def check_gradient(adapter: Adapter, probe: Probe) -> GradientCheck:
     try:
         with torch.enable_grad():
             # Weighted, since probabilities have a constant sum.
-            if not (total := adapter(image).cumsum(1).sum()).requires_grad:
+            with Bridging({}) as watching:
+                output = adapter(image)
+            if not (total := output.cumsum(1).sum()).requires_grad:
                 return GradientCheck(False)
             probe.backwards += 1
             (slope,) = torch.autograd.grad(total, image, allow_unused=True)
             return GradientCheck(
-                slope is not None, has_slope=slope is not None and bool(slope.any())
+                slope is not None,
+                has_slope=slope is not None and bool(slope.any()),
+                has_gaps=bool(watching.met),
             )
     except FAILURES as error:
         if is_out_of_memory(error):

@@ -70,3 +70,19 @@ def gradient_pass(
         return torch.autograd.grad(total, images, materialize_grads=True)[0]
 
     return logits, joined(values), backward
+
+
+def mean_pass(
+    model: Model, images: Tensor, goal: Objective, draws: int, is_forward: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A random model's mean logits, losses and gradient. Each draw is a call of its own."""
+    totals: list[Tensor] = []
+    for _ in range(draws):
+        if is_forward:
+            parts = [*forward_pass(model, images.clone(), goal)]
+        else:
+            logits, losses, backward = gradient_pass(model, images.detach().clone(), goal)
+            parts = [logits, losses, backward()]
+        shares = [part / draws for part in parts]
+        totals = [a + b for a, b in zip(totals, shares, strict=True)] if totals else shares
+    return totals[0], totals[1], None if is_forward else totals[2]

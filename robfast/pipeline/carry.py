@@ -22,16 +22,18 @@ SPOT_CHECKS = 16  # stored examples lie at the boundary, where a small change to
 def doubtful(
     folder: Folder, ids: Iterable[int], verifier: Verifier, model: CheckedModel
 ) -> set[int]:
-    """Refuses a model that is not the folder's. Returns the ids that chance has flipped."""
+    """Refuses a model that is not the folder's. Returns the ids that rounding has flipped."""
     verifier.check_fingerprint(folder)
     if folder.facts and any(facts["random_model"] for facts in folder.facts) != model.is_random:
         raise another_model(folder, "only one of the two is random")
+    if model.is_random:  # no draw proves or disproves a record
+        return set()
     examples = folder.examples if folder.identity["images"] else {}
     found = verifier.verify(ids, folder.threat, examples, folder.records)
-    if found.failures and not model.is_random:
+    if found.failures:
         index, why = min(found.failures.items())
         raise another_model(folder, f"sample {index} {why}")
-    return {*found.flipped, *found.failures}
+    return set(found.flipped)
 
 
 def check_resumable(
@@ -81,7 +83,8 @@ class CarriedResult:
         # With a fingerprint, the survivors can wait for the clean pass.
         ids = sorted(i for i, r in folder.records.items() if not (r.robust and folder.fingerprint))
         shares = workers.gather(lambda: doubtful(folder, workers.share(ids), verifier, model))
-        self.doubtful = set[int]().union(*shares)
+        # Nothing is settled of a random model, so it is attacked afresh.
+        self.doubtful = set(folder.records) if model.is_random else set[int]().union(*shares)
         if not folder.is_finished and workers.rank == 0:
             done = f"{len(folder.records)} of {folder.count}"
             print(f"note: {path} has {done} samples; the rest start afresh", file=sys.stderr)

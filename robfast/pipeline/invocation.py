@@ -45,12 +45,15 @@ class Invocation:
         runtime: Runtime,
         storage: Storage,
         started: float,
+        surrogate: CheckedModel | None = None,
     ) -> None:
         self.job, self.model, self.source, self.storage = job, model, source, storage
         self.workers, self.started = runtime.workers, started
-        self.search = Search(job, model, source, runtime)
+        self.search = Search(job, model, source, runtime, surrogate)
         self.verifier = Verifier(model.judge, source, runtime.device, runtime.batch)
         self.settings = settings_of(job, model.normalisation)
+        self.settings["surrogate"] = surrogate and (weights_digest(surrogate.given) or "a function")
+        self.settings["draws"] = job.draws if self.search.draws else None
         self.provenance = storage.provenance | environment(runtime.device)
         self.provenance["invocation"] = self.workers.lead(lambda: uuid4().hex)
         self.carried = storage.survivors_of and CarriedResult(

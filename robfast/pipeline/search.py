@@ -1,5 +1,6 @@
 """The two stages that run the model: the clean pass, and the attacks."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median_low
@@ -16,7 +17,8 @@ from robfast.attacks.race.masking import LastResort
 from robfast.attacks.run import Attack
 from robfast.attacks.square import Square
 from robfast.core.errors import InputError, TooFewClasses
-from robfast.core.record import Record
+from robfast.core.randomness import seed_generators
+from robfast.core.record import Note, Record
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
@@ -28,8 +30,12 @@ from robfast.model.batching import BatchSize
 from robfast.model.behaviour import CheckedModel
 from robfast.model.classify import CleanPass, classify, outputs
 from robfast.model.independence import LEAK_BETWEEN_SIZES, dependence, differ
-from robfast.model.survey import IMAGES, Survey, survey
-from robfast.model.view import PLAIN, Viewed
+from robfast.model.surrogate import Guided, combined
+from robfast.model.survey import IMAGES, Survey
+from robfast.model.view import PLAIN, SearchModel, View, Viewed
+from robfast.pipeline.draws import Draws
+from robfast.pipeline.measuring import Measuring
+from robfast.results.expected import FIRST_DRAWS
 from robfast.tuning.tuner import Tuner
 
 FORWARDS_PER_GRADIENT = 2.5  # in time
@@ -64,19 +70,34 @@ def without_gradients(attacks: Sequence[Attack]) -> list[Attack]:
 class Search:
     """Every worker is given every record. Each is finished by one worker."""
 
-    def __init__(self, job: Job, model: CheckedModel, source: Source, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        job: Job,
+        model: CheckedModel,
+        source: Source,
+        runtime: Runtime,
+        surrogate: CheckedModel | None = None,
+    ) -> None:
         if model.classes < (needed := max(attack.classes_needed for attack in job.attacks)):
             raise TooFewClasses(
                 f"this attack's DLR loss needs {needed} classes and the model has {model.classes}; "
                 "use another attack, such as the default"
             )
         needs_gradient = job.threat.eps > 0 and not all(isinstance(a, Square) for a in job.attacks)
-        if model.gradient.is_fault and needs_gradient:
+        if surrogate and surrogate.classes != model.classes:
             raise InputError(
-                f"the model's backward pass fails: {model.gradient.error}; mend that, or use the "
+                f"the surrogate has {surrogate.classes} classes and the model {model.classes}; "
+                "it must give the same classes, in the same order"
+            )
+        gradient, whose = (
+            (surrogate.gradient, "surrogate") if surrogate else (model.gradient, "model")
+        )
+        if gradient.is_fault and needs_gradient:
+            raise InputError(
+                f"the {whose}'s backward pass fails: {gradient.error}; mend that, or use the "
                 "attack 'square', which needs no gradient and is weaker"
             )
-        attacks = job.attacks if model.gradient.exists else without_gradients(job.attacks)
+        attacks = job.attacks if gradient.exists else without_gradients(job.attacks)
         # So that examples are within eps of the images as they were given, too.
         threat = job.threat.widened(
             -job.threat.of_every_pixel(source.rounding, source.shape.numel())
@@ -85,6 +106,15 @@ class Search:
         self.model, self.source, self.runtime = model, source, runtime
         self.logits: dict[int, NDArray[np.float32]] = {}
         self.forward_seconds, self.overhead, self.trace = 0.0, model.passes, list[Trace]()
+        where = source, job.seed, runtime.device, runtime.batch
+        self.own = Measuring(model, *where)
+        self.guide = Measuring(surrogate, *where) if surrogate else self.own  # gives the gradients
+        self.visible_share = 1.0
+        self.draws: Draws | None = None
+        if model.is_random and not job.is_curve:
+            self.draws = Draws(source, runtime.device, runtime.batch)
+        if model.is_random or (surrogate and surrogate.is_random):
+            seed_generators(runtime.device, job.seed, runtime.workers.rank)
 
     def facts(self) -> dict[str, Any]:
         """Of the whole job, as they stand now."""
@@ -98,7 +128,9 @@ class Search:
             "backend": self.runtime.backend,
             "batch_size": self.runtime.batch.rows,
             "tuning": str(self.runtime.tuner.tuning),
-            "overhead": self.overhead,
+            "bridges": list(dict.fromkeys(map(str, self.guide.bridges))),
+            "visible_share": self.visible_share,
+            "overhead": self.overhead.plus(*self.own.passes),
         } | self.source.facts()
 
     def classified(self, model: Model, ids: list[int]) -> list[CleanPass]:
@@ -115,7 +147,7 @@ class Search:
             rows = zip(share.ids, share.logits.numpy(), share.correct.tolist(), strict=True)
             for index, logits, is_correct in rows:
                 self.logits[index], record, row = logits, by_id[index], logits.tolist()
-                if not is_correct:
+                if not (is_correct or self.draws):
                     record.verdict, record.target = "wrong", row.index(max(row))
                 record.margin = min(record.margin, row.pop(record.label) - max(row))
                 record.forwards += 1
@@ -140,28 +172,54 @@ class Search:
             raise dependence(self.model.given, "its place in the batch, or the batch's size")
 
     def attack(self, records: Iterable[Record]) -> Iterator[list[Record]]:
-        waiting, batch, workers = list(records), self.runtime.batch, self.runtime.workers
+        waiting, workers = list(records), self.runtime.workers
         if self.job.threat.eps == 0:
-            yield [*workers.share(waiting)]
-            return
-        runner = self.prepare(waiting)
+            finished: Iterator[list[Record]] = iter([[*workers.share(waiting)]])
+        else:
+            finished = self.searched(waiting)
+        if self.draws:
+            finished = self.draws.assessed(self.model.judge, self.job.threat, finished)
+        yield from finished
+
+    def searched(self, waiting: list[Record]) -> Iterator[list[Record]]:
+        runner, (_, _, batch, _, workers) = self.prepare(waiting), self.runtime
         claimed = (waiting[i] for i in workers.hand_out(range(len(waiting)), batch.rows))
         engine = Engine(self.job, runner, self.source, self.logits, claimed)
-        yield from engine
+        for records in engine:
+            for record in records if self.visible_share < 1 else ():
+                self.note_doubt(record)
+            yield records
         self.trace += engine.tracer.parts if engine.tracer else []
+
+    def note_doubt(self, record: Record) -> None:
+        """A step gains in proportion to the cosine between its direction and the true slope."""
+        logits = self.logits[record.id][: self.model.classes].tolist()
+        clean = logits.pop(record.label) - max(logits)
+        if record.robust and clean - record.margin >= clean * math.sqrt(self.visible_share):
+            record.notes.add(Note.IN_DOUBT)
+
+    def first_change(self) -> float:
+        """Of a pixel in an example, as far as is known before any search."""
+        threat = self.job.threat
+        usual = threat.typical_change(self.source.shape.numel())
+        return min(usual, PILOT_START * threat.bounds.span) if self.job.is_curve else usual
+
+    def form(self, own: View, guide: View, factor: float = 1) -> SearchModel:
+        viewed = Viewed(self.own.exact, own)
+        if self.guide is self.own:
+            return viewed
+        return Guided(viewed, Viewed(self.guide.exact, guide), self.model.classes, factor)
 
     def typical_threat(self) -> Threat:
         """A curve has no one radius. A short search on the survey's images finds a usual one."""
         threat, (device, backend, batch, *_) = self.job.threat, self.runtime
         if not self.job.is_curve:
             return threat
-        start = threat.with_typical_change(
-            PILOT_START * threat.bounds.span, self.source.shape.numel()
-        )
+        start = threat.with_typical_change(self.first_change(), self.source.shape.numel())
         pilot, ids = Pilot(min(start.eps / threat.eps, 1)), range(len(self.source))[:IMAGES]
         logits = outputs(self.model.judge, self.source.read(ids), device, batch).float()
         records = list(map(Record, ids, logits.argmax(1).tolist()))
-        exact = Viewed(self.model.exact, PLAIN)
+        exact = self.form(PLAIN, PLAIN)
         runner = ModelRunner(self.model.judge, exact, exact, device, batch, backend)
         job = replace(self.job, attacks=(pilot,), trace=False)
         for done in Engine(job, runner, self.source, dict(enumerate(logits.numpy())), records):
@@ -169,19 +227,14 @@ class Search:
                 self.overhead = self.overhead.plus(record.forwards + 1, record.backwards)
         return replace(threat, eps=threat.eps * median_low(pilot.radii or [pilot.start]))
 
-    def surveyed(self, threat: Threat) -> Survey:
-        batch = self.runtime.batch
-        settings = self.model.classes, threat, self.job.seed, self.runtime.device
-        while True:
-            try:
-                found = survey(self.model.exact, self.source, *settings, batch.rows)
-            except (RuntimeError, MemoryError) as error:
-                batch.halve(error, min(batch.rows, IMAGES))
-            else:
-                self.overhead = self.overhead.plus(found.forwards, found.backwards)
-                return found
+    def surveyed(self, threat: Threat) -> tuple[Survey, SearchModel]:
+        own = self.own.survey(threat)
+        if self.guide is self.own:
+            return own, self.form(own.view, own.view)
+        both, factor = combined(own, guide := self.guide.survey(threat))
+        return both, self.form(own.view, guide.view, factor)
 
-    def add_scores(self, exact: Viewed, records: list[Record]) -> None:
+    def add_scores(self, exact: SearchModel, records: list[Record]) -> None:
         """The clean pass again, through the view."""
         shares = self.classified(
             lambda images: exact(images, images.new_zeros(len(images)))[:, self.model.classes :],
@@ -194,21 +247,44 @@ class Search:
             record.forwards += 1
 
     def prepare(self, records: list[Record]) -> ModelRunner:
-        """Surveys and tunes the model."""
-        job, (device, backend, batch, tuner, workers) = self.job, self.runtime
-        threat = self.typical_threat()
-        found = (
-            self.surveyed(threat) if any(attack.needs_survey for attack in job.attacks) else None
-        )
-        exact = Viewed(self.model.exact, found.view if found else PLAIN)
-        if exact.view.is_squashed:
+        """Bridges, surveys and tunes the model."""
+        job, (device, backend, batch, tuner, _), guide = self.job, self.runtime, self.guide
+        if needs_survey := any(attack.needs_survey for attack in job.attacks):
+            guide.bridge(self.first_change())
+        if guide is not self.own and not (guide.model.gradient.exists or guide.bridges):
+            raise InputError("the surrogate has no gradient either; give one that has")
+        threat, classes, noise = self.typical_threat(), self.model.classes, None
+        found, exact = self.surveyed(threat) if needs_survey else (None, self.form(PLAIN, PLAIN))
+
+        def viewed(images: torch.Tensor) -> torch.Tensor:
+            return exact(images, images.new_zeros(len(images)))
+
+        if self.draws:
+            noise = dict[int, float]()
+            for record, row, spread in self.draws.clean_outputs(viewed, classes, records):
+                self.logits[record.id], noise[record.id] = row.numpy(), spread
+                record.forwards += FIRST_DRAWS
+        elif found and found.view.is_squashed:
             self.add_scores(exact, records)
-        passes = len(records) * sum(a.usual_gradients for a in job.attacks) // workers.count
+        is_own = guide is self.own and not guide.bridges
+        if is_own and needs_survey and self.model.gradient.has_slope and not self.model.is_random:
+            self.visible_share = self.own.visible_share(lambda x: viewed(x)[:, -classes:])
+        search = exact
+        if isinstance(exact, Viewed) and is_own and not self.model.is_random:
+            search = self.tuned(exact, records, threat)
+        else:  # a copy would round otherwise at a step, or draw other numbers
+            tuner.stand_down()
+        is_obstructed = not is_own or self.visible_share < 1
+        forms = self.model.judge, exact, search, device, batch, backend
+        return ModelRunner(*forms, tuner.exact_below, found, is_obstructed, noise)
+
+    def tuned(self, exact: Viewed, records: list[Record], threat: Threat) -> SearchModel:
+        device, _, batch, tuner, workers = self.runtime
+        passes = len(records) * sum(a.usual_gradients for a in self.job.attacks) // workers.count
         seconds = passes * FORWARDS_PER_GRADIENT * self.forward_seconds
         ids = [record.id for record in records[: batch.rows]]
         images, labels = self.source.read(ids), self.source.labels[ids]
         change = threat.typical_change(self.source.shape.numel())
         tuner.prepare(exact, images, labels, change, device, batch.rows, passes, seconds)
         self.overhead = self.overhead.plus(tuner.forwards, tuner.backwards)
-        forms = self.model.judge, exact, tuner.copy or exact
-        return ModelRunner(*forms, device, batch, backend, tuner.exact_below, found)
+        return tuner.copy or exact

@@ -41,8 +41,8 @@ class Row:
         summary, n = self.result.summary(), self.folder.count
         found = {"name": self.name, "data": self.data, "n": n, "eps": self.result.eps}
         found |= {"rank": self.rank, "rank_change": self.rank_change}
-        for kind, flags in (("clean", self.result.clean), ("robust", self.result.robust)):
-            shares = int(flags.sum()) / n, *wilson(int(flags.sum()), n)
+        for kind in ("clean", "robust"):
+            shares = summary[f"{kind}_accuracy"], *wilson(round(n * summary[f"{kind}_accuracy"]), n)
             names = kind, f"{kind}_low", f"{kind}_high"
             found |= {name: round(100 * s, 4) for name, s in zip(names, shares, strict=True)}
         found["published_clean"] = self.published.clean

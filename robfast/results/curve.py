@@ -36,6 +36,10 @@ class Curve:
     def clean_accuracy(self) -> float:
         return self._result.clean_accuracy
 
+    @property
+    def bridges(self) -> tuple[str, ...]:
+        return self._result.bridges
+
     def robust_accuracy(self, eps: float | str) -> float:
         """The share of the samples with no example within `eps`."""
         radius = parse_eps(eps, Bounds(0, LARGEST_EPS), self.norm)

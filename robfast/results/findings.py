@@ -8,6 +8,7 @@ from typing import NamedTuple
 from robfast.core.record import Note, Record
 from robfast.core.text import printable
 from robfast.data.folders import ClassFolders
+from robfast.results.expected import expected_of
 from robfast.results.statistics import upper_bound
 from robfast.results.store import Store
 
@@ -46,12 +47,17 @@ def audit_of(records: Sequence[Record]) -> Audit:
 
 def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
     n, classes = len(records), store.fact("classes")
-    if any(facts["random_model"] for facts in store.facts):
+    if expected := expected_of(records):
+        yield (
+            "The model is random, so its accuracies are means over fresh draws: robust accuracy "
+            f"is from {expected[1].low:.1%} to {expected[1].high:.1%}, with 95% confidence. If "
+            "that is not meant, look for dropout that stays on in eval mode."
+        )
+    elif any(facts["random_model"] for facts in store.facts):
         yield (
             "The model is random: it gave different outputs for the same image. Do not trust "
-            "this figure. An example may have fooled it by luck, and no attack here averages over "
-            "its noise. If that is not meant, look for dropout that stays on in eval mode, or "
-            "for state that it keeps between calls."
+            "this figure, since an example may have fooled it by luck. A new `evaluate` averages "
+            "over its noise."
         )
     accuracy = sum(record.correct for record in records) / n
     if classes and accuracy <= min(2 / classes, 1 / classes + 0.1) + 0.01:
@@ -104,13 +110,27 @@ def folder_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
         )
 
 
-def attack_warnings(records: Sequence[Record], audit: Audit) -> Iterator[str]:
+def lowest(records: Sequence[Record], *doubts: Note) -> str:
+    """Robust accuracy, were the survivors with one of these notes to fall."""
+    return f"{sum(r.robust and r.notes.isdisjoint(doubts) for r in records) / len(records):.1%}"
+
+
+def attack_warnings(records: Sequence[Record], audit: Audit, store: Store) -> Iterator[str]:
+    visible = min(facts.get("visible_share", 1) for facts in store.facts)
+    whose, other = ("surrogate's ", "closer ") if store.identity.get("surrogate") else ("", "")
     counts = Counter(note for record in records for note in record.notes)
-    for note in filter(counts.__contains__, MASKING):
+    if visible < 1:
         yield (
-            f"Gradient masking on {counts[note]} of {len(records)} samples: the gradients "
+            f"The model hides a part of its gradient: about {1 - visible:.0%} of how its output "
+            "moves is not in it, and no bridge was found. If that part could be used like the "
+            f"rest, robust accuracy would be near {lowest(records, Note.IN_DOUBT, *MASKING)}. Mend "
+            "its backward pass, or give a `surrogate` that has the whole gradient."
+        )
+    for note in filter(counts.__contains__, MASKING if visible == 1 else ()):
+        yield (
+            f"Gradient masking on {counts[note]} of {len(records)} samples: the {whose}gradients "
             f"{MASKING[note]}. They went to the Square attack, which is weaker, so robust accuracy "
-            "may be overstated."
+            f"may be overstated, and as low as {lowest(records, *MASKING)}. A {other}surrogate may help."
         )
     blind = (r for r in records if r.had_slope is False and r.robust)
     if count := sum(record.notes.isdisjoint(MASKING) for record in blind):
@@ -129,7 +149,7 @@ def attack_warnings(records: Sequence[Record], audit: Audit) -> Iterator[str]:
 def warnings_of(store: Store, audit: Audit) -> list[str]:
     records, eps, (low, high) = list(store.records.values()), store.threat.eps, store.threat.bounds
     found = [*folder_warnings(store, records), *model_warnings(store, records)]
-    found += attack_warnings(records, audit)
+    found += attack_warnings(records, audit, store)
     if (error := store.fact("gradient_error")) and any(
         Note.NO_GRADIENT in r.notes for r in records
     ):

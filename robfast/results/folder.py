@@ -113,7 +113,7 @@ class Folder(Store):
                 known = self.records.get(record.id)
                 if known is None or (record.broken and not known.broken):
                     self.records[record.id] = record
-                    if record.broken:
+                    if record.broken or record.hits:
                         examples.places[record.id] = file, commit.pixels.get(record.id)
         self.facts += [facts] if facts else []
 

@@ -14,6 +14,7 @@ from robfast.core.errors import writing
 from robfast.core.record import Note, Record
 
 FIELDS = "id label verdict attack target margin forwards backwards had_slope".split()  # noqa: SIM905
+OPTIONAL = "distance", "hits"
 
 
 class Commit(NamedTuple):
@@ -45,8 +46,7 @@ class Log:
     def add(self, record: Record, keeps_example: bool) -> None:
         row = {name: getattr(record, name) for name in FIELDS}
         row["notes"] = sorted(note.name.lower() for note in record.notes)
-        if record.distance is not None:
-            row["distance"] = record.distance
+        row |= {name: value for name in OPTIONAL if (value := getattr(record, name)) is not None}
         if record.adversarial is not None and keeps_example:
             row["example"] = self.written + len(self.pixels)
             self.pixels += record.adversarial.numpy().astype("<f4", copy=False).tobytes()
@@ -78,8 +78,8 @@ def read_log(path: Path) -> Iterator[Commit]:
             commit, records, pixels = json.loads(line), [], dict[int, Callable[[int], bytes]]()
             for row in commit["records"]:
                 notes = {Note[name.upper()] for name in row["notes"]}
-                fields = {name: row[name] for name in FIELDS}
-                records.append(Record(**fields, notes=notes, distance=row.get("distance")))
+                fields = {name: row[name] for name in FIELDS} | {n: row.get(n) for n in OPTIONAL}
+                records.append(Record(**fields, notes=notes))
                 if "example" in row:
                     pixels[row["id"]] = partial(read_bytes, examples_beside(path), row["example"])
             yield Commit(commit["facts"], records, pixels)

@@ -11,6 +11,7 @@ from robfast.core.record import Note, Record
 from robfast.core.threat import Threat, parse_bounds
 from robfast.data.sources import Source
 from robfast.engine.tracer import Trace
+from robfast.results.expected import Estimate, expected_of
 from robfast.results.findings import Audit, audit_of, warnings_of
 from robfast.results.store import Store
 
@@ -42,6 +43,9 @@ class Result:
     _source: Callable[[], Source]
     _found: Mapping[int, Tensor]
     trace: Trace | None = None  # a row for each pass, if it was asked for
+    bridges: tuple[str, ...] = ()  # where the model lost its gradient, and the search made one up
+    # For a random model: the clean and the robust accuracy on fresh draws, with their intervals.
+    expected: tuple[Estimate, Estimate] | None = None
 
     @property
     def _threat(self) -> Threat:
@@ -49,11 +53,17 @@ class Result:
 
     @property
     def clean_accuracy(self) -> float:
-        return int(self.clean.sum()) / len(self.clean)
+        return (
+            self.expected[0].accuracy if self.expected else int(self.clean.sum()) / len(self.clean)
+        )
 
     @property
     def robust_accuracy(self) -> float:
-        return int(self.robust.sum()) / len(self.robust)
+        return (
+            self.expected[1].accuracy
+            if self.expected
+            else int(self.robust.sum()) / len(self.robust)
+        )
 
     @property
     def adversarial(self) -> Tensor:
@@ -82,6 +92,8 @@ class Result:
             "forwards_per_image": int(self.forwards.sum()) / count,
             "backwards_per_image": int(self.backwards.sum()) / count,
             "audit": self.audit._asdict(),
+            "bridges": list(self.bridges),
+            "expected": self.expected and [part._asdict() for part in self.expected],
             "warnings": self.warnings,
             "seconds": self.seconds,
             **self._settings,
@@ -118,6 +130,8 @@ def result_of(store: Store, source: Callable[[], Source], trace: Trace | None = 
         eps=settings["eps"],
         seconds=store.seconds,
         trace=trace,
+        bridges=tuple(store.fact("bridges") or ()),
+        expected=expected_of(records),
         _records=records,
         _settings=settings,
         _source=source,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from robfast.data.sources import Source
 from robfast.model.batching import BatchSize
 from robfast.model.classify import outputs
 from robfast.model.fingerprint import matches, responses
+from robfast.results.expected import Estimate, draw, estimate
 from robfast.results.folder import Folder
 
 FOOLED = Verdict.THIN, Verdict.BROKEN
@@ -28,6 +30,7 @@ class Verification:
     thin: list[int] = field(default_factory=list)
     flipped: list[int] = field(default_factory=list)  # not as stored, but only by rounding
     failures: dict[int, str] = field(default_factory=dict)
+    expected: tuple[Estimate, Estimate] | None = None  # for a random model, in place of the counts
 
 
 class Verifier(NamedTuple):
@@ -50,6 +53,8 @@ class Verifier(NamedTuple):
         records: Mapping[int, Record],
     ) -> Verification:
         """Every example must be allowed, and the model must bear out every record."""
+        if any(record.hits for record in records.values()):
+            return self.draw_again(ids, threat, examples, records)
         found = Verification()
         for batch, images in self.source.batches(ids, self.batch.rows):
             points = {i: point for i in batch if (point := examples.get(i)) is not None}
@@ -82,6 +87,26 @@ class Verifier(NamedTuple):
                     found.flipped.append(index)
                 elif record:
                     found.failures[index] = "does not fool the model"
+        return found
+
+    def draw_again(
+        self,
+        ids: Iterable[int],
+        threat: Threat,
+        examples: Mapping[int, Tensor],
+        records: Mapping[int, Record],
+    ) -> Verification:
+        """No one draw of a random model proves a record, so only the ball is held to each."""
+        found, hits = Verification(), (list[str](), list[str]())
+        for batch, images in self.source.batches(ids, self.batch.rows):
+            clean, labels = images.cpu(), self.source.labels[batch]
+            points = torch.stack([examples.get(i, x) for i, x in zip(batch, clean, strict=True)])
+            for index in compress(batch, (~threat.allows(points, clean)).tolist()):
+                found.failures[index] = "is outside the ball or the pixel range"
+            for part, rows in zip(hits, (clean, points), strict=True):
+                part += draw(self.model, rows, labels, self.device, self.batch).hits
+            found.n += len(batch)
+        found.expected = (estimate(hits[0]), estimate(hits[1])) if found.n else None
         return found
 
     def check_fingerprint(self, folder: Folder) -> None:

@@ -39,6 +39,10 @@ class Tuner:
         """Under this share of the largest logit, a margin is within the copy's rounding."""
         return 4 * self.error if self.tuning.dtype else 0
 
+    def stand_down(self) -> None:
+        """The search runs the model itself this time."""
+        self.copy, self.is_settled, self.skipped = None, False, []
+
     def prepare(
         self,
         viewed: Viewed,

@@ -74,11 +74,6 @@ def tracking_plan(kind: Cooling, has_kinks: bool, norm: str, pace: float = PACE)
 
 
 @cache
-def quiet_plan(plan: Plan) -> Plan:
-    return replace(plan, quiet=True)
-
-
-@cache
 def query_plan(queries: int) -> Plan:
     pace = Square.queries / queries
-    return quiet_plan(square_plan(queries, losses.margin, pace, unsquashed=True))
+    return square_plan(queries, losses.margin, pace, unsquashed=True).quietly

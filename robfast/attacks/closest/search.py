@@ -16,7 +16,6 @@ from robfast.attacks.closest.plans import (
     SCOUT,
     SCOUTING_PACE,
     Effort,
-    quiet_plan,
     tracking_plan,
 )
 from robfast.attacks.race import masking
@@ -38,7 +37,7 @@ def quietly(
     try:
         runs = next(search)
         while True:
-            changed = [run._replace(plan=quiet_plan(run.plan), radius=radius) for run in runs]
+            changed = [run._replace(plan=run.plan.quietly, radius=radius) for run in runs]
             runs = search.send((yield changed))
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]

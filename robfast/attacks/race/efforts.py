@@ -26,6 +26,7 @@ class Effort(NamedTuple):
     audited: float  # the share of the samples given up on
     audit: Heat  # the audit's last
     usual_gradients: int
+    length: float = 1.0  # of the runs on a random model
 
 
 OPENING = Cooling(1, soft=0.6, noise=0, start=Move.CLEAN)
@@ -51,6 +52,7 @@ EFFORTS = {
         audited=1 / 100,
         audit=Heat(0.03, 0.01, 2, HOPS, rounds=3),
         usual_gradients=6,
+        length=0.3,
     ),
     "standard": Effort(
         targets=12,
@@ -75,6 +77,7 @@ EFFORTS = {
         audited=1 / 25,
         audit=Heat(0.3, 0.05, 2, HOPS, rounds=40),
         usual_gradients=45,
+        length=4,
     ),
 }
 

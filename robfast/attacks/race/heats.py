@@ -63,9 +63,9 @@ class Contest:
             for nth in range(1, heat.rounds + 1):
                 limit = heat.gap / nth**2 + heat.slack * roughness / nth
                 close = [arm for arm in self.arms if arm.gap <= limit]
-                self.arms = sorted(close, key=attrgetter("gap"))[: heat.arms]
-                if not self.arms:
+                if not close:
                     return
+                self.arms = sorted(close, key=attrgetter("gap"))[: heat.arms]
                 yield from self.attempt(self.arms, heat.runs)
 
 

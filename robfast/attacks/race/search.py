@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from operator import attrgetter
 from zlib import crc32
 
-from robfast.attacks.race import audit, masking
+from robfast.attacks.race import audit, expected, masking, queries
 from robfast.attacks.race.cooling import cooling_plan
 from robfast.attacks.race.efforts import (
     AUDIT_HEATS,
@@ -68,6 +69,10 @@ class Race(Attack):
         return True
 
     @property
+    def draws(self) -> int:
+        return 1
+
+    @property
     def heats(self) -> list[Heat]:
         """In every norm, and with the audit's."""
         own = (heat for course in COURSES.values() for heat in course.heats(self.budget))
@@ -81,7 +86,8 @@ class Race(Attack):
         plans = [cooling_plan(*key) for key in product(kinds, (True, False), COURSES)]
         steps = [(p.steps, p.beta_scale) for p in (*plans, *audit.OTHER_KINDS, *masking.TRIALS)]
         constants = NEWCOMERS, LINEAR, ROUGHEST, WITHOUT_SOFT_SLOPES
-        return crc32(repr((self.budget, self.heats, steps, constants)).encode())
+        others = expected.LEGS, expected.FAR, queries.ROUNDS, queries.AREAS, queries.PATIENCE
+        return crc32(repr((self.budget, self.heats, steps, constants, others)).encode())
 
     def shelves(self, classes: int) -> int:
         opened = min(self.budget.targets + NEWCOMERS, classes - 1)
@@ -110,6 +116,9 @@ class Race(Attack):
         budget, contest = self.budget, Contest(sample)
         rivals = by_distance(sample)
         targets = rivals[: budget.targets]
+        if sample.noise is not None:
+            yield from expected.search(sample, targets, sample.noise, budget.length)
+            return
         outcomes = yield from self.open(contest, targets)
         roughness = roughness_of(outcomes[0])
 
@@ -129,6 +138,8 @@ class Race(Attack):
         heats = COURSES[sample.norm].heats(budget)
         yield from contest.hold(heats[:2] if roughness < LINEAR else heats, roughness)
 
+        if sample.is_obstructed:
+            yield from queries.finish(max(contest.arms, key=attrgetter("loss")))
         if fault:
             yield [Run(masking.fallback_plan())]
         elif contest.lowest_margin > 0:  # else it has a thin success, and was not given up on

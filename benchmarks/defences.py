@@ -1,0 +1,69 @@
+"""Hidden gradients and random models: `python -m benchmarks.defences --testbed DIR [PART …]`."""
+
+import argparse
+import json
+import runpy
+from pathlib import Path
+
+import torch
+
+import robfast
+from benchmarks.tables import markdown
+
+SEEDS = 3
+NEW_DRAWS = 100
+
+
+def passes(result):
+    return float((result.forwards + result.backwards).double().mean())
+
+
+def obstructed_rows(folder):
+    """The adapted model has the same outputs, with the gradient that an expert would give it."""
+    obstructed = runpy.run_path(folder / "obstructed.py")
+    for name in obstructed["NAMES"]:
+        defended, adapted, *data = obstructed["load"](name)
+        results = [robfast.evaluate(defended, *data, seed=seed) for seed in range(SEEDS)]
+        yield (
+            name,
+            {
+                "robust": ", ".join(str(int(result.robust.sum())) for result in results),
+                "passes": sum(map(passes, results)) / SEEDS,
+                "bridged": ", ".join(bridge.split()[0] for bridge in results[0].bridges),
+                "adapted by hand": int(robfast.evaluate(adapted, *data).robust.sum()),
+            },
+        )
+
+
+def random_rows(folder):
+    load = runpy.run_path(folder / "testbed.py")["load"]
+    for case, reference in json.loads((folder / "figures.json").read_text())["random"].items():
+        model, images, labels, eps = load(case)
+        result = robfast.evaluate(model, images, labels, eps)
+        points, found = result.adversarial, result.expected[1]
+        with torch.no_grad():
+            draws = [(model(points).argmax(1) == labels).double().mean() for _ in range(NEW_DRAWS)]
+        yield (
+            case,
+            {
+                "reported": f"{found.accuracy:.1%} ({found.low:.1%} to {found.high:.1%})",
+                "on new draws": f"{sum(draws) / NEW_DRAWS:.1%}",
+                "reference": f"{reference['attacked']:.1%}",
+                "passes": passes(result),
+            },
+        )
+
+
+def main():
+    parts = {"obstructed": obstructed_rows, "random": random_rows}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
+    parser.add_argument("--testbed", type=Path, required=True)
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    for part in options.parts:
+        print(f"## {part}\n\n{markdown(dict(parts[part](options.testbed)))}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""Queries that finish a sample whose gradient is only a stand-in, for as long as they gain."""
+
+from functools import cache
+
+from robfast.attacks.race.heats import Arm
+from robfast.attacks.run import Move, Plan, Run, Search, Step
+from robfast.core import losses
+
+ROUNDS = 64, 128, 256, 512, 1024, 1024, 2048  # queries in each
+AREAS = 1 / 64, 1 / 256, 1 / 32, 1 / 1024, 1 / 128  # of the windows, in turn
+PATIENCE = 6  # a round follows if the margin left is less than so many times the recent gain
+
+
+@cache
+def round_plan(queries: int) -> Plan:
+    steps = [Step(AREAS[i % len(AREAS)]) for i in range(queries)]
+    return Plan(steps, losses.margin, Move.SHELF, squares=True, unsquashed=True)
+
+
+def finish(arm: Arm) -> Search:
+    best = [arm.loss] * 2
+    for queries in ROUNDS:
+        (outcome,) = yield [Run(round_plan(queries), shelf=arm.shelf, origin=arm.shelf)]
+        best.append(outcome.loss)
+        if -best[-1] > PATIENCE * (best[-1] - best[-3]):
+            return
