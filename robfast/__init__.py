@@ -7,12 +7,13 @@ from robfast import kernels
 from robfast.attacks.acg import ACG
 from robfast.attacks.apgd import APGD
 from robfast.attacks.cr import CR
-from robfast.attacks.pgd import PGD
+from robfast.attacks.pgd import FGSM, PGD
 from robfast.attacks.race import Race
 from robfast.attacks.square import Square
 from robfast.core.errors import InputError, RobfastError, RobfastWarning
 from robfast.curves import curve
 from robfast.evaluation import Evaluator, evaluate
+from robfast.perturbation import perturb
 from robfast.profiling import profile
 from robfast.results.curve import Curve
 from robfast.results.result import Result
@@ -22,6 +23,7 @@ __all__ = [
     "ACG",
     "APGD",
     "CR",
+    "FGSM",
     "PGD",
     "Curve",
     "Evaluator",
@@ -35,5 +37,6 @@ __all__ = [
     "evaluate",
     "kernels",
     "load",
+    "perturb",
     "profile",
 ]

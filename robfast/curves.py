@@ -10,6 +10,7 @@ from torch import Tensor
 
 from robfast.attacks.closest import Closest
 from robfast.core.errors import InputError
+from robfast.core.goal import MarginFunction
 from robfast.core.settings import Numbers
 from robfast.core.threat import parse_eps
 from robfast.core.verdict import Model
@@ -29,6 +30,8 @@ class CurveEvaluator(Evaluator):
         # The largest radius depends on the images' size, which the checks are about to find.
         super().__init__(images, labels, 0, Closest(effort=effort or "standard"), **settings)
         threat = self._job.threat
+        if threat.region:
+            raise InputError("a curve takes one pair of bounds for all pixels; use `evaluate`")
         eps = threat.largest(self._source.shape.numel())
         if max_eps is not None and max_eps != math.inf:
             eps = min(parse_eps(max_eps, threat.bounds, threat.norm), eps)
@@ -61,6 +64,10 @@ def curve(
     out: FolderName | None = None,
     keep_images: bool = True,
     surrogate: Model | None = None,
+    target: Tensor | ArrayLike | None = None,
+    top: int | None = None,
+    reject: int | None = None,
+    margin: MarginFunction | None = None,
 ) -> Curve:
     """Find each sample's smallest distance to an adversarial example, and so the model's accuracy
     at every radius.

@@ -5,6 +5,7 @@ import sys
 import time
 import weakref
 from contextlib import ExitStack
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from robfast.attacks import AttackSpec, cascade
 from robfast.core.errors import InputError, first_line
+from robfast.core.goal import MarginFunction, parse_goal
 from robfast.core.settings import (
     Numbers,
     check_seed,
@@ -24,7 +26,7 @@ from robfast.core.settings import (
     parse_normalisation,
 )
 from robfast.core.text import printable
-from robfast.core.threat import Threat, parse_bounds, parse_eps, parse_norm
+from robfast.core.threat import parse_norm, parse_threat
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.sources import Source, as_source
@@ -77,7 +79,7 @@ class Evaluator:
         self,
         images: Images,
         labels: Tensor | ArrayLike | None = None,
-        eps: float | str = USUAL_EPS,
+        eps: float | str | Tensor = USUAL_EPS,
         attack: AttackSpec = "race",
         seed: int = 0,
         *,
@@ -93,13 +95,19 @@ class Evaluator:
         progress: bool = False,
         distributed: bool = False,
         trace: bool | Literal["full"] = False,
+        target: Tensor | ArrayLike | None = None,
+        top: int | None = None,
+        reject: int | None = None,
+        margin: MarginFunction | None = None,
+        levels: int | None = None,
     ) -> None:
         if trace not in (False, True, "full"):
             raise InputError(f"trace must be False, True or 'full', not {trace!r}")
-        pixels = images.bounds if isinstance(images, Source) else parse_bounds(bounds)
         if (norm := parse_norm(norm)) != "Linf" and eps is USUAL_EPS:
             raise InputError(f"{norm} has no default radius; give eps")
-        threat = Threat(parse_eps(eps, pixels, norm), pixels, norm)
+        threat = parse_threat(
+            eps, images.bounds if isinstance(images, Source) else bounds, norm, levels
+        )
         self._job = Job(threat, tuple(cascade(attack, effort, norm)), check_seed(seed), trace)
         self._normalisation = parse_normalisation(mean, std)
         if batch_size is not None:
@@ -107,7 +115,14 @@ class Evaluator:
         self._batch_size, self._pinned = batch_size, parse_tuning(tune)
         self._device = None if device is None else parse_device(device)
         self._workers = Workers(distributed)
-        self._source = as_source(images, labels, self._workers, pixels)
+        self._source = as_source(images, labels, self._workers, threat.bounds)
+        goal = parse_goal(len(self._source), target, top, reject, margin)
+        self._job = replace(self._job, goal=goal)
+        if threat.region:
+            threat.region.check(self._source.shape)
+            rows = first_batch_size(self._source.shape.numel())
+            for _, clean in self._source.batches(range(len(self._source)), rows):
+                threat.region.check_images(clean, threat.eps, threat.bounds)
         self._backend, self._progress = backend, progress and self._workers.rank == 0
         self.free()
 
@@ -176,7 +191,7 @@ def evaluate(
     model: Model,
     images: Images,
     labels: Tensor | ArrayLike | None = None,
-    eps: float | str = USUAL_EPS,
+    eps: float | str | Tensor = USUAL_EPS,
     attack: AttackSpec = "race",
     seed: int = 0,
     *,
@@ -196,6 +211,11 @@ def evaluate(
     keep_images: bool = True,
     survivors_of: FolderName | None = None,
     surrogate: Model | None = None,
+    target: Tensor | ArrayLike | None = None,
+    top: int | None = None,
+    reject: int | None = None,
+    margin: MarginFunction | None = None,
+    levels: int | None = None,
 ) -> Result:
     """Measure the model's accuracy under changes of size `eps`, in the norm "Linf", "L2" or "L1".
 
@@ -211,6 +231,11 @@ def evaluate(
     With `out`, records go to that folder as they finish, and the same call resumes there.
     `survivors_of` is an earlier folder, whose successes stand. `distributed` shares the job among
     all the processes of a torchrun.
+
+    Any wrong class is a success, unless one of these sets another goal: a `target` class, for all
+    samples or for each; leaving the `top` k; any wrong class but the one to `reject`; or a
+    `margin(logits, labels)` below 0. In L∞, `eps` and the two `bounds` may be tensors that
+    broadcast to a sample, and `levels=256` allows only 8-bit images.
 
     `surrogate` is another model of the same classes, which gives the gradients.
 

@@ -7,28 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div
 
+import robfast
+
 BATCH = 128
 Objective: TypeAlias = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
 
 
-def ascend(
-    loss: Callable[[Tensor], Tensor], images: Tensor, eps: float, steps: int, size: float
-) -> Tensor:
-    """Sign steps from a random start. `size` is in units of ε."""
-    low, high = (images - eps).clamp(min=0), (images + eps).clamp(max=1)
-    x = (images + torch.empty_like(images).uniform_(-eps, eps)).clamp(low, high)
-    for _ in range(steps):
-        (grad,) = torch.autograd.grad(loss(x.requires_grad_()), x)
-        x = (x.detach() + size * eps * grad.sign()).clamp(low, high)
-    return x
-
-
 def pgd(steps: int, size: float | None = None) -> Objective:
-    def objective(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-        def loss(x: Tensor) -> Tensor:
-            return cross_entropy(model(x), labels)
+    attack = robfast.PGD(steps=steps, relative_step=size or 2 / steps)
 
-        return loss(ascend(loss, images, eps, steps, size or 2 / steps))
+    def objective(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+        return cross_entropy(model(robfast.perturb(model, images, labels, eps, attack)), labels)
 
     return objective
 
@@ -39,13 +28,18 @@ fgsm = pgd(1, 1.25)  # Wong, Rice and Kolter, 2020
 def trades(steps: int) -> Objective:
     """Zhang et al., 2019, with β = 1 as for their digits."""
 
-    def objective(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-        def divergence(x: Tensor, clean: Tensor) -> Tensor:
-            return kl_div(model(x).log_softmax(1), clean, reduction="batchmean", log_target=True)
+    attack = robfast.PGD(steps=steps, relative_step=2 / steps)
 
-        clean = model(images).log_softmax(1)
-        x = ascend(lambda x: divergence(x, clean.detach()), images, eps, steps, 2 / steps)
-        return cross_entropy(clean, labels) + divergence(x, clean)
+    def divergence(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
+        logs = logits.log_softmax(1), clean.log_softmax(1)
+        return kl_div(*logs, reduction="none", log_target=True).sum(1)
+
+    def objective(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+        x, clean = (
+            robfast.perturb(model, images, labels, eps, attack, loss=divergence),
+            model(images),
+        )
+        return cross_entropy(clean, labels) + divergence(model(x), labels, clean).mean()
 
     return objective
 

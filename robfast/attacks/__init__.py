@@ -8,7 +8,7 @@ from robfast.attacks.acg import ACG
 from robfast.attacks.apgd import APGD
 from robfast.attacks.cr import CR
 from robfast.attacks.fab import FAB, UntargetedFAB
-from robfast.attacks.pgd import PGD
+from robfast.attacks.pgd import FGSM, PGD
 from robfast.attacks.race import Race
 from robfast.attacks.run import Attack
 from robfast.attacks.square import Square
@@ -23,6 +23,7 @@ BY_NAME: dict[str, list[Attack]] = {
     "acg": [ACG()],
     "apgd-ce": [APGD()],
     "apgd-t": [APGD(loss="dlr-t")],
+    "fgsm": [FGSM()],
     "pgd": [PGD()],
     "square": [Square()],
     "fab": [UntargetedFAB()],

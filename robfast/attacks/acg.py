@@ -48,6 +48,10 @@ class ACG(Attack):
     def norms(self) -> tuple[str, ...]:
         return "Linf", "L2"
 
+    @property
+    def has_one_loss(self) -> bool:
+        return True
+
     def search(self, sample: Sample) -> Search:
         first, later = self.plans
         yield [Run(first)]

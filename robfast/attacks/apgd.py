@@ -65,6 +65,10 @@ class APGD(Attack):
     def classes_needed(self) -> int:
         return losses.CLASSES_NEEDED.get(self.plan.loss, 2)
 
+    @property
+    def has_one_loss(self) -> bool:
+        return self.plan.loss not in TARGETED.values()
+
     def search(self, sample: Sample) -> Search:
         count = self.targets if self.plan.loss in TARGETED.values() else 1
         for target in sample.rivals(sample.logits)[:count]:

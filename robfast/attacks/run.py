@@ -128,14 +128,15 @@ class Sample(NamedTuple):
     has_kinks: bool = False  # so a soft step differs from a true one
     norm: str = "Linf"
     typical_radius: float = 1.0  # in units of ε: the one that the survey's noise stood for
+    has_goal: bool = False  # other than any wrong class; the logits are then as the goal sees them
     is_obstructed: bool = False  # the gradient is bridged, a surrogate's, or partly hidden
     noise: float | None = None  # how far the margin of a random model's scores varies by itself
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
-        """The wrong classes, highest logit first."""
+        """The wrong classes, highest logit first, without those that are masked with −∞."""
         ranked = sorted(range(len(logits)), key=logits.__getitem__, reverse=True)
         ranked.remove(self.label)
-        return ranked
+        return ranked[: max(len(ranked) - logits.count(-math.inf), 1)]
 
 
 Search: TypeAlias = Generator[list[Run], list[Outcome], None]
@@ -172,6 +173,11 @@ class Attack(ABC):
     def norms(self) -> Collection[str]:
         """Those in which its steps make sense."""
         return NORMS
+
+    @property
+    def has_one_loss(self) -> bool:
+        """All its runs climb the same untargeted loss, and nothing else depends on what that is."""
+        return False
 
     @property
     def draws(self) -> int:

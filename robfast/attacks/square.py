@@ -33,5 +33,9 @@ class Square(Attack):
     def plan(self) -> Plan:
         return square_plan(self.queries, losses.margin)
 
+    @property
+    def has_one_loss(self) -> bool:
+        return True
+
     def search(self, sample: Sample) -> Search:
         yield [Run(self.plan)]

@@ -4,6 +4,7 @@ import sys
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -29,15 +30,23 @@ def import_source(source: str) -> ModuleType:
     return module
 
 
-def build(spec: str) -> Model:
-    """`spec` is file.py:callable or package.module:callable. The callable takes no arguments."""
+def find(spec: str) -> Any:
+    """`spec` is file.py:callable or package.module:callable."""
     source, _, name = spec.rpartition(":")
+    if not source:
+        raise InputError(f"name a function as file.py:callable, not {spec}")
     try:
         found = getattr(import_source(source), name, None)
     except ImportError as error:
         raise InputError(f"{source} cannot be imported: {error}") from error
     if not callable(found):
         raise InputError(f"{source} has no callable named {name}")
+    return found
+
+
+def build(spec: str) -> Model:
+    """The callable takes no arguments."""
+    found = find(spec)
     model: Model = found if isinstance(found, nn.Module) else found()
     if not callable(model):
         raise InputError(f"{spec} must return a model, not {type(model).__name__}")

@@ -17,6 +17,7 @@ from robfast.cli.profile import profile
 from robfast.cli.report import report
 from robfast.cli.selftest import selftest
 from robfast.cli.study import study
+from robfast.cli.transfer import transfer
 from robfast.cli.verify import verify
 from robfast.core.errors import RobfastError, one_line
 from robfast.core.text import printable
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 COMMANDS = evaluate, curve, leaderboard, report, models, verify, export, compare
-TOOLS = study, profile, selftest
+TOOLS = transfer, study, profile, selftest
 for command in (*COMMANDS, *TOOLS):
     app.command()(with_groups(command))
 

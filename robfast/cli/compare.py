@@ -31,7 +31,7 @@ def compare(
         print(json.dumps({"version": 1, "n": first.count, **counts, "p": p}, indent=2))
         return
     rows = {
-        name: f"{summaries.share(both + only, f.count)} robust at {f.threat}: {f.path}"
+        name: f"{summaries.share(both + only, f.count)} robust at {f.title}: {f.path}"
         for name, only, f in (("A", only_a, first), ("B", only_b, second))
     }
     names = ("robust in both", "only in A", "only in B", "in neither")

@@ -45,6 +45,7 @@ def curve(
         Option(help="Radii to read the curve at, with commas. Default: the model's own."),
     ] = None,
     search: options.EffortOptions,
+    goal: options.GoalOptions,
     guide: options.SurrogateOptions,
     out: options.Out = None,
     plot: options.Plot = None,
@@ -68,7 +69,8 @@ def curve(
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
     words = [*entry.arguments(), *(["--max-eps", max_eps] if max_eps else []), *search.arguments()]
-    recipe, words = guide.recipe(entry), words + guide.arguments(entry)
+    recipe, words = guide.recipe(entry), words + guide.arguments(entry) + goal.arguments()
+    settings |= goal.settings()
     provenance = entry.provenance([]) | {"command": shlex.join(["robfast", "curve", *words])}
     place = options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print

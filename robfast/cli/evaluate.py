@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Annotated
@@ -12,6 +13,7 @@ from typing import Annotated
 from typer import Option
 
 from robfast.catalog import guards
+from robfast.catalog.entry import Published
 from robfast.cli import options, summaries
 from robfast.core.errors import writing
 from robfast.core.text import printable
@@ -44,6 +46,8 @@ def evaluate(
         ),
     ] = None,
     search: options.SearchOptions,
+    goal: options.GoalOptions,
+    levels: Annotated[int | None, Option(help="256 allows only 8-bit examples.")] = None,
     guide: options.SurrogateOptions,
     out: options.Out = None,
     earlier: Annotated[
@@ -59,13 +63,16 @@ def evaluate(
 ) -> None:
     """Measure a model's clean and robust accuracy."""
     first = data.entry(model, weights, n, norm)
+    if narrowing := goal.arguments() + [f"--levels={levels}"] * (levels is not None):
+        first = replace(first, published=Published(first.published.clean))
     threat = first.data.pixel_range, norm or first.norm
     radii: Sequence[float | None] = [None] if eps is None else options.parse_radii(eps, *threat)
     entries, is_curve = [first.at(radius, norm=norm) for radius in radii], len(radii) > 1
     settings = search.settings_for(entries) | {"backend": backend, "progress": True}
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
-    recipe, words = guide.recipe(first), search.arguments() + guide.arguments(first)
+    recipe, words = guide.recipe(first), search.arguments() + guide.arguments(first) + narrowing
+    settings |= goal.settings() | {"levels": levels}
     place, results = options.use_device(device), []
     # The user's model may print.
     with redirect_stdout(sys.stderr), launched_workers() as workers, ExitStack() as stack:
@@ -107,7 +114,7 @@ def evaluate(
     if is_curve:
         rows |= summaries.curve_rows(results)
     else:
-        rows["attack"] += f" at {entries[0].threat}"
+        rows["attack"] += f" at {entries[0].threat} {' '.join(narrowing)}".rstrip()
         rows |= summaries.summary_rows(results[0]) | summaries.published_rows(entries[0])
     summaries.print_rows(
         rows | {name: str(path) for name, path in (("results", out), ("plot", plot)) if path}

@@ -25,6 +25,7 @@ def export(
     ] = False,
     *,
     weights: options.WeightOptions,
+    margin: options.MarginOption,
     trust: options.Trust = False,
     device: options.Device = None,
     data: options.SampleOptions,
@@ -53,6 +54,11 @@ def export(
         network = model_of(folder, model, weights, recipe.dataset, trust)
         with adapted(network, source, place, folder.normalisation) as (probe, _), writing(path):
             fooling = write_pictures(
-                path, source, folder.examples, folder.threat, lambda x: probe.logits(x.to(place))
+                path,
+                source,
+                folder.examples,
+                folder.threat,
+                margin.of(folder),
+                lambda x: probe.logits(x.to(place)),
             )
         print(f"wrote {len(folder.examples)} pictures to {path}; {fooling} still fool the model")

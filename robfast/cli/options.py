@@ -1,7 +1,7 @@
 """The arguments that several commands share."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,16 +10,20 @@ import torch
 from typer import Argument, Context, Option
 
 from robfast.attacks import BY_NAME, cascade
+from robfast.catalog import code
 from robfast.catalog.entry import Entry, new_entry
 from robfast.catalog.guards import CLEAN_TOLERANCE
 from robfast.catalog.recipe import BUNDLED, ModelRecipe, absolute, full_name
 from robfast.core.errors import InputError
+from robfast.core.goal import Goal, parse_goal
 from robfast.core.settings import check_seed, choose, parse_device, parse_normalisation
 from robfast.core.threat import Bounds, parse_bounds, parse_eps, parse_norm
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
+from robfast.results.folder import Folder
 from robfast.tuning.options import parse_tuning
 
 data_option = partial(Option, rich_help_panel="Data")
+goal_option = partial(Option, rich_help_panel="Goal")
 
 
 def given_norm(context: Context, norm: str) -> str | None:
@@ -137,6 +141,37 @@ class DataOptions(SampleOptions):
         data = replace(self.recipe(), n=n)
         named = self.normalised(weights.recipe(model, data.dataset, norm))
         return new_entry(named, data, absolute(self.data_dir))
+
+
+@dataclass(frozen=True)
+class MarginOption:
+    margin: Annotated[
+        str | None, goal_option(help="file.py:function of logits and labels. Below 0 is a success.")
+    ] = None
+
+    def of(self, folder: Folder) -> Goal:
+        """A folder cannot hold a function."""
+        if not self.margin:
+            return folder.goal
+        goal = parse_goal(folder.count, margin=code.find(self.margin))
+        if goal.stored() != folder.identity["goal"]:
+            raise InputError(f"{folder.path} was not made with the {goal}; leave out --margin")
+        return goal
+
+
+@dataclass(frozen=True)
+class GoalOptions(MarginOption):
+    target: Annotated[int | None, goal_option(min=0, help="The class to reach.")] = None
+    top: Annotated[int | None, goal_option(min=1, help="The label must leave the top k.")] = None
+    reject: Annotated[int | None, goal_option(min=0, help="A class that is no success.")] = None
+
+    def settings(self) -> dict[str, Any]:
+        settings = asdict(self) | {"margin": code.find(self.margin) if self.margin else None}
+        parse_goal(0, **settings)
+        return settings
+
+    def arguments(self) -> list[str]:
+        return [f"--{name}={value}" for name, value in asdict(self).items() if value is not None]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +14,7 @@ from typer import Argument, Option
 from robfast.cli import options, summaries
 from robfast.cli.stored_model import model_of
 from robfast.core.errors import InputError, RobfastError
+from robfast.core.goal import parse_goal
 from robfast.core.randomness import seed_generators
 from robfast.core.threat import NORMS
 from robfast.core.workers import Workers
@@ -63,6 +64,7 @@ def verify(
     trust: options.Trust = False,
     eps: Annotated[str | None, Option(help="The radius, for a .pt file.")] = None,
     norm: options.Norm = "Linf",
+    goal: options.GoalOptions,
     tolerance: Annotated[
         float, Option(min=0, help="Added to eps, for other tools' float32 rounding.")
     ] = 0,
@@ -87,9 +89,16 @@ def verify(
                     f"{results} has images of {tensor.shape[1:]}, the data {source.shape}"
                 )
         else:
-            if eps or norm or data.mean or data.std or data.bounds:
+            if (
+                eps
+                or norm
+                or replace(goal, margin=None).arguments()
+                or data.mean
+                or data.std
+                or data.bounds
+            ):
                 raise InputError(
-                    "a results folder has its own eps, norm, mean, std and bounds; leave them out"
+                    "a results folder has its own eps, norm, goal, mean, std and bounds; leave them out"
                 )
             folder = finished_folder(results)
             network = model_of(folder, model, weights, recipe.dataset, trust)
@@ -98,8 +107,10 @@ def verify(
         if tolerance > (most := 10 * float(ROUNDING[threat.norm])) * 1.001:
             raise InputError(f"--tolerance is for rounding: in {threat.norm}, {most:.0e} at most")
         rows = min(BATCH, folder.fact("batch_size")) if folder else BATCH
-        with adapted(network, source, place, normalisation) as (probe, _):
-            verifier = Verifier(probe.adapter, source, place, BatchSize(rows))
+        with adapted(network, source, place, normalisation) as (probe, classes):
+            aim = goal.of(folder) if folder else parse_goal(len(source), **goal.settings())
+            aim.classes(classes)
+            verifier = Verifier(probe.adapter, source, place, BatchSize(rows), aim)
             if folder:
                 verifier.check_fingerprint(folder)
             seed_generators(place, "verify")  # so a random model's draws are not the search's
@@ -116,7 +127,13 @@ def verify(
         heading = {"version": 1, "norm": threat.norm, "eps": None if is_curve else threat.eps}
         print(json.dumps(heading | shares | asdict(found), indent=2))
     else:
-        where = f"their {NORMS[threat.norm]} distances" if is_curve else threat
+        where = (
+            f"their {NORMS[threat.norm]} distances"
+            if is_curve
+            else folder.title
+            if folder
+            else threat
+        )
         rows = {"verified examples": f"{found.broken} at {where}"}
         rows |= {name: summaries.share(count, found.n) for name, count in figures.items()}
         listed = {"thin successes": found.thin, "flipped by rounding": found.flipped}

@@ -68,13 +68,19 @@ class Record:
         return 0 if not self.correct else math.inf if self.distance is None else self.distance
 
     def offer(
-        self, point: Tensor, verdict: int, logits: list[float], distance: float, attack: str
+        self,
+        point: Tensor,
+        verdict: int,
+        seen: list[float],
+        distance: float,
+        chosen: int,
+        attack: str,
     ) -> None:
-        """Keep a point of the ball as the adversarial example, if the user's model got it wrong."""
+        """Keep a point of the ball as the adversarial example, if it reached the goal on the user's
+        model. `seen` is the logits as the goal sees them."""
         if verdict in (Verdict.THIN, Verdict.BROKEN):
             self.adversarial, self.verdict = point.clone(), Verdict(verdict).name.lower()
-            self.attack, self.target = attack, logits.index(max(logits))
-            self.distance = distance
-            self.margin = logits[self.label] - logits[self.target]
+            self.attack, self.target, self.distance = attack, chosen, distance
+            self.margin = seen[self.label] - max(seen)
         elif verdict == Verdict.INVALID:
             self.notes.add(Note.NONFINITE_OUTPUT)

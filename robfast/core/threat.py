@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from robfast.core.errors import InputError
-from robfast.core.settings import Numbers, parse_numbers
+from robfast.core.region import Region
+from robfast.core.settings import Numbers, check_whole, parse_numbers
 from robfast.core.text import radius_text
 
 
@@ -50,6 +51,7 @@ class Threat:
     eps: float
     bounds: Bounds = UNIT
     norm: str = "Linf"
+    region: Region | None = None  # with one, `eps` and `bounds` are the widest of any element
 
     def distances(self, points: Tensor, clean: Tensor) -> Tensor:
         """Of each row from its clean row, in float64."""
@@ -68,6 +70,8 @@ class Threat:
 
     def typical_change(self, length: int) -> float:
         """The root mean square over an example's pixels. In L1, a few go as far as they can."""
+        if self.region and self.region.radii is not None:
+            return float(self.region.radii.square().mean().sqrt())
         if self.norm == "Linf":
             return self.eps
         peak = self.eps if self.norm == "L2" else min(self.eps, self.bounds.span)
@@ -84,17 +88,22 @@ class Threat:
 
     def allows(self, points: Tensor, clean: Tensor) -> Tensor:
         """Whether each row is within eps of its clean row, and in the pixel range."""
-        return (self.distances(points, clean) <= self.eps) & self.in_range(points)
+        is_allowed = (self.distances(points, clean) <= self.eps) & self.in_range(points)
+        if self.region:
+            is_allowed &= self.region.allows(points, clean, self.eps, self.bounds)
+        return is_allowed
 
     def widened(self, by: float) -> "Threat":
-        return replace(self, eps=max(self.eps + by, 0))
+        return replace(
+            self, eps=max(self.eps + by, 0), region=self.region and self.region.widened(by)
+        )
 
     @property
     def radius(self) -> str:
         return radius_text(self.eps) if self.norm == "Linf" else f"{self.eps:g}"
 
     def __str__(self) -> str:
-        return f"{NORMS[self.norm]} ε = {self.radius}"
+        return f"{NORMS[self.norm]} ε = {self.radius}" + (f" {self.region}" if self.region else "")
 
 
 def parse_norm(norm: str) -> str:
@@ -112,8 +121,9 @@ def parse_bounds(bounds: Numbers) -> Bounds:
     )
     if len(ends) > 2 and len(ends) % 2 == 0:
         raise InputError(
-            "bounds are one lowest and one highest pixel for all channels; if the images are "
-            "normalised, give the pixels, with mean and std (--mean, --std)"
+            "bounds are one lowest and one highest pixel for all channels, or two tensors that "
+            "broadcast to a sample; if the images are normalised, give the pixels, with mean and "
+            "std (--mean, --std)"
         )
     if len(ends) != 2 or not ends[0] < ends[1]:
         raise InputError(f"bounds must be the lowest and highest pixel, such as 0,255, not {ends}")
@@ -143,3 +153,37 @@ def parse_eps(eps: float | str, bounds: Bounds = UNIT, norm: str = "Linf") -> fl
             f"eps must be from 0 to {bounds.span:g}, the pixels' range, not {radius:g}{hint}"
         )
     return radius
+
+
+def by_element(name: str, values: Any) -> Tensor | None:
+    """None for one number."""
+    if not isinstance(values, Tensor | np.ndarray) or math.prod(values.shape) == 1:
+        return None
+    return torch.tensor(parse_numbers(name, values), dtype=torch.float64, device="cpu").view(
+        values.shape
+    )
+
+
+def parse_threat(eps: Any, bounds: Any, norm: str, levels: int | None = None) -> Threat:
+    norm, radii, low, high = parse_norm(norm), by_element("eps", eps), None, None
+    is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
+    if is_pair and any(by_element("bounds", end) is not None for end in bounds):
+        low, high = (
+            torch.tensor(parse_numbers("bounds", end), dtype=torch.float64, device="cpu").view(
+                np.shape(end) or (1,)
+            )
+            for end in bounds
+        )
+        bounds = float(low.min()), float(high.max())
+    pixels = parse_bounds(bounds)
+    if radii is not None:
+        parse_eps(float(radii.min()), pixels)
+    threat = Threat(
+        parse_eps(eps if radii is None else float(radii.max()), pixels, norm), pixels, norm
+    )
+    if radii is None and low is None and levels is None:
+        return threat
+    if norm != "Linf":
+        raise InputError(f"levels, and tensors for eps or bounds, are for Linf alone, not {norm}")
+    levels = None if levels is None else check_whole("levels", levels, 2, 2**16)
+    return replace(threat, region=Region(radii, low, high, levels))

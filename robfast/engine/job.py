@@ -1,16 +1,18 @@
 """What the engine is given: what to do, and how to reach the model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from robfast.attacks.closest import Closest
 from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.run import Attack
+from robfast.core.goal import UNTARGETED, Goal
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model
 from robfast.model.batching import BatchSize
@@ -18,6 +20,7 @@ from robfast.model.survey import Survey
 from robfast.model.view import SearchModel
 
 Logits: TypeAlias = Mapping[int, NDArray[np.float32]]  # of the clean images by id, as `View.run`
+OwnLoss: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # of the model's own logits, and the ids
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,9 @@ class Job:
     attacks: tuple[Attack, ...]
     seed: int
     trace: bool | Literal["full"] = False  # with "full", a search goes on after its success
+    goal: Goal = UNTARGETED
+    perturbs: bool = False  # no success ends a search, and each sample's worst point is kept
+    loss: OwnLoss | None = None  # in place of the attacks'
 
     @property
     def is_curve(self) -> bool:

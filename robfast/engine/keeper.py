@@ -7,6 +7,7 @@ from torch import Tensor
 
 from robfast._core import Outcome
 from robfast.attacks.run import Run, Sample
+from robfast.engine.job import Job
 from robfast.engine.pool import Pool
 
 SURE = 3  # a mean margin so many times its noise below 0 leaves nothing to gain
@@ -15,8 +16,10 @@ SURE = 3  # a mean margin so many times its noise below 0 leaves nothing to gain
 class Keeper:
     """It takes the point that a run has left on its shelf, unless the run is quiet."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, job: Job) -> None:
         self.pool = pool
+        # Only one untargeted loss can rank the points of several runs. Otherwise the margin does.
+        self.goes_by_loss = job.perturbs and len(job.attacks) == 1 and job.attacks[0].has_one_loss
         self.kept: dict[int, tuple[float, Tensor, str]] = {}  # by seat: margin, point and attack
 
     def offer(
@@ -28,7 +31,7 @@ class Keeper:
             if run.plan.quiet or not (logits := outcome.logits) or outcome.loss < run.beat:
                 continue
             own = logits.pop(sample.label)
-            if (margin := own - max(logits)) < lowest:
+            if (margin := -outcome.loss if self.goes_by_loss else own - max(logits)) < lowest:
                 lowest = margin
                 self.kept[seat] = margin, self.pool.shelved(seat, run.shelf).clone(), attack
         return sample.noise is not None and lowest < -SURE * sample.noise

@@ -14,11 +14,14 @@ from torch import Tensor
 from robfast._core import Norm, Outcome, Problem, Scheduler, Tick
 from robfast.attacks.run import Attack, Plan, Run, Sample, Search
 from robfast.core.errors import InputError, RobfastError
+from robfast.core.goal import UNTARGETED
 from robfast.core.losses import Loss
 from robfast.core.record import Note, Record
 from robfast.core.threat import float32_below
-from robfast.core.verdict import Model, Verdict, judge
+from robfast.core.verdict import Model, Verdict
 from robfast.data.sources import Source
+from robfast.engine.aim import aiming, first_row
+from robfast.engine.chart import BALL, Chart
 from robfast.engine.job import Job, Logits, ModelRunner
 from robfast.engine.keeper import Keeper
 from robfast.engine.pool import Pool, pool_size
@@ -80,14 +83,18 @@ class Engine:
             size = pool_size(rows, shelves, len(logits))
             try:
                 self.pool = Pool(size, shape, model.device, model.backend, job.seed)
+                region = job.threat.region
+                self.chart = region and Chart(job.threat, region, size.seats, shape, model.device)
                 self.tracer = Tracer(self.pool) if job.trace else None
                 break
             except (RuntimeError, MemoryError) as error:
                 model.batch.halve(error, model.batch.rows)
-        self.keeper = None if model.noise is None else Keeper(self.pool)
+        self.keeper = Keeper(self.pool, job) if job.perturbs or model.noise is not None else None
+        self.ids = np.zeros(size.seats, np.int64)  # of each seat's sample
         self.draws = 1 if model.noise is None else job.draws
         height, width = (1, *shape)[-2:]
-        ball = float32_below(job.threat.eps), *job.threat.bounds.in_float32
+        threat = BALL if self.chart else job.threat
+        ball = float32_below(threat.eps), *threat.bounds.in_float32
         norm = Norm[job.threat.norm.upper()]
         self.surveyed = model.survey.eps / job.threat.eps if model.survey else 1.0
         problem = Problem(
@@ -120,7 +127,12 @@ class Engine:
             islice(self.waiting, min(self.scheduler.spare_slots(), len(self.free_seats)))
         ):
             seats = [self.free_seats.pop() for _ in samples]
-            self.pool.load(seats, torch.stack([image for (_, image), _ in samples]))
+            images = torch.stack([image for (_, image), _ in samples])
+            if self.chart:
+                places = upload(np.array(seats, np.int64), self.model.device)
+                images = self.chart.load(places, upload(images, self.model.device))
+            self.pool.load(seats, images)
+            self.ids[seats] = [record.id for _, record in samples]
             for seat, (_, record) in zip(seats, samples, strict=True):
                 seated = self.seated[seat] = SeatedSample(self.sample(record), record)
                 seated.search = seated.in_turn(self.job.attacks)
@@ -133,6 +145,7 @@ class Engine:
 
     def sample(self, record: Record) -> Sample:
         row, label = self.logits[record.id].tolist(), record.label
+        row = first_row(self.job.goal, row, self.classes, label, record.id)
         logits, scores = row[: self.classes], row[-self.classes :]
         spreads = self.spreads(label) if self.spreads else [1.0] * self.classes
         return Sample(
@@ -140,6 +153,7 @@ class Engine:
             has_kinks=bool(self.view.scales),
             norm=self.job.threat.norm,
             typical_radius=self.surveyed,
+            has_goal=self.job.goal is not UNTARGETED,
             is_obstructed=self.model.is_obstructed,
             noise=None if self.model.noise is None else self.model.noise[record.id],
         )
@@ -188,7 +202,9 @@ class Engine:
         record.backwards += self.draws * backwards
         if self.keeper:
             _, point, record.attack = self.keeper.take(seat)
-            record.adversarial = point.cpu()
+            if self.chart:
+                point = self.chart.images(torch.tensor([seat], device=point.device), point[None])[0]
+            record.adversarial = point if self.job.perturbs else point.cpu()
         if nonfinite:
             record.notes.add(Note.NONFINITE_OUTPUT)
         self.finished.append(record)
@@ -199,10 +215,15 @@ class Engine:
         table, groups = self.scheduler.select(kind, self.model.batch.rows)
         try:
             batch = Selected(*upload(table, self.model.device).unbind())
+            ids = batch.seats  # which an untargeted job does not read
+            if self.job.goal is not UNTARGETED or self.job.loss:
+                ids = upload(self.ids[Selected(*table).seats], self.model.device)
             if kind == Tick.VERIFY:
-                arrival = self.launch_verification(batch)
+                arrival = self.launch_verification(batch, ids)
             else:
-                arrival, gradient = self.launch_search(kind, batch, groups)
+                arrival, gradient = self.launch_search(kind, batch, groups, ids)
+                if self.chart and gradient is not None:
+                    gradient = self.chart.gradient(batch.seats, gradient)
         except (RuntimeError, MemoryError) as error:
             self.model.batch.halve(error, table.shape[1])
             self.scheduler.put_back()
@@ -220,42 +241,55 @@ class Engine:
             self.stats = self.pool.step(commands, gradient)
         return ended
 
+    def gather(self, batch: Selected[Tensor]) -> Tensor:
+        points = self.pool.gather(batch.rows)
+        return self.chart.images(batch.seats, points) if self.chart else points
+
     def launch_search(
-        self, kind: Tick, batch: Selected[Tensor], groups: list[tuple[int, int]]
+        self, kind: Tick, batch: Selected[Tensor], groups: list[tuple[int, int]], ids: Tensor
     ) -> tuple[Arrival, Tensor | None]:
-        images = self.pool.gather(batch.rows)
-        goal = Objective([(self.losses[i], n) for i, n in groups], batch.labels, batch.targets)
+        images = self.gather(batch)
+        objective = Objective([(self.losses[i], n) for i, n in groups], batch.labels, batch.targets)
         form = self.model.search if kind in (Tick.GRADIENT, Tick.FORWARD) else self.model.exact
         model: Model = form
         if not self.view.is_plain:
             model = with_widths(form, upload(self.scheduler.widths()[:, 0], self.model.device))
+        if own := self.job.loss:
+            objective = objective._replace(groups=[(lambda logits, *_: own(logits, ids), len(ids))])
+        elif self.job.goal is not UNTARGETED:
+            model = aiming(self.job.goal, model, self.classes, batch.labels, ids)
         is_forward = kind in (Tick.FORWARD, Tick.EXACT_FORWARD)
         if self.draws > 1:
-            logits, losses, gradient = mean_pass(model, images, goal, self.draws, is_forward)
+            logits, losses, gradient = mean_pass(model, images, objective, self.draws, is_forward)
             return download(logits[:, : self.classes], losses, self.stats), gradient
         if is_forward:
-            logits, losses = forward_pass(model, images, goal)
+            logits, losses = forward_pass(model, images, objective)
             return download(logits[:, : self.classes], losses, self.stats), None
-        logits, losses, backward = gradient_pass(model, images, goal)
+        logits, losses, backward = gradient_pass(model, images, objective)
         return download(logits[:, : self.classes], losses, self.stats), backward()
 
-    def launch_verification(self, batch: Selected[Tensor]) -> Arrival:
-        points = self.pool.gather(batch.rows)
+    def launch_verification(self, batch: Selected[Tensor], ids: Tensor) -> Arrival:
+        points, threat, goal = self.gather(batch), self.job.threat, self.job.goal
+        clean = self.chart.clean[batch.seats] if self.chart else self.pool.gather(batch.seats)
         with torch.no_grad():
             logits = self.model.judge(points.clone())
-        threat = self.job.threat
-        distances = threat.distances(points, self.pool.gather(batch.seats))
+            verdicts, seen = (
+                goal.verdicts(logits, batch.labels, ids),
+                goal.seen(logits, batch.labels, ids),
+            )
+        distances = threat.distances(points, clean)
         feasible = (distances <= threat.eps) & threat.in_range(points)
-        return download(judge(logits, batch.labels), feasible, points, logits.double(), distances)
+        feasible = threat.allows(points, clean) if self.chart else feasible
+        return download(verdicts, feasible, points, seen.double(), distances, logits.argmax(1))
 
     def settle(self, seats: list[int], arrived: list[NDArray[Any]]) -> Ended:
         """Keep the verified candidates. The runs of a rejected or thin one go on."""
-        verdicts, feasible, points, logits, distances = arrived
+        verdicts, feasible, points, logits, distances, chosen = arrived
         if not feasible.all():
             raise RobfastError("a candidate left the ball; run `robfast selftest` and report it")
         for row, seated in enumerate(map(self.seated.__getitem__, seats)):
             point = torch.from_numpy(points[row])
-            seen = int(verdicts[row]), logits[row].tolist(), float(distances[row])
+            seen = int(verdicts[row]), logits[row].tolist(), float(distances[row]), int(chosen[row])
             seated.record.offer(point, *seen, seated.attack)
         settled = verdicts == Verdict.BROKEN
         ended = self.scheduler.resume(settled, self.job.trace == "full")

@@ -37,6 +37,20 @@ class Adapter(nn.Module):
         self.workarounds: tuple[Callable[[], AbstractContextManager[object]], ...] = ()
         self.copies_input = self.pairs_lone_images = self.detaches = False
 
+    def around(self, model: Model) -> "Adapter":
+        """The same settings, for this model."""
+        other = Adapter(model, self.normalise)
+        for name in (
+            "dtype",
+            "head",
+            "workarounds",
+            "copies_input",
+            "pairs_lone_images",
+            "detaches",
+        ):
+            setattr(other, name, getattr(self, name))
+        return other
+
     def prepared(self, x: Tensor) -> Tensor:
         return (self.normalise(x) if self.normalise else x).to(self.dtype, copy=self.copies_input)
 

@@ -104,15 +104,16 @@ def set_precisions(switches: list[Any], precisions: list[str]) -> None:
 
 @contextmanager
 def borrowed(
-    model: Model, device: torch.device
+    model: Model, device: torch.device, is_exact: bool = True
 ) -> Iterator[Callable[[], AbstractContextManager[None]]]:
-    """Eval mode and full precision, whatever the caller has switched on; a random model's draws
-    do not advance the global generators. Make the first call in the context that it yields."""
+    """Eval mode and, if `is_exact`, full precision whatever the caller has switched on. A random
+    model's draws do not advance the global generators. Make the first call in the context that
+    it yields."""
     with (
         torch.inference_mode(False),
-        torch.autocast(device.type, enabled=False),
+        torch.autocast(device.type, enabled=False) if is_exact else nullcontext(),
         generators_kept(device),
-        full_precision(),
+        full_precision() if is_exact else nullcontext(),
         ExitStack() as undo,
     ):
         if isinstance(owner := getattr(model, "__self__", model), nn.Module):  # of a method

@@ -72,7 +72,9 @@ class CarriedResult:
     ) -> None:
         self.folder = folder = Folder(path)
         self.keeps_images, self.workers, theirs = identity["images"], workers, folder.identity
-        if changed := differences(identity, theirs, ("weights", "data", "norm", *PIXEL_KEYS)):
+        if changed := differences(
+            identity, theirs, ("weights", "data", "norm", "goal", "region", *PIXEL_KEYS)
+        ):
             raise InputError(f"{path} is of another model or other data ({changed})")
         if theirs["eps"] > identity["eps"]:
             raise InputError(

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from robfast.core.errors import RobfastError
+from robfast.core.goal import Goal
 from robfast.core.record import Record
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model
 from robfast.data.sources import Source
+from robfast.engine.aim import aimed
 from robfast.model.batching import BatchSize
 from robfast.model.classify import outputs
 from robfast.results.expected import FIRST_DRAWS, draw
@@ -20,6 +22,7 @@ class Draws(NamedTuple):
     source: Source
     device: torch.device
     batch: BatchSize
+    goal: Goal
 
     def clean_outputs(
         self, model: Model, classes: int, records: list[Record]
@@ -30,7 +33,9 @@ class Draws(NamedTuple):
             calls = (outputs(model, images, self.device, self.batch) for _ in range(FIRST_DRAWS))
             rows = torch.stack([call.float() for call in calls], 1)
             for index, drawn in zip(ids, rows, strict=True):
-                record, scores = by_id[index], drawn[:, -classes:]
+                record = by_id[index]
+                whose = (torch.full((len(drawn),), n) for n in (record.label, index))
+                scores = aimed(self.goal, drawn, classes, *whose)[:, -classes:]
                 rivals = scores.index_fill(1, torch.tensor([record.label]), -torch.inf).amax(1)
                 yield record, drawn.mean(0), float((scores[:, record.label] - rivals).std())
 
@@ -45,8 +50,9 @@ class Draws(NamedTuple):
         )
         if not threat.allows(points, clean).all():
             raise RobfastError("a point left the ball; run `robfast selftest` and report it")
-        before = draw(model, clean, labels, self.device, self.batch)
-        after = draw(model, points, labels, self.device, self.batch) if threat.eps else before
+        scene = labels, torch.tensor(ids), self.goal, self.device, self.batch
+        before = draw(model, clean, *scene)
+        after = draw(model, points, *scene) if threat.eps else before
         for row, record in enumerate(records):
             record.hits = hits = [before.hits[row], after.hits[row]]
             record.adversarial, record.margin = points[row].clone(), float(after.margins[row])

@@ -50,7 +50,7 @@ class Invocation:
         self.job, self.model, self.source, self.storage = job, model, source, storage
         self.workers, self.started = runtime.workers, started
         self.search = Search(job, model, source, runtime, surrogate)
-        self.verifier = Verifier(model.judge, source, runtime.device, runtime.batch)
+        self.verifier = Verifier(model.judge, source, runtime.device, runtime.batch, job.goal)
         self.settings = settings_of(job, model.normalisation)
         self.settings["surrogate"] = surrogate and (weights_digest(surrogate.given) or "a function")
         self.settings["draws"] = job.draws if self.search.draws else None

@@ -17,12 +17,14 @@ from robfast.attacks.race.masking import LastResort
 from robfast.attacks.run import Attack
 from robfast.attacks.square import Square
 from robfast.core.errors import InputError, TooFewClasses
+from robfast.core.goal import UNTARGETED
 from robfast.core.randomness import seed_generators
 from robfast.core.record import Note, Record
 from robfast.core.threat import Threat
-from robfast.core.verdict import Model
+from robfast.core.verdict import Model, Verdict
 from robfast.core.workers import Workers
 from robfast.data.sources import Source
+from robfast.engine.aim import first_row
 from robfast.engine.job import Job, ModelRunner
 from robfast.engine.loop import Engine
 from robfast.engine.tracer import Trace
@@ -78,9 +80,10 @@ class Search:
         runtime: Runtime,
         surrogate: CheckedModel | None = None,
     ) -> None:
-        if model.classes < (needed := max(attack.classes_needed for attack in job.attacks)):
+        classes = job.goal.classes(model.classes)
+        if classes < (needed := max(attack.classes_needed for attack in job.attacks)):
             raise TooFewClasses(
-                f"this attack's DLR loss needs {needed} classes and the model has {model.classes}; "
+                f"this attack's DLR loss needs {needed} classes and the {'model has' if classes == model.classes else 'goal leaves'} {classes}; "
                 "use another attack, such as the default"
             )
         needs_gradient = job.threat.eps > 0 and not all(isinstance(a, Square) for a in job.attacks)
@@ -112,7 +115,7 @@ class Search:
         self.visible_share = 1.0
         self.draws: Draws | None = None
         if model.is_random and not job.is_curve:
-            self.draws = Draws(source, runtime.device, runtime.batch)
+            self.draws = Draws(source, runtime.device, runtime.batch, job.goal)
         if model.is_random or (surrogate and surrogate.is_random):
             seed_generators(runtime.device, job.seed, runtime.workers.rank)
 
@@ -144,14 +147,19 @@ class Search:
         by_id = {record.id: record for record in records}
         shares = self.classified(self.model.judge, list(by_id))
         for share in shares:
-            rows = zip(share.ids, share.logits.numpy(), share.correct.tolist(), strict=True)
-            for index, logits, is_correct in rows:
-                self.logits[index], record, row = logits, by_id[index], logits.tolist()
-                if not (is_correct or self.draws):
-                    record.verdict, record.target = "wrong", row.index(max(row))
+            if not share.ids:
+                continue
+            whose = self.source.labels[share.ids], torch.tensor(share.ids)
+            correct = self.job.goal.verdicts(share.logits, *whose) <= Verdict.TIED
+            seen = self.job.goal.seen(share.logits, *whose)
+            for i, (index, logits) in enumerate(zip(share.ids, share.logits.numpy(), strict=True)):
+                self.logits[index], record, row = logits, by_id[index], seen[i].tolist()
+                if not (correct[i] or self.draws or self.job.perturbs):
+                    record.verdict, record.target = "wrong", int(share.logits[i].argmax())
                 record.margin = min(record.margin, row.pop(record.label) - max(row))
                 record.forwards += 1
-        self.check_places(shares[0])
+        if not self.job.perturbs:
+            self.check_places(shares[0])
         self.forward_seconds = shares[0].seconds
         self.runtime.batch.fit(
             self.source.shape.numel(), shares[0].layer_bytes, self.runtime.device
@@ -193,7 +201,8 @@ class Search:
 
     def note_doubt(self, record: Record) -> None:
         """A step gains in proportion to the cosine between its direction and the true slope."""
-        logits = self.logits[record.id][: self.model.classes].tolist()
+        logits = self.logits[record.id][: (classes := self.model.classes)].tolist()
+        logits = first_row(self.job.goal, logits, classes, record.label, record.id)
         clean = logits.pop(record.label) - max(logits)
         if record.robust and clean - record.margin >= clean * math.sqrt(self.visible_share):
             record.notes.add(Note.IN_DOUBT)
@@ -221,7 +230,7 @@ class Search:
         records = list(map(Record, ids, logits.argmax(1).tolist()))
         exact = self.form(PLAIN, PLAIN)
         runner = ModelRunner(self.model.judge, exact, exact, device, batch, backend)
-        job = replace(self.job, attacks=(pilot,), trace=False)
+        job = replace(self.job, attacks=(pilot,), trace=False, goal=UNTARGETED)
         for done in Engine(job, runner, self.source, dict(enumerate(logits.numpy())), records):
             for record in done:
                 self.overhead = self.overhead.plus(record.forwards + 1, record.backwards)
@@ -267,7 +276,12 @@ class Search:
         elif found and found.view.is_squashed:
             self.add_scores(exact, records)
         is_own = guide is self.own and not guide.bridges
-        if is_own and needs_survey and self.model.gradient.has_slope and not self.model.is_random:
+        if (
+            is_own
+            and needs_survey
+            and self.model.gradient.has_slope
+            and not (self.model.is_random or job.perturbs)
+        ):
             self.visible_share = self.own.visible_share(lambda x: viewed(x)[:, -classes:])
         search = exact
         if isinstance(exact, Viewed) and is_own and not self.model.is_random:

@@ -139,14 +139,16 @@ def read_report(root: Path) -> Report:
             if is_single:
                 raise
             failures.append((entry.name if entry else path.name, str(error)))
-    tables: dict[tuple[str, str, int, str, float], Table] = {}
+    tables: dict[tuple[str, str, int, str, float, str], Table] = {}
     for row in strongest(rows):
         # ImageNet's models scale the same pictures differently, so there the name decides.
         is_named = row.entry and row.entry.data.dataset
         samples = "" if is_named else row.folder.identity["data"]
         n, threat = row.folder.count, row.folder.threat
-        table = Table(f"{row.data}, {n:,} images, {threat}")
-        tables.setdefault((row.data, samples, n, threat.norm, threat.eps), table).rows.append(row)
+        table = Table(f"{row.data}, {n:,} images, {row.folder.title}")
+        tables.setdefault(
+            (row.data, samples, n, threat.norm, threat.eps, table.title), table
+        ).rows.append(row)
     for table in tables.values():
         table.rank()
     return Report([tables[key] for key in sorted(tables)], failures)

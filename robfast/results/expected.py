@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robfast.core.goal import Goal
 from robfast.core.record import Record
-from robfast.core.verdict import Model, Verdict, judge
+from robfast.core.verdict import Model, Verdict
 from robfast.model.batching import BatchSize
 from robfast.model.classify import outputs
 
@@ -53,17 +54,26 @@ class Outcomes(NamedTuple):
 
 
 def draw(
-    model: Model, images: Tensor, labels: Tensor, device: torch.device, size: BatchSize
+    model: Model,
+    images: Tensor,
+    labels: Tensor,
+    ids: Tensor,
+    goal: Goal,
+    device: torch.device,
+    size: BatchSize,
 ) -> Outcomes:
     """Most draws go to the images whose outcome is in doubt."""
-    first = torch.stack([outputs(model, images, device, size).float() for _ in range(FIRST_DRAWS)])
+    logits = [outputs(model, images, device, size).float() for _ in range(FIRST_DRAWS)]
+    first = torch.stack([goal.seen(part, labels, ids) for part in logits])
     places = labels[None, :, None].expand(FIRST_DRAWS, -1, 1)
     margins = first.gather(2, places)[..., 0] - first.scatter(2, places, -torch.inf).amax(2)
     in_doubt = margins.mean(0).abs() < SETTLED * margins.std(0)
     hits, rows = [""] * len(images), torch.arange(len(images), device="cpu")
     for nth in range(MANY_DRAWS if in_doubt.any() else FEW_DRAWS):
         rows = rows[in_doubt] if nth == FEW_DRAWS else rows
-        verdicts = judge(outputs(model, images[rows], device, size), labels[rows])
+        verdicts = goal.verdicts(
+            outputs(model, images[rows], device, size), labels[rows], ids[rows]
+        )
         for row, verdict in zip(rows.tolist(), verdicts.tolist(), strict=True):
             hits[row] += "0" if verdict in (Verdict.THIN, Verdict.BROKEN) else "1"
-    return Outcomes(hits, first.mean(0), margins.mean(0))
+    return Outcomes(hits, torch.stack(logits).mean(0), margins.mean(0))

@@ -15,7 +15,6 @@ from robfast.core.threat import UNIT
 from robfast.data.sources import Source
 from robfast.engine.job import Job
 
-GOAL = "untargeted"
 PIXEL_KEYS = "mean", "std", "bounds"
 
 
@@ -24,6 +23,7 @@ def settings_of(job: Job, normalisation: Normalisation | None) -> dict[str, Any]
     values = *(normalisation or (None, None)), None if threat.bounds == UNIT else threat.bounds
     pixels = {key: value and list(value) for key, value in zip(PIXEL_KEYS, values, strict=True)}
     settings = {"norm": threat.norm, "eps": threat.eps, "attacks": attacks, "seed": job.seed}
+    settings |= {"goal": job.goal.stored(), "region": threat.region and threat.region.stored()}
     return settings | pixels | ({"curve": True} if job.is_curve else {})
 
 
@@ -32,7 +32,6 @@ def stored_identity(
 ) -> dict[str, Any]:
     """The part of an identity that only a stored result needs."""
     return {
-        "goal": GOAL,
         "weights": weights,
         "data": source.digest(),
         "n": len(source),
@@ -46,7 +45,7 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], keys: Iterab
     """Empty if there are none. A function has no weights to compare."""
 
     def shown(value: Any) -> str:
-        return value[:12] if isinstance(value, str) else str(value)  # text is a digest
+        return value[:12] if isinstance(value, str) else str(value)[:200]  # text is a digest
 
     known = (key for key in keys if key != "weights" or (ours[key] and theirs[key]))
     changed = (key for key in known if ours.get(key) != theirs.get(key))

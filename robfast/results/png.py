@@ -11,8 +11,9 @@ from PIL import Image
 from torch import Tensor
 
 from robfast.core.errors import InputError
+from robfast.core.goal import Goal
 from robfast.core.threat import ORDERS, Threat
-from robfast.core.verdict import Verdict, judge
+from robfast.core.verdict import Verdict
 from robfast.data.checks import as_pixels
 from robfast.data.sources import Source
 
@@ -40,6 +41,11 @@ def nearest_levels(example: Tensor, clean: Tensor, threat: Threat) -> tuple[Tens
     if threat.norm != "Linf":
         return rounded_within(wanted, centre, radius, ORDERS[threat.norm])
     radius = round(radius) if math.isclose(radius, round(radius), rel_tol=1e-12) else radius
+    if threat.region:
+        ends = threat.region.box(clean, eps, bounds)
+        low, high = ((end.double() - bounds.low) * 255 / bounds.span for end in ends)
+        low, high = (low - 1e-3).ceil(), (high + 1e-3).floor()
+        return wanted.round().clamp(low, high).byte(), bool((low <= high).all())
     low, high = (centre - radius).ceil().clamp(min=0), (centre + radius).floor().clamp(max=255)
     return wanted.round().clamp(low, high).byte(), bool((low <= high).all())
 
@@ -49,6 +55,7 @@ def write_pictures(
     source: Source,
     examples: Mapping[int, Tensor],
     threat: Threat,
+    goal: Goal,
     classify: Callable[[Tensor], Tensor],
 ) -> int:
     """Writes a PNG for each example, and index.csv. Returns how many still fool the model."""
@@ -64,7 +71,8 @@ def write_pictures(
             saved = torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)
         logits = classify(as_pixels(saved.reshape(1, *shape), source.bounds).contiguous()).cpu()
         label = source.labels[index, None]
-        fools = is_inside and int(judge(logits, label)) in (Verdict.THIN, Verdict.BROKEN)
+        verdict = int(goal.verdicts(logits, label, torch.tensor([index])))
+        fools = is_inside and verdict in (Verdict.THIN, Verdict.BROKEN)
         fooling += fools
         rows.append((path.name, int(label), int(logits.argmax()), int(is_inside), int(fools)))
     with (folder / "index.csv").open("w", newline="", encoding="utf-8") as file:

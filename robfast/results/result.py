@@ -18,7 +18,7 @@ from robfast.results.store import Store
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SETTINGS = "norm", "eps", "attacks", "seed", "mean", "std", "bounds"
+SETTINGS = "norm", "eps", "attacks", "seed", "mean", "std", "bounds", "goal"
 HOW = "classes", "output", "device", "backend", "batch_size", "tuning"
 
 
@@ -67,7 +67,10 @@ class Result:
 
     @property
     def adversarial(self) -> Tensor:
-        """A new tensor like the input: the example found, or else the clean image."""
+        """A new tensor like the input: the example found, or else the clean image.
+
+        These prove the figure, and stop at the boundary. To train on examples, or to transfer them,
+        use `perturb`."""
         images = self._source().read(range(len(self.clean)))
         for index, image in self._found.items():
             images[index] = image
@@ -112,6 +115,7 @@ def result_of(store: Store, source: Callable[[], Source], trace: Trace | None = 
     settings = {key: store.identity[key] for key in SETTINGS} | {
         key: store.fact(key) for key in HOW
     }
+    settings["levels"] = (store.identity.get("region") or {}).get("levels")
     passes = torch.tensor([(record.forwards, record.backwards) for record in records])
     passes[0] += torch.tensor(store.overhead)  # so that the sums are the whole job's
     forwards, backwards = passes.T.contiguous()

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from robfast.core.goal import UNTARGETED, Goal, stored_goal
 from robfast.core.record import Passes, Record
+from robfast.core.region import stored_region
 from robfast.core.settings import Normalisation, parse_normalisation
 from robfast.core.threat import Threat, parse_bounds
 
@@ -21,8 +23,20 @@ class Store:
 
     @property
     def threat(self) -> Threat:
-        identity = self.identity
-        return Threat(identity["eps"], parse_bounds(identity["bounds"]), identity["norm"])
+        identity, region = self.identity, stored_region(self.identity.get("region"))
+        return Threat(identity["eps"], parse_bounds(identity["bounds"]), identity["norm"], region)
+
+    @property
+    def goal(self) -> Goal:
+        return (
+            stored_goal(self.identity["goal"], self.identity.get("n", len(self.records)))
+            or UNTARGETED
+        )
+
+    @property
+    def title(self) -> str:
+        """The threat, and any goal."""
+        return ", ".join(filter(None, map(str, (self.threat, self.goal))))
 
     @property
     def is_curve(self) -> bool:

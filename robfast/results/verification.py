@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from robfast.core.errors import InputError
+from robfast.core.goal import UNTARGETED, Goal
 from robfast.core.record import Record
 from robfast.core.threat import Threat
-from robfast.core.verdict import Model, Verdict, is_near_tie, judge
+from robfast.core.verdict import Model, Verdict, is_near_tie
 from robfast.data.sources import Source
 from robfast.model.batching import BatchSize
 from robfast.model.classify import outputs
@@ -38,11 +39,16 @@ class Verifier(NamedTuple):
     source: Source
     device: torch.device
     batch: BatchSize
+    goal: Goal = UNTARGETED
 
     def verdicts(self, images: Tensor, ids: list[int]) -> dict[int, tuple[int, bool]]:
         """And whether rounding could change each."""
         logits = outputs(self.model, images, self.device, self.batch)
-        verdicts, ties = judge(logits, self.source.labels[ids]), is_near_tie(logits)
+        whose = self.source.labels[ids], torch.tensor(ids)
+        verdicts, ties = (
+            self.goal.verdicts(logits, *whose),
+            is_near_tie(self.goal.seen(logits, *whose)),
+        )
         return dict(zip(ids, zip(verdicts.tolist(), ties.tolist(), strict=True), strict=True))
 
     def verify(
@@ -79,7 +85,9 @@ class Verifier(NamedTuple):
                 if not ball.allows(*pair):
                     excess = ball.distances(*pair).item() - ball.eps
                     outside = f"{excess:.3g} outside the ball" * (excess > 0)
-                    found.failures[index] = f"is {outside or f'not within {threat.bounds}'}"
+                    found.failures[index] = (
+                        f"is {outside or f'not within {threat if threat.region else threat.bounds}'}"
+                    )
                 elif verdict in FOOLED:
                     found.broken += is_correct
                     found.thin += [index] * (is_correct and verdict == Verdict.THIN)
@@ -104,7 +112,15 @@ class Verifier(NamedTuple):
             for index in compress(batch, (~threat.allows(points, clean)).tolist()):
                 found.failures[index] = "is outside the ball or the pixel range"
             for part, rows in zip(hits, (clean, points), strict=True):
-                part += draw(self.model, rows, labels, self.device, self.batch).hits
+                part += draw(
+                    self.model,
+                    rows,
+                    labels,
+                    torch.tensor(batch),
+                    self.goal,
+                    self.device,
+                    self.batch,
+                ).hits
             found.n += len(batch)
         found.expected = (estimate(hits[0]), estimate(hits[1])) if found.n else None
         return found

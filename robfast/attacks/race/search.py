@@ -28,6 +28,9 @@ NEWCOMERS = 3  # targets that may join from beyond the nearest, since the openin
 LINEAR = 1e-4  # below this roughness there are no basins to hop between
 ROUGHEST = 15.0  # at this, the opening says too little to leave out any target
 WITHOUT_SOFT_SLOPES = 4  # roughness then counts so many times: short runs end further from the best
+WITH_A_GOAL = (
+    4  # the least roughness: several classes must give way at once, which takes many steps
+)
 
 
 def distance(sample: Sample, target: int) -> float:
@@ -85,7 +88,7 @@ class Race(Attack):
         kinds += [course.opening for course in COURSES.values()]
         plans = [cooling_plan(*key) for key in product(kinds, (True, False), COURSES)]
         steps = [(p.steps, p.beta_scale) for p in (*plans, *audit.OTHER_KINDS, *masking.TRIALS)]
-        constants = NEWCOMERS, LINEAR, ROUGHEST, WITHOUT_SOFT_SLOPES
+        constants = NEWCOMERS, LINEAR, ROUGHEST, WITHOUT_SOFT_SLOPES, WITH_A_GOAL
         others = expected.LEGS, expected.FAR, queries.ROUNDS, queries.AREAS, queries.PATIENCE
         return crc32(repr((self.budget, self.heats, steps, constants, others)).encode())
 
@@ -133,6 +136,7 @@ class Race(Attack):
             yield from contest.attempt(contest.arms, [REOPENING])
             roughness = ROUGHEST
         roughness *= 1 if sample.has_kinks else WITHOUT_SOFT_SLOPES
+        roughness = max(roughness, WITH_A_GOAL * sample.has_goal)
         if roughness < LINEAR and sample.norm != "Linf":  # where the opening's step is not one
             yield from contest.attempt(contest.arms, [VERTEX])
         heats = COURSES[sample.norm].heats(budget)

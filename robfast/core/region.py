@@ -1,0 +1,113 @@
+"""What narrows an L∞ ball further: a radius or a range for each element, and a grid of levels."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robfast.core.errors import InputError
+
+# Of the largest pixel. In float32, eight levels can be further apart than 8/255. The ball comes
+# first, so a pixel may be this far off its level, which is far less than saving it rounds away.
+OFF_GRID = 5e-7
+
+
+def inward(limit: Tensor, towards: float) -> Tensor:
+    """The nearest float32 that is not beyond the limit."""
+    rounded = limit.float()
+    is_beyond = rounded < limit if towards > 0 else rounded > limit
+    return rounded.nextafter(torch.full_like(rounded, towards)).where(is_beyond, rounded)
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The tensors are float64, and broadcast to a sample."""
+
+    radii: Tensor | None = None
+    low: Tensor | None = None
+    high: Tensor | None = None
+    levels: int | None = None  # evenly spaced over the whole pixel range
+
+    def check(self, shape: torch.Size) -> None:
+        for name, part in (("eps", self.radii), ("bounds", self.low), ("bounds", self.high)):
+            if part is None:
+                continue
+            pairs = zip(reversed(part.shape), reversed((1, *shape)), strict=False)
+            if part.ndim > len(shape) + 1 or any(n not in (1, size) for n, size in pairs):
+                raise InputError(
+                    f"{name} of shape {tuple(part.shape)} does not broadcast to a sample, which is "
+                    f"{tuple(shape)}; one value for each channel is {(shape[0], *[1] * len(shape[1:]))}"
+                )
+
+    def box(self, clean: Tensor, eps: float, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
+        """The lowest and highest value of each pixel, in float32."""
+        centre, (least, most) = clean.double(), bounds
+        radii = eps if self.radii is None else self.radii.to(clean.device)
+        low, high = (centre - radii).clamp(min=least), (centre + radii).clamp(max=most)
+        if self.low is not None and self.high is not None:
+            low, high = (
+                low.maximum(self.low.to(low).minimum(centre)),
+                high.minimum(self.high.to(low).maximum(centre)),
+            )
+        if self.levels:
+            gap, slack = (most - least) / (self.levels - 1), OFF_GRID * max(map(abs, bounds))
+            first, last = (
+                ((low - slack - least) / gap).ceil(),
+                ((high + slack - least) / gap).floor(),
+            )
+            ends = ((least + gap * n).float().double().clamp(low, high) for n in (first, last))
+            low, high = ends
+        return inward(low, torch.inf), inward(high, -torch.inf)
+
+    def on_grid(self, points: Tensor, bounds: tuple[float, float]) -> Tensor:
+        if not self.levels:
+            return points
+        least, per_unit = bounds[0], (self.levels - 1) / (bounds[1] - bounds[0])
+        return ((points - least) * per_unit).round_() / per_unit + least
+
+    def allows(
+        self, points: Tensor, clean: Tensor, eps: float, bounds: tuple[float, float]
+    ) -> Tensor:
+        low, high = self.box(clean, eps, bounds)
+        off = (self.on_grid(points, bounds) - points).abs()
+        is_allowed = (
+            (low <= points) & (points <= high) & (off <= 2 * OFF_GRID * max(map(abs, bounds)))
+        )
+        return is_allowed.flatten(1).all(1)
+
+    def check_images(self, clean: Tensor, eps: float, bounds: tuple[float, float]) -> None:
+        slack = 1e-6 * (bounds[1] - bounds[0])
+        if self.low is not None and self.high is not None:
+            if ((clean < self.low.to(clean) - slack) | (clean > self.high.to(clean) + slack)).any():
+                raise InputError(
+                    "a pixel is outside its own bounds; widen them, or clip the images"
+                )
+        if not self.allows(self.box(clean, eps, bounds)[0], clean, eps, bounds).all():
+            raise InputError(
+                f"a pixel has none of the {self.levels} levels within eps; round the images to them"
+            )
+
+    def widened(self, by: float) -> "Region":
+        return self if self.radii is None else replace(self, radii=(self.radii + by).clamp(min=0))
+
+    def stored(self) -> dict[str, Any]:
+        return {k: v.tolist() if isinstance(v, Tensor) else v for k, v in vars(self).items()}
+
+    def __str__(self) -> str:
+        parts = {"at most": self.radii is not None, "with ranges": self.low is not None}
+        return ", ".join(
+            word
+            for word, holds in (parts | {f"on {self.levels} levels": bool(self.levels)}).items()
+            if holds
+        )
+
+
+def stored_region(stored: dict[str, Any] | None) -> Region | None:
+    if stored is None:
+        return None
+    parts: dict[str, Any] = {
+        key: torch.tensor(value, dtype=torch.float64) if isinstance(value, list) else value
+        for key, value in stored.items()
+    }
+    return Region(**parts)
