@@ -50,7 +50,8 @@ def calls_under(initial_seed: int) -> "count[int]":
 def noise_key(seed: int | None) -> int:
     """Without a seed it follows `torch.manual_seed` and the calls since, and draws nothing."""
     initial = torch.initial_seed()
-    key = (initial, next(calls_under(initial))) if seed is None else check_seed(seed)
+    calls = calls_under(initial)
+    key = (initial, next(calls)) if seed is None else check_seed(seed)
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     return int.from_bytes(blake2b(repr((key, rank)).encode(), digest_size=7).digest())
 

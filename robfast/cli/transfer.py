@@ -30,7 +30,7 @@ from robfast.perturbation import perturb
 def accuracies(
     entries: list[Entry], attack: PGD, seed: int, rows: int, device: torch.device
 ) -> list[list[float]]:
-    """A row for the clean images, then one for each model's examples. Each has a column per model."""
+    """A row for the clean images, then one for each model's examples; a column per model."""
     threat, (model, source) = entries[0].threat, entries[0].load(device, Workers())
     models = [
         on_device(unwrapped(m), device) for m in (model, *(e.model.load() for e in entries[1:]))

@@ -168,6 +168,8 @@ class Reject(Goal):
 
 @dataclass(frozen=True)
 class Margin(Goal):
+    """Each wrong class stands for reaching the margin with that class as the highest of them."""
+
     name: str
     function: MarginFunction | None  # a stored result has only its name
     follows_order = False
@@ -180,11 +182,10 @@ class Margin(Goal):
             raise InputError("the margin function must return a tensor with one number per image")
         if not margins.is_floating_point():
             raise InputError("the margin function must return how far the goal is, not a verdict")
-        level = without_masks(logits.detach()).abs().amax(1)  # so that rounding is judged as usual
-        return duel(logits, labels, level + margins.to(level), labels, level)
-
-    def classes(self, of_the_model: int) -> int:
-        return 2
+        level = without_masks(logits.detach()).abs().amax(1, True)  # so rounding is judged as usual
+        others = without(logits, labels)
+        rivals = level + (others - others.amax(1, True))
+        return rivals.scatter(1, labels[:, None], level + margins[:, None].to(level))
 
     def stored(self) -> Any:
         return {"margin": self.name}

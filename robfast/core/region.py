@@ -30,6 +30,7 @@ class Region:
     levels: int | None = None  # evenly spaced over the whole pixel range
 
     def check(self, shape: torch.Size) -> None:
+        per_channel = (shape[0], *[1] * len(shape[1:]))
         for name, part in (("eps", self.radii), ("bounds", self.low), ("bounds", self.high)):
             if part is None:
                 continue
@@ -37,7 +38,7 @@ class Region:
             if part.ndim > len(shape) + 1 or any(n not in (1, size) for n, size in pairs):
                 raise InputError(
                     f"{name} of shape {tuple(part.shape)} does not broadcast to a sample, which is "
-                    f"{tuple(shape)}; one value for each channel is {(shape[0], *[1] * len(shape[1:]))}"
+                    f"{tuple(shape)}; one value for each channel is {per_channel}"
                 )
 
     def box(self, clean: Tensor, eps: float, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
@@ -77,12 +78,10 @@ class Region:
         return is_allowed.flatten(1).all(1)
 
     def check_images(self, clean: Tensor, eps: float, bounds: tuple[float, float]) -> None:
-        slack = 1e-6 * (bounds[1] - bounds[0])
         if self.low is not None and self.high is not None:
-            if ((clean < self.low.to(clean) - slack) | (clean > self.high.to(clean) + slack)).any():
-                raise InputError(
-                    "a pixel is outside its own bounds; widen them, or clip the images"
-                )
+            strays = clean - clean.clamp(self.low.to(clean), self.high.to(clean))
+            if strays.abs().max() > 1e-6 * (bounds[1] - bounds[0]):
+                raise InputError("a pixel is outside its own bounds; widen them, or clip it")
         if not self.allows(self.box(clean, eps, bounds)[0], clean, eps, bounds).all():
             raise InputError(
                 f"a pixel has none of the {self.levels} levels within eps; round the images to them"

@@ -43,4 +43,4 @@ class Chart:
         )
 
     def gradient(self, seats: Tensor, of_images: Tensor) -> Tensor:
-        return of_images * self.scale[seats]
+        return of_images.mul(self.scale[seats])

@@ -35,9 +35,18 @@ class Acquaintance:
 
     def checked(self, model: Model, device: torch.device) -> CheckedModel:
         adapter = self.settings.around(on_device(model, device))
-        forms = adapter.as_given(), adapter.as_given(), adapter
-        facts = self.classes, None, self.gradient, False, Passes()
-        return CheckedModel(model, self.normalisation, *forms, *facts)
+        return CheckedModel(
+            given=model,
+            normalisation=self.normalisation,
+            judge=adapter.as_given(),
+            exact=adapter.as_given(),
+            adapter=adapter,
+            classes=self.classes,
+            output=None,
+            gradient=self.gradient,
+            is_random=False,
+            passes=Passes(),
+        )
 
     def fastest(
         self, model: CheckedModel, images: Tensor, labels: Tensor, change: float, seconds: float

@@ -82,8 +82,9 @@ class Search:
     ) -> None:
         classes = job.goal.classes(model.classes)
         if classes < (needed := max(attack.classes_needed for attack in job.attacks)):
+            cause = "the model has" if classes == model.classes else "the goal leaves"
             raise TooFewClasses(
-                f"this attack's DLR loss needs {needed} classes and the {'model has' if classes == model.classes else 'goal leaves'} {classes}; "
+                f"this attack's DLR loss needs {needed} classes and {cause} {classes}; "
                 "use another attack, such as the default"
             )
         needs_gradient = job.threat.eps > 0 and not all(isinstance(a, Square) for a in job.attacks)

@@ -130,7 +130,8 @@ def attack_warnings(records: Sequence[Record], audit: Audit, store: Store) -> It
         yield (
             f"Gradient masking on {counts[note]} of {len(records)} samples: the {whose}gradients "
             f"{MASKING[note]}. They went to the Square attack, which is weaker, so robust accuracy "
-            f"may be overstated, and as low as {lowest(records, *MASKING)}. A {other}surrogate may help."
+            f"may be overstated, and as low as {lowest(records, *MASKING)}. "
+            f"A {other}surrogate may help."
         )
     blind = (r for r in records if r.had_slope is False and r.robust)
     if count := sum(record.notes.isdisjoint(MASKING) for record in blind):

@@ -84,10 +84,9 @@ class Verifier(NamedTuple):
                     ball = replace(threat, eps=min(record.distance * (1 + 1e-12), threat.eps))
                 if not ball.allows(*pair):
                     excess = ball.distances(*pair).item() - ball.eps
+                    limits = threat if threat.region else threat.bounds
                     outside = f"{excess:.3g} outside the ball" * (excess > 0)
-                    found.failures[index] = (
-                        f"is {outside or f'not within {threat if threat.region else threat.bounds}'}"
-                    )
+                    found.failures[index] = f"is {outside or f'not within {limits}'}"
                 elif verdict in FOOLED:
                     found.broken += is_correct
                     found.thin += [index] * (is_correct and verdict == Verdict.THIN)

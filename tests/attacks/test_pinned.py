@@ -14,7 +14,7 @@ from robfast.attacks.fab import FAB, UntargetedFAB
 from tests import toys
 
 PINS = Path(__file__).with_name("pinned.json")
-ATTACKS = {name: name for name in ("pgd", "apgd-ce", "apgd-t", "cr")} | {
+ATTACKS = {name: name for name in ("fgsm", "pgd", "apgd-ce", "apgd-t", "cr")} | {
     **{effort: robfast.Race(effort=effort) for effort in ("fast", "standard", "thorough")},
     "cr, paper": robfast.CR(form="paper", steps=60),
     "acg": robfast.ACG(steps=20, runs=2),

@@ -103,6 +103,9 @@ class Course(NamedTuple):
 # In L∞ one step takes every pixel as far as it can go. Elsewhere it takes a few to find the pixels
 # worth the budget. L1 has many basins, so it also starts afresh, in a wide ball with narrow slopes.
 AFRESH = Cooling(8, size=4, soft=0.1, noise=0, relaxation=0.3, start=Move.CLEAN)
+# Without soft slopes, nothing at the clean image shows what a few large changes can do, as they do
+# to attention. So every target also starts at random, and the model counts as at least this rough.
+SCATTER, SCATTERED = AFRESH._replace(steps=6, relaxation=1.0, start=Move.BALL), 2.0
 COURSES = {
     "Linf": Course(),
     "L2": Course(OPENING._replace(steps=3), (2, 4, 1)),

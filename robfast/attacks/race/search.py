@@ -14,6 +14,8 @@ from robfast.attacks.race.efforts import (
     COURSES,
     EFFORTS,
     REOPENING,
+    SCATTER,
+    SCATTERED,
     SOUNDING,
     VERTEX,
     Effort,
@@ -84,11 +86,17 @@ class Race(Attack):
     @property
     def revision(self) -> int:
         """A digest of every table, and of every step that they stand for."""
-        kinds = [SOUNDING, VERTEX, REOPENING, *(kind for heat in self.heats for kind in heat.runs)]
+        kinds = [
+            SOUNDING,
+            VERTEX,
+            REOPENING,
+            SCATTER,
+            *(kind for heat in self.heats for kind in heat.runs),
+        ]
         kinds += [course.opening for course in COURSES.values()]
         plans = [cooling_plan(*key) for key in product(kinds, (True, False), COURSES)]
         steps = [(p.steps, p.beta_scale) for p in (*plans, *audit.OTHER_KINDS, *masking.TRIALS)]
-        constants = NEWCOMERS, LINEAR, ROUGHEST, WITHOUT_SOFT_SLOPES, WITH_A_GOAL
+        constants = NEWCOMERS, LINEAR, ROUGHEST, WITHOUT_SOFT_SLOPES, WITH_A_GOAL, SCATTERED
         others = expected.LEGS, expected.FAR, queries.ROUNDS, queries.AREAS, queries.PATIENCE
         return crc32(repr((self.budget, self.heats, steps, constants, others)).encode())
 
@@ -135,6 +143,10 @@ class Race(Attack):
             contest.enter(t for t in targets if t not in opened)
             yield from contest.attempt(contest.arms, [REOPENING])
             roughness = ROUGHEST
+        elif sample.norm != "Linf" and not sample.has_kinks and roughness >= LINEAR:
+            contest.enter(t for t in targets if t not in opened)
+            yield from contest.attempt(contest.arms, [SCATTER])
+            roughness = max(roughness, SCATTERED)
         roughness *= 1 if sample.has_kinks else WITHOUT_SOFT_SLOPES
         roughness = max(roughness, WITH_A_GOAL * sample.has_goal)
         if roughness < LINEAR and sample.norm != "Linf":  # where the opening's step is not one
