@@ -68,11 +68,15 @@ def test_distances_do_not_depend_on_the_batch():
 
 
 @norms
-@pytest.mark.parametrize("hide", [torch.Tensor.detach, lambda x: (x * 255).round() / 255])
-def test_a_model_without_gradients_is_queried_with_a_warning(norm, hide):
+def test_a_model_without_gradients_is_queried_with_a_warning(norm):
     model, images, labels, _ = toys.linear(8)
-    found = robfast.curve(lambda x: model(hide(x)), images, labels, norm, effort="fast")
-    assert_verified(found, lambda x: model(hide(x)), images, labels)
+    weight = model[1].weight.detach().numpy()
+
+    def black_box(x):
+        return torch.from_numpy(x.detach().flatten(1).numpy() @ weight.T)
+
+    found = robfast.curve(black_box, images, labels, norm, effort="fast")
+    assert_verified(found, black_box, images, labels)
     assert found.distances.isfinite().all()
     assert "Gradient masking on 8 of 8" in found.warnings[0]
 

@@ -40,10 +40,15 @@ def check_resumable(
     folder: Folder, identity: dict[str, Any], verifier: Verifier, model: CheckedModel, command: str
 ) -> None:
     path, theirs = folder.path, folder.identity
-    if changed := differences(identity, theirs, (key for key in identity if key != "revision")):
+    keys = identity.keys() - {"revision", "draws"}
+    if changed := differences(identity, theirs, filter(keys.__contains__, identity)):
         raise InputError(f"{path} holds another job ({changed}); choose another folder")
     ids = islice(folder.examples, SPOT_CHECKS) if folder.fingerprint else sorted(folder.records)
     doubtful(folder, ids, verifier, model)
+    if identity["draws"] != theirs.get("draws"):
+        raise InputError(
+            f"{path} did not average over the same number of draws; choose another folder"
+        )
     if folder.fact("has_slope") == (not model.gradient.has_slope):
         raise InputError(
             f"{path} was made with a model whose gradient differs: one of the two has none. To "

@@ -119,14 +119,18 @@ def attack_warnings(records: Sequence[Record], audit: Audit, store: Store) -> It
     visible = min(facts.get("visible_share", 1) for facts in store.facts)
     whose, other = ("surrogate's ", "closer ") if store.identity.get("surrogate") else ("", "")
     counts = Counter(note for record in records for note in record.notes)
-    if visible < 1:
+    # If every survivor went to Square, the next warning says more.
+    if visible < 1 and (
+        counts.keys().isdisjoint(MASKING)
+        or any(r.robust and r.notes.isdisjoint(MASKING) for r in records)
+    ):
         yield (
             f"The model hides a part of its gradient: about {1 - visible:.0%} of how its output "
             "moves is not in it, and no bridge was found. If that part could be used like the "
             f"rest, robust accuracy would be near {lowest(records, Note.IN_DOUBT, *MASKING)}. Mend "
             "its backward pass, or give a `surrogate` that has the whole gradient."
         )
-    for note in filter(counts.__contains__, MASKING if visible == 1 else ()):
+    for note in filter(counts.__contains__, MASKING):
         yield (
             f"Gradient masking on {counts[note]} of {len(records)} samples: the {whose}gradients "
             f"{MASKING[note]}. They went to the Square attack, which is weaker, so robust accuracy "

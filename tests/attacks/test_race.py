@@ -153,8 +153,7 @@ class Backward(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("mask", "reason"),
     [
-        (lambda x: (x * 255).round() / 255, "are zero"),
-        (torch.Tensor.detach, "are zero"),
+        (lambda x: Backward.apply(x, 0), "are zero"),
         (lambda x: Backward.apply(x, torch.nan), "are not finite"),
         (lambda x: Backward.apply(x, -1), "do not predict"),
         (lambda x: x + 1e-4 * (1e6 * x).sin(), "do not predict"),

@@ -66,7 +66,7 @@ def test_a_fault_leaves_the_model_as_it_was_and_keeps_what_was_finished(fault, c
     calls, settings = count(), {"eps": 0.02, "batch_size": 2}
 
     def fail_late(*_):
-        if next(calls) == 100:
+        if next(calls) == 120:
             raise fault
 
     model.register_forward_hook(fail_late)

@@ -57,8 +57,6 @@ def test_output_that_is_not_finite_is_counted_and_is_no_success():
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda x: MODEL(x).detach(),
-        lambda x: MODEL(x.detach()),
         lambda x: torch.from_numpy(x.flatten(1).numpy() @ WEIGHT.numpy().T),
         lambda x: x.detach().flatten(1).numpy() @ WEIGHT.numpy().T,
     ],

@@ -44,7 +44,7 @@ def test_a_record_says_what_broke_the_sample(tmp_path):
 
 def test_a_committed_sample_is_not_run_again(tmp_path):
     model, images, labels = toys.wavy()
-    rows, budget = [], 160
+    rows, budget = [], 170
 
     def count(_, inputs):
         rows.append(len(inputs[0]))

@@ -27,7 +27,8 @@ def test_tracing_changes_no_verdict_and_no_example(attack, trace, device):
     assert torch.equal(plain.adversarial, traced.adversarial)
     assert plain.audit == traced.audit
     assert torch.equal(plain.forwards, traced.forwards) == (trace is True)
-    assert (~traced.trace["probe"]).sum() == traced.backwards.sum() - 1  # one is a check's
+    checks = 2 if attack == "race" else 1
+    assert (~traced.trace["probe"]).sum() == traced.backwards.sum() - checks
 
 
 def test_a_full_trace_has_every_step_of_every_sample():
