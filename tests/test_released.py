@@ -3,6 +3,7 @@
 
 import inspect
 import json
+import tomllib
 from enum import Enum
 from importlib import import_module
 from pathlib import Path
@@ -72,3 +73,10 @@ def test_a_released_command_has_its_flags_and_defaults(command):
 
 def test_a_summary_has_its_released_keys():
     assert robfast.evaluate(*toys.wavy(), 0.02).summary().keys() >= set(RELEASED["summary"])
+
+
+def test_the_wheel_lists_every_package():
+    root = Path(__file__).parents[1]
+    listed = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = (path.parent.relative_to(root) for path in root.glob("robfast/**/__init__.py"))
+    assert {".".join(path.parts) for path in found} <= set(listed)
