@@ -69,6 +69,7 @@ def test_the_race_is_exact(goal, eps, device):
     assert torch.equal(result.robust, best_leads(goal, 0, result.adversarial) <= 0)
     assert 10 < result.robust.sum() < 70
     assert not result.warnings
+    assert result.backwards[1:].median() < 60
 
 
 @goals

@@ -212,3 +212,8 @@ def test_the_training_example_learns(tmp_path):
     last = subprocess.check_output([sys.executable, script, *options], text=True).splitlines()[-1]
     assert last.startswith("epoch 8")
     assert float(last.split()[2].strip("%")) > 30  # clean; chance is 10
+
+
+def test_a_zero_gradient_is_warned_of():
+    with pytest.warns(robfast.RobfastWarning, match="gradient is zero"):
+        robfast.perturb(lambda x: MODEL((255 * x).round() / 255), IMAGES, LABELS, 0.1)

@@ -1,5 +1,6 @@
 """What `perturb` has learnt of a model, so that a training loop pays for it once."""
 
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, RobfastWarning
 from robfast.core.record import Passes
 from robfast.core.settings import Normalisation
 from robfast.core.verdict import Model
@@ -95,6 +96,9 @@ def meet(
         gradient = check_gradient(probe.adapter, probe)
         if gradient.is_fault:
             raise InputError(f"the model's backward pass fails: {gradient.error}")
+        if gradient.exists and not gradient.has_slope:
+            message = "The model's gradient is zero on the first image. If it hides its gradient, "
+            warnings.warn(message + "only the attack 'race' sees through that.", RobfastWarning, 3)
         probe.adapter.detaches = not gradient.exists
         settings = probe.adapter.around(nn.Identity())
         return Acquaintance(settings, normalisation, classes, gradient, Tuner(pinned))

@@ -120,7 +120,9 @@ class Race(Attack):
                 break
             outcomes += yield from contest.attempt(contest.enter(near), opening)
         risen = {t for outcome in outcomes for t in sample.rivals(outcome.logits)[:2]}
-        newcomers = contest.enter(sorted(risen.difference(targets))[:NEWCOMERS])
+        newcomers = contest.enter(
+            sorted(t for t in risen.difference(targets) if sample.scores[t] > -math.inf)[:NEWCOMERS]
+        )
         return outcomes + (yield from contest.attempt(newcomers, opening))
 
     def search(self, sample: Sample) -> Search:
