@@ -29,7 +29,7 @@ LEGS = (
     Leg(math.inf, 5, Cooling(3, 1.5, 0.6, 0, start=Move.CLEAN, momentum=0.8), 2),
     Leg(1.0, 2, Cooling(14, 1.0, 0.5, 0, momentum=0.8), 4),
     Leg(0.3, 1, Cooling(50, 0.5, 0.4, 0, momentum=0.85), 6, is_targeted=False),
-    Leg(0.1, 1, Cooling(120, 0.2, 0.2, 0, momentum=0.85), 0, is_targeted=False),
+    Leg(0.1, 1, Cooling(200, 0.4, 0.2, 0, momentum=0.95), 0, is_targeted=False),
 )
 SHELVES = LEGS[0].arms
 LOOK = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True)

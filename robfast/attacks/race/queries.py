@@ -8,7 +8,7 @@ from robfast.core import losses
 
 ROUNDS = 64, 128, 256, 512, 1024, 1024, 2048  # queries in each
 AREAS = 1 / 64, 1 / 256, 1 / 32, 1 / 1024, 1 / 128  # of the windows, in turn
-PATIENCE = 6  # a round follows if the margin left is less than so many times the recent gain
+PATIENCE = 5  # a round follows if the margin left is less than so many times the recent gain
 
 
 @cache
