@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
-from hashlib import blake2b
 from itertools import count
 from typing import Any
 
@@ -17,6 +16,7 @@ from robfast.attacks import AttackSpec, cascade
 from robfast.attacks.pgd import PGD
 from robfast.core.errors import InputError
 from robfast.core.goal import UNTARGETED, MarginFunction, parse_goal
+from robfast.core.randomness import seed_from
 from robfast.core.record import Record
 from robfast.core.settings import Numbers, check_seed, parse_normalisation
 from robfast.core.threat import parse_threat
@@ -53,7 +53,7 @@ def noise_key(seed: int | None) -> int:
     calls = calls_under(initial)
     key = (initial, next(calls)) if seed is None else check_seed(seed)
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-    return int.from_bytes(blake2b(repr((key, rank)).encode(), digest_size=7).digest())
+    return seed_from((key, rank), 7)
 
 
 def own_loss(loss: Callable[..., Tensor], model: Model, clean: Tensor, labels: Tensor) -> OwnLoss:
@@ -162,10 +162,7 @@ def perturb(
         if threat.region:
             threat.region.check(source.shape)
             threat.region.check_images(as_pixels(given, threat.bounds), threat.eps, threat.bounds)
-        job = replace(
-            job,
-            threat=threat.widened(-threat.of_every_pixel(source.rounding, source.shape.numel())),
-        )
+        job = replace(job, threat=threat.less_rounding(source.rounding, source.shape.numel()))
         labels = source.labels
 
     with borrowed(model, device, is_exact=False) as borrowing_callees, borrowing_callees():

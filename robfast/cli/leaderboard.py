@@ -7,13 +7,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from robfast.catalog.recipe import ModelRecipe, absolute
 from robfast.cli import options
 from robfast.cli.report import report
 from robfast.core.errors import RobfastError
 from robfast.core.workers import launched_workers
-from robfast.leaderboard.board import Board, distinct
-from robfast.leaderboard.lists import Defaults, entries_of
+from robfast.leaderboard.board import Board
 
 
 def leaderboard(
@@ -38,9 +36,8 @@ def leaderboard(
     n: options.Count = None,
 ) -> None:
     """Evaluate many models, compare them with their published figures, and write the reports."""
-    shared = data.normalised(ModelRecipe(model_dir=absolute(model_dir), weights_key=weights_key))
-    defaults = Defaults(shared, data.recipe(), absolute(data.data_dir), architecture, norm, eps)
-    entries = distinct(e.at(eps, n, norm) for word in models for e in entries_of(word, defaults))
+    weights = options.WeightOptions(None, weights_key, model_dir)
+    entries = data.entries(models, architecture, weights, eps, norm, n)
     settings, place = search.settings_for(entries), options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         settings["progress"] = workers.count == 1

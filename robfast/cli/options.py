@@ -19,6 +19,8 @@ from robfast.core.goal import Goal, parse_goal
 from robfast.core.settings import check_seed, choose, parse_device, parse_normalisation
 from robfast.core.threat import Bounds, parse_bounds, parse_eps, parse_norm
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
+from robfast.leaderboard.board import distinct
+from robfast.leaderboard.lists import Defaults, entries_of
 from robfast.results.folder import Folder
 from robfast.tuning.options import parse_tuning
 
@@ -141,6 +143,21 @@ class DataOptions(SampleOptions):
         data = replace(self.recipe(), n=n)
         named = self.normalised(weights.recipe(model, data.dataset, norm))
         return new_entry(named, data, absolute(self.data_dir))
+
+    def entries(
+        self,
+        words: list[str],
+        architecture: str | None,
+        weights: WeightOptions,
+        eps: str | None,
+        norm: str | None,
+        n: int | None,
+    ) -> list[Entry]:
+        """Of names, patterns, checkpoints and lists, as a leaderboard takes them."""
+        shared = ModelRecipe(model_dir=absolute(weights.model_dir), weights_key=weights.weights_key)
+        sources = self.normalised(shared), self.recipe(), absolute(self.data_dir)
+        defaults = Defaults(*sources, architecture, norm, eps)
+        return distinct(e.at(eps, n, norm) for word in words for e in entries_of(word, defaults))
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,11 @@ from typer import Argument, Option
 
 from robfast.attacks.pgd import PGD
 from robfast.catalog.entry import Entry
-from robfast.catalog.recipe import ModelRecipe, absolute
 from robfast.cli import options
 from robfast.core.errors import InputError
 from robfast.core.settings import check_seed
 from robfast.core.text import printable
 from robfast.core.workers import Workers
-from robfast.leaderboard.board import distinct
-from robfast.leaderboard.lists import Defaults, entries_of
 from robfast.model.borrowing import on_device, unwrapped
 from robfast.model.interface import adapted
 from robfast.perturbation import perturb
@@ -81,9 +78,8 @@ def transfer(
     n: options.Count = None,
 ) -> None:
     """Tabulate each model's accuracy on the examples made against each other."""
-    shared = data.normalised(ModelRecipe(model_dir=absolute(model_dir), weights_key=weights_key))
-    defaults = Defaults(shared, data.recipe(), absolute(data.data_dir), architecture, norm, eps)
-    entries = distinct(e.at(eps, n, norm) for word in models for e in entries_of(word, defaults))
+    weights = options.WeightOptions(None, weights_key, model_dir)
+    entries = data.entries(models, architecture, weights, eps, norm, n)
     if len({(entry.data, entry.threat) for entry in entries}) > 1:
         raise InputError(
             "the models need the same images and threat; give --eps, --resize and --crop"

@@ -98,7 +98,8 @@ def verify(
                 or data.bounds
             ):
                 raise InputError(
-                    "a results folder has its own eps, norm, goal, mean and bounds; leave them out"
+                    "a results folder has its own eps, norm, goal, mean, std and bounds; "
+                    "leave them out"
                 )
             folder = finished_folder(results)
             network = model_of(folder, model, weights, recipe.dataset, trust)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from robfast.core.errors import InputError, first_line
+from robfast.core.losses import pick
 from robfast.core.settings import check_whole
 from robfast.core.verdict import Verdict, judge, without_masks
 
@@ -31,12 +32,12 @@ def highest(values: Tensor, margins: Tensor) -> Tensor:
     return top + (mean - mean.detach())
 
 
-def at(logits: Tensor, classes: Tensor) -> Tensor:
-    return logits.gather(1, classes[:, None])[:, 0]
-
-
 def without(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.scatter(1, classes[:, None], -torch.inf)
+
+
+def margins_of(logits: Tensor, labels: Tensor) -> Tensor:
+    return pick(logits, labels) - without(logits, labels).amax(1)
 
 
 def duel(like: Tensor, labels: Tensor, own: Tensor, rivals: Tensor, theirs: Tensor) -> Tensor:
@@ -65,16 +66,15 @@ class Goal:
     def __str__(self) -> str:
         return ""
 
-    def verdicts(self, logits: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
+    def judged(self, logits: Tensor, labels: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's verdict, and the logits as the goal sees them."""
         if self is UNTARGETED:
-            return judge(logits, labels)
+            return judge(logits, labels), logits
         seen = self.seen(logits, labels, ids)
-        verdicts = judge(
-            seen, labels
-        )  # its rule for ties goes by places that have lost their meaning
-        is_tie = at(seen, labels) == without(seen, labels).amax(1)
-        verdicts = verdicts.masked_fill(is_tie, Verdict.TIED)
-        return verdicts.where(logits.amax(1).isfinite(), Verdict.INVALID)
+        # The usual rule for ties goes by places, which have lost their meaning here.
+        is_tie = pick(seen, labels) == without(seen, labels).amax(1)
+        verdicts = judge(seen, labels).masked_fill(is_tie, Verdict.TIED)
+        return verdicts.where(logits.amax(1).isfinite(), Verdict.INVALID), seen
 
 
 UNTARGETED = Goal()
@@ -93,7 +93,7 @@ class Target(Goal):
         if self.targets.device != ids.device:
             self.targets = self.targets.to(ids.device)
         targets = self.targets[ids] if self.targets.ndim else self.targets.expand_as(ids)
-        others, wanted = without(logits, targets), at(logits, targets)
+        others, wanted = without(logits, targets), pick(logits, targets)
         return duel(logits, labels, highest(others, others.amax(1) - wanted), targets, wanted)
 
     def classes(self, of_the_model: int) -> int:
@@ -118,7 +118,7 @@ class Top(Goal):
         return self.k - 1
 
     def seen(self, logits: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
-        others, own = without(logits, labels), at(logits, labels)
+        others, own = without(logits, labels), pick(logits, labels)
         top = others.topk(self.k).values
         allies = top[:, None, :-1].expand(-1, logits.shape[1], -1)
         teams = torch.cat([allies, others[..., None]], 2)

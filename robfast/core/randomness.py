@@ -29,9 +29,14 @@ def generators_kept(device: torch.device = CPU) -> Iterator[None]:
         yield
 
 
+def seed_from(key: object, size: int) -> int:
+    """Of so many bytes."""
+    return int.from_bytes(blake2b(repr(key).encode(), digest_size=size).digest())
+
+
 def seed_generators(device: torch.device, *key: object) -> None:
     """Only within `generators_kept`. Of the GPUs it seeds this one alone."""
-    seed = int.from_bytes(blake2b(repr(key).encode(), digest_size=4).digest())
+    seed = seed_from(key, 4)
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)

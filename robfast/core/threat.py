@@ -98,6 +98,10 @@ class Threat:
             self, eps=max(self.eps + by, 0), region=self.region and self.region.widened(by)
         )
 
+    def less_rounding(self, rounding: float, length: int) -> "Threat":
+        """So that examples are within eps of the images as they were given, too."""
+        return self.widened(-self.of_every_pixel(rounding, length))
+
     @property
     def radius(self) -> str:
         return radius_text(self.eps) if self.norm == "Linf" else f"{self.eps:g}"
@@ -155,25 +159,20 @@ def parse_eps(eps: float | str, bounds: Bounds = UNIT, norm: str = "Linf") -> fl
     return radius
 
 
-def by_element(name: str, values: Any) -> Tensor | None:
-    """None for one number."""
-    if not isinstance(values, Tensor | np.ndarray) or math.prod(values.shape) == 1:
-        return None
-    return torch.tensor(parse_numbers(name, values), dtype=torch.float64, device="cpu").view(
-        values.shape
-    )
+def is_by_element(values: Any) -> bool:
+    return isinstance(values, Tensor | np.ndarray) and math.prod(values.shape) != 1
+
+
+def parse_elements(name: str, values: Any) -> Tensor:
+    numbers = torch.tensor(parse_numbers(name, values), dtype=torch.float64, device="cpu")
+    return numbers.view(np.shape(values) or (1,))
 
 
 def parse_threat(eps: Any, bounds: Any, norm: str, levels: int | None = None) -> Threat:
-    norm, radii, low, high = parse_norm(norm), by_element("eps", eps), None, None
-    is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
-    if is_pair and any(by_element("bounds", end) is not None for end in bounds):
-        low, high = (
-            torch.tensor(parse_numbers("bounds", end), dtype=torch.float64, device="cpu").view(
-                np.shape(end) or (1,)
-            )
-            for end in bounds
-        )
+    norm, low, high = parse_norm(norm), None, None
+    radii = parse_elements("eps", eps) if is_by_element(eps) else None
+    if isinstance(bounds, list | tuple) and len(bounds) == 2 and any(map(is_by_element, bounds)):
+        low, high = (parse_elements("bounds", end) for end in bounds)
         bounds = float(low.min()), float(high.max())
     pixels = parse_bounds(bounds)
     if radii is not None:

@@ -35,12 +35,10 @@ class Chart:
         return start
 
     def images(self, seats: Tensor, points: Tensor) -> Tensor:
-        images = self.clean[seats].clamp(self.low[seats], self.high[seats]) + self.scale[seats] * (
-            points - self.offset[seats]
-        )
-        return self.region.on_grid(images, self.threat.bounds).clamp_(
-            self.low[seats], self.high[seats]
-        )
+        low, high = self.low[seats], self.high[seats]
+        change = self.scale[seats] * (points - self.offset[seats])
+        images = self.clean[seats].clamp(low, high) + change
+        return self.region.on_grid(images, self.threat.bounds).clamp_(low, high)
 
     def gradient(self, seats: Tensor, of_images: Tensor) -> Tensor:
         return of_images.mul(self.scale[seats])

@@ -36,5 +36,8 @@ class Keeper:
                 self.kept[seat] = margin, self.pool.shelved(seat, run.shelf).clone(), attack
         return sample.noise is not None and lowest < -SURE * sample.noise
 
-    def take(self, seat: int) -> tuple[float, Tensor, str | None]:
-        return self.kept.pop(seat, None) or (math.inf, self.pool.images[seat].clone(), None)
+    def take(self, seat: int) -> tuple[Tensor, str | None]:
+        """The point and its attack, or else the clean image."""
+        if seat not in self.kept:
+            return self.pool.images[seat].clone(), None
+        return self.kept.pop(seat)[1:]

@@ -201,7 +201,7 @@ class Engine:
         record.forwards += self.draws * forwards
         record.backwards += self.draws * backwards
         if self.keeper:
-            _, point, record.attack = self.keeper.take(seat)
+            point, record.attack = self.keeper.take(seat)
             if self.chart:
                 point = self.chart.images(torch.tensor([seat], device=point.device), point[None])[0]
             record.adversarial = point if self.job.perturbs else point.cpu()
@@ -273,10 +273,7 @@ class Engine:
         clean = self.chart.clean[batch.seats] if self.chart else self.pool.gather(batch.seats)
         with torch.no_grad():
             logits = self.model.judge(points.clone())
-            verdicts, seen = (
-                goal.verdicts(logits, batch.labels, ids),
-                goal.seen(logits, batch.labels, ids),
-            )
+            verdicts, seen = goal.judged(logits, batch.labels, ids)
         distances = threat.distances(points, clean)
         feasible = (distances <= threat.eps) & threat.in_range(points)
         feasible = threat.allows(points, clean) if self.chart else feasible

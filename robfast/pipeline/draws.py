@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robfast.core.errors import RobfastError
-from robfast.core.goal import Goal
+from robfast.core.goal import Goal, margins_of
 from robfast.core.record import Record
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model
@@ -34,10 +34,9 @@ class Draws(NamedTuple):
             rows = torch.stack([call.float() for call in calls], 1)
             for index, drawn in zip(ids, rows, strict=True):
                 record = by_id[index]
-                whose = (torch.full((len(drawn),), n) for n in (record.label, index))
-                scores = aimed(self.goal, drawn, classes, *whose)[:, -classes:]
-                rivals = scores.index_fill(1, torch.tensor([record.label]), -torch.inf).amax(1)
-                yield record, drawn.mean(0), float((scores[:, record.label] - rivals).std())
+                labels, places = (torch.full((len(drawn),), n) for n in (record.label, index))
+                scores = aimed(self.goal, drawn, classes, labels, places)[:, -classes:]
+                yield record, drawn.mean(0), float(margins_of(scores, labels).std())
 
     def assess(self, model: Model, threat: Threat, records: list[Record]) -> None:
         ids = [record.id for record in records]

@@ -102,10 +102,7 @@ class Search:
                 "attack 'square', which needs no gradient and is weaker"
             )
         attacks = job.attacks if gradient.exists else without_gradients(job.attacks)
-        # So that examples are within eps of the images as they were given, too.
-        threat = job.threat.widened(
-            -job.threat.of_every_pixel(source.rounding, source.shape.numel())
-        )
+        threat = job.threat.less_rounding(source.rounding, source.shape.numel())
         self.job = replace(job, threat=threat, attacks=tuple(attacks))
         self.model, self.source, self.runtime = model, source, runtime
         self.logits: dict[int, NDArray[np.float32]] = {}
@@ -151,12 +148,13 @@ class Search:
             if not share.ids:
                 continue
             whose = self.source.labels[share.ids], torch.tensor(share.ids)
-            correct = self.job.goal.verdicts(share.logits, *whose) <= Verdict.TIED
-            seen = self.job.goal.seen(share.logits, *whose)
-            for i, (index, logits) in enumerate(zip(share.ids, share.logits.numpy(), strict=True)):
-                self.logits[index], record, row = logits, by_id[index], seen[i].tolist()
-                if not (correct[i] or self.draws or self.job.perturbs):
-                    record.verdict, record.target = "wrong", int(share.logits[i].argmax())
+            verdicts, seen = self.job.goal.judged(share.logits, *whose)
+            correct = (verdicts <= Verdict.TIED).tolist()
+            rows = zip(share.ids, share.logits.numpy(), seen.detach().numpy(), correct, strict=True)
+            for index, logits, seen_row, is_correct in rows:
+                self.logits[index], record, row = logits, by_id[index], seen_row.tolist()
+                if not (is_correct or self.draws or self.job.perturbs):
+                    record.verdict, record.target = "wrong", int(logits.argmax())
                 record.margin = min(record.margin, row.pop(record.label) - max(row))
                 record.forwards += 1
         if not self.job.perturbs:
@@ -244,10 +242,10 @@ class Search:
         both, factor = combined(own, guide := self.guide.survey(threat))
         return both, self.form(own.view, guide.view, factor)
 
-    def add_scores(self, exact: SearchModel, records: list[Record]) -> None:
+    def add_scores(self, viewed: Model, records: list[Record]) -> None:
         """The clean pass again, through the view."""
         shares = self.classified(
-            lambda images: exact(images, images.new_zeros(len(images)))[:, self.model.classes :],
+            lambda images: viewed(images)[:, self.model.classes :],
             [record.id for record in records],
         )
         for share in shares:
@@ -275,7 +273,7 @@ class Search:
                 self.logits[record.id], noise[record.id] = row.numpy(), spread
                 record.forwards += FIRST_DRAWS
         elif found and found.view.is_squashed:
-            self.add_scores(exact, records)
+            self.add_scores(viewed, records)
         is_own = guide is self.own and not guide.bridges
         if (
             is_own

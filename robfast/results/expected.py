@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robfast.core.goal import Goal
+from robfast.core.goal import Goal, margins_of
 from robfast.core.record import Record
 from robfast.core.verdict import Model, Verdict
 from robfast.model.batching import BatchSize
@@ -64,14 +64,12 @@ def draw(
 ) -> Outcomes:
     """Most draws go to the images whose outcome is in doubt."""
     logits = [outputs(model, images, device, size).float() for _ in range(FIRST_DRAWS)]
-    first = torch.stack([goal.seen(part, labels, ids) for part in logits])
-    places = labels[None, :, None].expand(FIRST_DRAWS, -1, 1)
-    margins = first.gather(2, places)[..., 0] - first.scatter(2, places, -torch.inf).amax(2)
+    margins = torch.stack([margins_of(goal.seen(part, labels, ids), labels) for part in logits])
     in_doubt = margins.mean(0).abs() < SETTLED * margins.std(0)
     hits, rows = [""] * len(images), torch.arange(len(images), device="cpu")
     for nth in range(MANY_DRAWS if in_doubt.any() else FEW_DRAWS):
         rows = rows[in_doubt] if nth == FEW_DRAWS else rows
-        verdicts = goal.verdicts(
+        verdicts, _ = goal.judged(
             outputs(model, images[rows], device, size), labels[rows], ids[rows]
         )
         for row, verdict in zip(rows.tolist(), verdicts.tolist(), strict=True):

@@ -44,11 +44,8 @@ class Verifier(NamedTuple):
     def verdicts(self, images: Tensor, ids: list[int]) -> dict[int, tuple[int, bool]]:
         """And whether rounding could change each."""
         logits = outputs(self.model, images, self.device, self.batch)
-        whose = self.source.labels[ids], torch.tensor(ids)
-        verdicts, ties = (
-            self.goal.verdicts(logits, *whose),
-            is_near_tie(self.goal.seen(logits, *whose)),
-        )
+        verdicts, seen = self.goal.judged(logits, self.source.labels[ids], torch.tensor(ids))
+        ties = is_near_tie(seen)
         return dict(zip(ids, zip(verdicts.tolist(), ties.tolist(), strict=True), strict=True))
 
     def verify(
@@ -60,7 +57,7 @@ class Verifier(NamedTuple):
     ) -> Verification:
         """Every example must be allowed, and the model must bear out every record."""
         if any(record.hits for record in records.values()):
-            return self.draw_again(ids, threat, examples, records)
+            return self.draw_again(ids, threat, examples)
         found = Verification()
         for batch, images in self.source.batches(ids, self.batch.rows):
             points = {i: point for i in batch if (point := examples.get(i)) is not None}
@@ -97,11 +94,7 @@ class Verifier(NamedTuple):
         return found
 
     def draw_again(
-        self,
-        ids: Iterable[int],
-        threat: Threat,
-        examples: Mapping[int, Tensor],
-        records: Mapping[int, Record],
+        self, ids: Iterable[int], threat: Threat, examples: Mapping[int, Tensor]
     ) -> Verification:
         """No one draw of a random model proves a record, so only the ball is held to each."""
         found, hits = Verification(), (list[str](), list[str]())

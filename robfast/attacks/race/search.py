@@ -30,9 +30,7 @@ NEWCOMERS = 3  # targets that may join from beyond the nearest, since the openin
 LINEAR = 1e-4  # below this roughness there are no basins to hop between
 ROUGHEST = 15.0  # at this, the opening says too little to leave out any target
 WITHOUT_SOFT_SLOPES = 4  # roughness then counts so many times: short runs end further from the best
-WITH_A_GOAL = (
-    4  # the least roughness: several classes must give way at once, which takes many steps
-)
+WITH_A_GOAL = 4  # the least roughness: for several classes to give way at once takes many steps
 
 
 def distance(sample: Sample, target: int) -> float:
