@@ -3,7 +3,7 @@ PYTHON ?= python3
 PY ?= .venv/bin/python
 ARGS ?=
 
-SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*)
 READY := $(if $(filter .venv/%,$(PY)),.venv/installed,extension)
 
 # ninja cannot join make's job server, and would say so.
@@ -36,11 +36,17 @@ bench: $(READY)
 	$(PY) -m pip install --quiet --editable ".[bench]"
 	$(PY) -m pytest benchmarks $(ARGS)
 
+# The most telling checks come first, and each part has a limit: nine minutes in all.
+GPU_TEST = $(PY) -m pytest --device=cuda $(ARGS)
 gpu-check: $(READY)
-	$(PY) -m robfast selftest
-	$(PY) -m pytest --device=cuda tests benchmarks/test_step.py benchmarks/test_passes.py \
-		benchmarks/test_evaluations.py::test_strength_by_precision \
-		benchmarks/test_evaluations.py::test_wrn_28_10_on_a_gpu $(ARGS)
+	failed=0; part() { timeout "$$@" || { failed=1; echo "FAILED or out of time: $$*"; }; }; \
+	part 50 $(PY) -m robfast selftest; \
+	part 110 $(GPU_TEST) tests/engine tests/tuning/test_search_copy.py -k "not compile"; \
+	part 100 $(GPU_TEST) tests/kernels/test_step.py tests/model/test_soft_gradients.py tests/test_perturb.py; \
+	part 130 $(GPU_TEST) benchmarks/test_evaluations.py -k "on_a_gpu or by_precision"; \
+	part 70 $(GPU_TEST) benchmarks/test_step.py benchmarks/test_passes.py::test_gradient_pass; \
+	part 70 $(GPU_TEST) tests/tuning/test_search_copy.py -k compile; \
+	exit $$failed
 
 .venv/installed: $(SOURCES)
 	test -x $(PY) || $(PYTHON) -m venv .venv

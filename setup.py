@@ -1,6 +1,7 @@
 """Builds `robfast._core` with ninja. It links no libtorch, so one wheel serves every torch."""
 
 import os
+import platform
 import shlex
 import subprocess
 import sys
@@ -26,6 +27,13 @@ if sys.platform == "darwin":  # Apple's clang has no OpenMP runtime
 else:
     COMPILE, LINK = [*COMPILE, "-fopenmp"], ["-fopenmp"]
 
+# csrc/layers/ is compiled for each. The linker keeps the first copy of a shared inline function,
+# so the baseline goes first.
+INSTRUCTION_SETS = {"baseline": ""}
+if sys.platform == "linux" and platform.machine() == "x86_64":
+    INSTRUCTION_SETS |= {"avx2": "-mavx2 -mfma", "avx512": "-mavx512f -mfma"}
+    COMPILE.append("-DROBFAST_X86")
+
 
 class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
@@ -41,11 +49,14 @@ class NinjaBuild(build_ext):
             command = f"{compiler} {shlex.join(COMPILE)} $extra -MD -MF $out.d -c $in -o $out"
             writer.rule("compile", command, depfile="$out.d")
             writer.rule("link", f"{compiler} -shared $in {shlex.join(LINK)} -o $out")
-            for source in sources:
-                flags = {"extra": "-ffp-contract=fast" if source.name == "conv.cpp" else ""}
-                writer.build(f"{source.stem}.o", "compile", str(source), variables=flags)
+            objects = {f"{source.stem}.o": (source, "") for source in sources}
+            for name, flags in INSTRUCTION_SETS.items():
+                extra = f"-ffp-contract=fast -DISA={name} {flags}"
+                objects[f"{name}.o"] = Path("csrc/layers/run.cpp").resolve(), extra
+            for target, (source, extra) in objects.items():
+                writer.build(target, "compile", str(source), variables={"extra": extra})
             library = Path(self.get_ext_fullpath(ext.name)).resolve()
-            writer.build(str(library), "link", [f"{source.stem}.o" for source in sources])
+            writer.build(str(library), "link", list(objects))
         subprocess.run([Path(ninja.BIN_DIR) / "ninja", "--quiet", "-C", folder], check=True)
 
 

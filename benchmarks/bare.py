@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -40,7 +41,8 @@ def measure(load, settings, with_bare):
     if with_bare:
         batch = images[torch.arange(figures["batch_size"]) % len(images)].to(settings["device"])
         passes = int(result.forwards.sum()), int(result.backwards.sum())
-        figures["bare"] = seconds(lambda: bare_loop(evaluator._tuner.copy or model, batch, *passes))
+        for name, form in (("bare", evaluator._tuner.copy or model), ("bare as given", model)):
+            figures[name] = seconds(partial(bare_loop, form, batch, *passes))
     return figures
 
 

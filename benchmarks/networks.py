@@ -1,12 +1,8 @@
 """The usual architectures, with random weights: a pass costs the same whatever they are."""
 
-from statistics import median
-
 import pytest
 import torch
 from torch import nn
-
-from robfast.core.timing import timings
 
 
 class WideBlock(nn.Module):
@@ -64,9 +60,3 @@ def load(name, n, device):
     model, images = build().to(device), torch.rand(n, 3, side, side, device=device)
     torch.optim.swa_utils.update_bn([images[:16]], model)
     return model.eval(), images
-
-
-def tf32_gradient_seconds(model, images):
-    """The model as its owner runs it on a GPU: torch's convolutions use TF32 by default."""
-    x = images.clone().requires_grad_()
-    return median(timings(lambda: torch.autograd.grad(model(x)[:, 0].sum(), x), x.device, 7))

@@ -79,9 +79,7 @@ def measure(options, task):
     torch.set_num_threads(1)
     model, *data = load(case, options.testbed)
     model = Headed(model, HEADS[name]) if name in HEADS else model
-    result = robfast.evaluate(
-        model, *data, attacks, seed, batch_size=64, tune="channels-last+native"
-    )
+    result = robfast.evaluate(model, *data, attacks, seed, batch_size=64, tune="float32")
     figures = result.summary()
     row = {
         "clean": int(result.clean.sum()),

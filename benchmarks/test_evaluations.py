@@ -2,15 +2,16 @@
 
 import runpy
 from functools import partial
-from statistics import mean
+from statistics import mean, median
 
 import pytest
 import torch
 
 import robfast
-from benchmarks import networks
-from benchmarks.bare import first_call
+from benchmarks import linear, networks
+from benchmarks.bare import first_call, in_new_process
 from benchmarks.peers import CASES, authors_cr, autoattack
+from benchmarks.stages import shares
 from robfast.tuning.options import reduced_precisions
 
 
@@ -26,33 +27,56 @@ def load_network(name, n, eps):
         return model, images, torch.cat([model(part).argmax(1) for part in images.split(16)]), eps
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_beside_peers(benchmark, report, request, testbed, device, case):
+def beside_peers(report, request, testbed, device, case, rounds):
+    """Ours before and after each of theirs, since a shared machine's speed drifts."""
     load = partial(load_case, request.config.getoption("--testbed"), case)
-    race = benchmark.pedantic(first_call, [load], {"device": device})
-    cr = first_call(load, device=device, attack="cr")
-    report(case, robust=race["robust"], tuning=race["tuning"])
-    for name, ours in (("race", race), ("cr", cr)):
-        report(
-            case, **{f"{name} s": ours["seconds"], f"{name}/bare": ours["seconds"] / ours["bare"]}
-        )
-    model, *data = testbed.load(case)
+    (model, *data), races = testbed.load(case), [first_call(load, device=device)]
+
+    def over_race(theirs):
+        races.append(first_call(load, device=device))
+        return theirs / mean(race["seconds"] for race in races[-2:])
+
+    ratios = {}
     if folder := request.config.getoption("--cr-code"):
-        theirs = authors_cr(folder, model.to(device), *data)
-        report(
-            case, **{"authors/race": theirs / race["seconds"], "authors/cr": theirs / cr["seconds"]}
-        )
-    if batches := request.config.getoption("--autoattack-batches"):
-        theirs = autoattack(model.to(device), *data, batches)
-        report(case, **{"AutoAttack/race": theirs / race["seconds"]})
+        each = [over_race(authors_cr(folder, model.to(device), *data)) for _ in range(rounds)]
+        ratios["authors' CR/race"] = median(each)
+    if (batches := request.config.getoption("--autoattack-batches")) and case in CASES:
+        ratios["AutoAttack/race"] = over_race(autoattack(model.to(device), *data, batches))
+    for name in ("bare", "bare as given"):
+        ratios[f"race/{name}"] = median(race["seconds"] / race[name] for race in races)
+    seconds = median(race["seconds"] for race in races)
+    report(case, robust=races[0]["robust"], tuning=races[0]["tuning"], seconds=seconds, **ratios)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_beside_peers(report, request, testbed, device, case):
+    beside_peers(report, request, testbed, device, case, rounds=3)
+
+
+def test_resnet_20_beside_cr(report, request, testbed, device):
+    beside_peers(report, request, testbed, device, "cifar-resnet20", rounds=1)
+
+
+@pytest.mark.parametrize("case", [*CASES, "cifar-resnet20"])
+def test_where_the_time_goes(report, request, testbed, case):
+    report(
+        case,
+        **in_new_process(shares, partial(load_case, request.config.getoption("--testbed"), case)),
+    )
+
+
+def test_host_work_at_1000_classes(report):
+    found = in_new_process(shares, partial(linear.load, "linear-1000"))
+    milliseconds = 10 * found["seconds"] * found["attacks' Python, %"] / found["images"]
+    report("linear-1000", **{"attacks' Python, ms per image": milliseconds})
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_strength_by_precision(report, testbed, device, case):
     model, *data = testbed.load(case)
-    for tune in ("off", *map(str, reduced_precisions(device))):
-        results = [robfast.evaluate(model.to(device), *data, seed=s, tune=tune) for s in range(6)]
-        report(case, **{results[0].tuning: float(mean(int(r.robust.sum()) for r in results))})
+    for tune in ("float32", *map(str, reduced_precisions(device))):
+        results = [robfast.evaluate(model.to(device), *data, seed=s, tune=tune) for s in range(3)]
+        report(case, **{tune: float(mean(int(r.robust.sum()) for r in results))})
 
 
 def test_ten_times_the_samples(report, request, testbed, device):

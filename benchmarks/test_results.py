@@ -55,10 +55,13 @@ def command_line(*arguments, launcher=(), threads=None):
 
 def stream(pictures, n, out):
     source = DataRecipe(path=str(pictures), n=n).open(Workers())
+    decoding = seconds(source.digest)
     result = robfast.evaluate(
         pooling_model(), source, attack=robfast.PGD(steps=3), tune="off", out=out
     )
     return {
+        "decoding s": decoding,
+        "evaluation s": result.seconds,
         "peak MB": peak_bytes() / 1e6,
         "examples stored": int((result.clean & ~result.robust).sum()),
     }

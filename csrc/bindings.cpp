@@ -19,7 +19,7 @@ using namespace nb::literals;
 using namespace robfast;
 
 namespace robfast {
-void bind_conv(nb::module_& m);
+void bind_network(nb::module_& m);
 void bind_slopes(nb::module_& m);
 }
 
@@ -139,7 +139,17 @@ void bind_plan(nb::module_& m) {
       .def_ro("delivered", &Outcome::delivered)
       .def_ro("bend", &Outcome::bend)
       .def_ro("logits", &Outcome::logits)
-      .def_ro("last_logits", &Outcome::last_logits);
+      .def_ro("last_logits", &Outcome::last_logits)
+      .def("leaders", [](const Outcome& self, int label) {
+        std::vector<int> two;
+        for (int c = 0; c < int(self.logits.size()); ++c) {
+          if (c == label) continue;
+          const auto is_lower = [&](int other) { return self.logits[other] < self.logits[c]; };
+          two.insert(std::find_if(two.begin(), two.end(), is_lower), c);
+          two.resize(std::min<size_t>(two.size(), 2));
+        }
+        return two;
+      });
 }
 
 void bind_scheduler(nb::module_& m) {
@@ -203,7 +213,7 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);
   bind_layout(m);
   bind_step(m);
-  bind_conv(m);
+  bind_network(m);
   bind_slopes(m);
   bind_plan(m);
   bind_scheduler(m);

@@ -22,6 +22,7 @@ class Progress {
   // The width of the soft slopes in the pass that `stage` asks for.
   float width() const;
   int target() const;
+  bool is_at_clean_image() const { return passes_ == 0 && run_.plan->start == Move::CLEAN; }
   float best_loss() const { return outcome_.loss; }
   Outcome take_outcome() { return std::move(outcome_); }
 

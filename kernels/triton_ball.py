@@ -202,7 +202,7 @@ def ball_kernel(
     table: tensor,
     scratch: tensor,
     stats: tensor,
-    seed: tensor,
+    seed: tl.int64,
     slots: tensor,
     LENGTH: tl.constexpr,
 ) -> None:

@@ -72,7 +72,7 @@ def boundary_kernel(
     table: tensor,
     scratch: tensor,
     stats: tensor,
-    seed: tensor,
+    seed: tl.int64,
     slots: tensor,
     LENGTH: tl.constexpr,
 ) -> None:

@@ -233,7 +233,7 @@ def step_kernel(
     table: tensor,
     partials: tensor,
     stats: tensor,
-    seed: tensor,
+    seed: tl.int64,  # else its size would choose its type, and with that another binary
     slots: tensor,
     LENGTH: tl.constexpr,
     CHUNK: tl.constexpr,

@@ -1,11 +1,15 @@
 from collections.abc import Sequence
-from enum import IntEnum, IntFlag
+from enum import Enum, IntEnum, IntFlag
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 COMMAND_FIELDS: list[tuple[str, str]]
 PANEL: int
+IMAGE: int
+NOTHING: int
+INSTRUCTION_SETS: int
 
 class Plane(IntEnum):
     CLEAN = ...
@@ -103,19 +107,71 @@ def step(
     threads: int,
     stats: NDArray[np.float32],
 ) -> None: ...
-def convolve_directly(
+
+class Operation(Enum):
+    CONVOLVE = ...
+    COPY = ...
+    AVERAGE = ...
+    MAXIMUM = ...
+
+class Activation(Enum):
+    NONE = ...
+    RAMP = ...
+    SIGMOID = ...
+    TANH = ...
+    SILU = ...
+    GELU = ...
+
+_Filter: TypeAlias = tuple[NDArray[np.float32], NDArray[np.float32], Sequence[int], bool]
+
+class Layer:
+    def __init__(
+        self,
+        operation: Operation,
+        source: int,
+        addend: int,
+        takes: Sequence[int],
+        gives: Sequence[int],
+        window: Sequence[int],
+        filters: Sequence[_Filter] | None,
+        scale: NDArray[np.float32] | None,
+        shift: NDArray[np.float32] | None,
+        activation: Activation,
+        ramp: tuple[float, float, float, bool],
+        spreads: NDArray[np.float32] | None,
+    ) -> None: ...
+
+class Network:
+    def __init__(self, layers: Sequence[Layer], /) -> None: ...
+    @property
+    def saved_size(self) -> int: ...
+    def forward(
+        self,
+        images: NDArray[np.float32],
+        rows: NDArray[np.int64] | None,
+        outputs: NDArray[np.float32],
+        widths: NDArray[np.float32] | None,
+        saved: NDArray[np.float32] | None,
+        threads: int,
+        instruction_set: int,
+    ) -> None: ...
+    def backward(
+        self,
+        slopes: NDArray[np.float32],
+        origins: NDArray[np.int64] | None,
+        gradient: NDArray[np.float32],
+        widths: NDArray[np.float32],
+        saved: NDArray[np.float32],
+        threads: int,
+        instruction_set: int,
+    ) -> None: ...
+
+def convolve(
     source: NDArray[np.float32],
     out: NDArray[np.float32],
-    weights: NDArray[np.float32],
-    bias: NDArray[np.float32],
-    *window_and_threads: int,
-) -> None: ...
-def convolve_winograd(
-    source: NDArray[np.float32],
-    out: NDArray[np.float32],
-    weights: NDArray[np.float32],
-    bias: NDArray[np.float32],
+    filter: _Filter,
     threads: int,
+    instruction_set: int,
 ) -> None: ...
 def sigmoid_slope(
     x: NDArray[np.float32],
@@ -194,6 +250,7 @@ class Outcome:
     def logits(self) -> list[float]: ...
     @property
     def last_logits(self) -> list[float]: ...
+    def leaders(self, label: int, /) -> list[int]: ...  # the two highest other `logits`
 
 class Problem:
     def __init__(

@@ -34,7 +34,8 @@ from robfast.engine.job import Job
 from robfast.kernels import dispatch
 from robfast.model.batching import BatchSize, first_batch_size
 from robfast.model.behaviour import checked
-from robfast.model.borrowing import device_of, unwrapped
+from robfast.model.borrowing import device_behind, device_of, unwrapped
+from robfast.model.precision import callers_tf32
 from robfast.pipeline.invocation import Invocation, Storage
 from robfast.pipeline.search import Runtime
 from robfast.results.result import Result
@@ -112,7 +113,8 @@ class Evaluator:
         self._normalisation = parse_normalisation(mean, std)
         if batch_size is not None:
             batch_size = check_whole("batch_size", batch_size, 1, 2**20)
-        self._batch_size, self._pinned = batch_size, parse_tuning(tune)
+        self._batch_size, self._tune = batch_size, tune
+        parse_tuning(tune)
         self._device = None if device is None else parse_device(device)
         self._workers = Workers(distributed)
         self._source = as_source(images, labels, self._workers, threat.bounds)
@@ -130,7 +132,7 @@ class Evaluator:
         """Drop the tuned copy and its compiled code. The next call tunes again."""
         rows = self._batch_size or first_batch_size(self._source.shape.numel())
         self._batch = BatchSize(rows, is_provisional=self._batch_size is None)
-        self._tuner = Tuner(self._pinned)
+        self._tuner = Tuner(self._tune)
         self._tuned_for: tuple[weakref.ref[nn.Module], torch.device] | None = None
 
     def __call__(
@@ -178,11 +180,14 @@ class Evaluator:
 
     def _runtime(self, model: Model) -> Runtime:
         device = self._device or device_of(model) or self._source.device
+        is_unplaced = not (self._device or isinstance(model, nn.Module)) and device.type == "cpu"
+        if is_unplaced and callable(model) and torch.cuda.is_available():
+            device = device_behind(model, self._source.read([0, 0]))
         tuned_for = (weakref.ref(model), device) if isinstance(model, nn.Module) else None
         if tuned_for != self._tuned_for:
             self.free()
             self._tuned_for = tuned_for
-        length = self._source.shape.numel()
+        self._tuner.permitted, length = callers_tf32(device), self._source.shape.numel()
         backend = dispatch.resolve(self._backend, device, length, self._job.takes_thresholds)
         return Runtime(device, backend, self._batch, self._tuner, self._workers)
 
@@ -225,8 +230,8 @@ def evaluate(
 
     `attack` is a name, a configured attack, or a list in which each attack gets the survivors of
     the one before. `effort` is the race's: "fast", "standard" (the default) or "thorough". `tune`
-    is "auto", "off" or an earlier result's `tuning`. `device` defaults to the model's, and
-    `backend` and `batch_size` to the fastest there.
+    is "auto", "float32" (the same without bf16 and fp16), "off" or an earlier result's `tuning`.
+    `device` defaults to the model's, and `backend` and `batch_size` to the fastest there.
 
     With `out`, records go to that folder as they finish, and the same call resumes there.
     `survivors_of` is an earlier folder, whose successes stand. `distributed` shares the job among

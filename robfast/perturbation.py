@@ -35,7 +35,6 @@ from robfast.model.outputs import check_classes
 from robfast.model.passes import Objective
 from robfast.pipeline.acquaintance import Acquaintance, known, meet
 from robfast.pipeline.search import Runtime, Search
-from robfast.tuning.options import parse_tuning
 from robfast.tuning.tuner import Tuner
 
 USUAL_ATTACK = PGD(steps=10)
@@ -84,7 +83,7 @@ def in_lockstep(
         and not torch.is_autocast_enabled("cpu")
     )
     if repays or met.tuner.pinned:
-        form = met.fastest(model, clean, labels, job.threat.typical_change(length), seconds=1)
+        form = met.fastest(model, clean, labels, job.threat.typical_change(length))
     loss = attack.plan.loss
     if own := job.loss:
         loss = lambda logits, *_: own(logits, ids)  # noqa: E731
@@ -98,7 +97,7 @@ def in_lockstep(
 def on_the_engine(job: Job, model: CheckedModel, clean: Tensor, labels: Tensor) -> Tensor:
     source, device = TensorSource(clean, labels, job.threat.bounds), clean.device
     backend = dispatch.resolve(None, device, clean[0].numel(), job.takes_thresholds)
-    runtime = Runtime(device, backend, BatchSize(len(clean)), Tuner(parse_tuning("off")), Workers())
+    runtime = Runtime(device, backend, BatchSize(len(clean)), Tuner("off"), Workers())
     search, points = Search(job, model, source, runtime), clean.clone()
     records = [Record(*pair) for pair in enumerate(source.labels.tolist())]
     for stage in (search.clean_pass, search.attack):
@@ -138,6 +137,7 @@ def perturb(
     between ranks. The other arguments are as in `evaluate`.
     """
     threat, given = parse_threat(eps, bounds, norm, levels), as_tensor("images", images)
+    home = images.device if isinstance(images, Tensor) else given.device
     model, normalisation = unwrapped(model), parse_normalisation(mean, std)
     device = device_of(model) or given.device
     attacks, goal = (
@@ -154,9 +154,7 @@ def perturb(
     # Checking the numbers in a GPU's tensor waits for it, so there only the first batch is checked.
     if (met := known(model).get(key)) is None or given.is_cpu:
         source = TensorSource(given, labels, threat.bounds)
-        met = known(model)[key] = met or meet(
-            model, source, device, normalisation, parse_tuning(tune)
-        )
+        met = known(model)[key] = met or meet(model, source, device, normalisation, tune)
         check_classes(met.classes, source, met.settings.head.lone is not None)
         goal.classes(met.classes)
         if threat.region:
@@ -172,5 +170,5 @@ def perturb(
         ready = met.checked(model, device)
         job = replace(job, loss=loss and own_loss(loss, ready.judge, clean, classes))
         if len(attacks) == 1 and isinstance(attacks[0], PGD):
-            return in_lockstep(job, attacks[0], ready, met, clean, classes).to(given.device)
-        return on_the_engine(job, ready, clean, classes).to(given.device)
+            return in_lockstep(job, attacks[0], ready, met, clean, classes).to(home)
+        return on_the_engine(job, ready, clean, classes).to(home)

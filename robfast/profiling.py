@@ -22,8 +22,8 @@ from robfast.kernels.comparison import hs_workload
 from robfast.model.borrowing import device_of
 from robfast.model.interface import adapted
 from robfast.model.passes import Objective, forward_pass, gradient_pass
-from robfast.tuning.options import Tuning, parse_tuning, reduced_precisions
-from robfast.tuning.search_copy import SearchCopy
+from robfast.tuning.options import FUSED, Tuning, parse_tuning, reduced_precisions
+from robfast.tuning.search_copy import new_copy
 
 # Forward and backward passes per image, on a model that is robust on about half of them.
 USUAL_PASSES = {"autoattack": (5300, 1300), "cr": (105, 65), "race": (15, 10)}
@@ -80,7 +80,7 @@ def measure(model: Model, batch: Tensor, tuning: Tuning, repeats: int) -> Cost:
     if tuning:
         if not isinstance(model, nn.Module):
             raise TypeError("the model is not an nn.Module")
-        model = SearchCopy(model, batch, tuning)
+        model = new_copy(model, batch, tuning)
     rows, length, device = len(batch), batch[0].numel(), batch.device
     labels = torch.zeros(rows, dtype=torch.long, device=device)
     goal = Objective([(losses.targeted_margin, rows)], labels, labels + 1)
@@ -109,6 +109,7 @@ def usual_tunings(device: torch.device, compiled: bool) -> list[Tuning]:
         Tuning.OFF,
         Tuning.FROZEN,
         *fast,
+        *([FUSED] if device.type == "cpu" else []),
         *(tuning | Tuning.COMPILE for tuning in fast if compiled),
     ]
 
@@ -130,7 +131,7 @@ def profile(
     `compiled` adds their compiled forms, each of which can take a minute.
     """
     pixels = as_tensor("images", images)
-    source = TensorSource(pixels, torch.zeros(pixels.shape[:1]))
+    source = TensorSource(pixels, torch.zeros(pixels.shape[:1], device="cpu"))
     sizes = [check_whole("a batch size", size, 1, 2**20) for size in batch_sizes]
     check_whole("repeats", repeats, 2, 10**6)
     place = parse_device(device or device_of(model) or pixels.device)

@@ -159,6 +159,10 @@ class Attack(ABC):
         """Roughly how many gradient passes a sample takes, to judge what tuning will repay."""
         return 100
 
+    def dwells_on(self, seed: int, index: int) -> bool:
+        """Whether it will search this sample far longer than most, if it is robust."""
+        return False
+
     @property
     def revision(self) -> int:
         """Differs whenever the same settings would give other results: no job resumes across it."""

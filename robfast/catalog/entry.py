@@ -57,7 +57,8 @@ class Entry:
         return entry
 
     def load(self, device: torch.device, workers: Workers) -> tuple[Model, Source]:
-        readings, model = self.data.readings(workers), self.model.load()
+        readings = self.data.readings(workers)
+        model = workers.first_then_all(self.model.load)  # which may download it
         return model, fitting(readings, model, device, self.model.normalisation)
 
     def evaluator(self, source: Source, **settings: Any) -> Evaluator:

@@ -15,7 +15,7 @@ from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.race import Race
 from robfast.attacks.run import USUAL_DRAWS, Attack
 from robfast.attacks.square import Square
-from robfast.compat.strict import FIXES, Logger, Strict
+from robfast.compat.strict import FIXES, Logger, Strict, log_precision
 from robfast.core.errors import InputError, advising
 from robfast.core.settings import choose
 from robfast.core.threat import parse_norm
@@ -55,6 +55,8 @@ class AutoAttack(Strict):
         is_tf_model: bool = False,
         device: torch.device | str | None = None,
         log_path: FolderName | None = None,
+        *,
+        tune: str = "float32",
     ) -> None:
         if is_tf_model:
             raise InputError("robfast evaluates PyTorch models only, so is_tf_model must be False")
@@ -70,6 +72,7 @@ class AutoAttack(Strict):
             attacks_to_run=list(attacks_to_run),
             version=version,
             device=device,
+            tune=tune,
             logger=Logger(log_path),
             apgd=Part(n_restarts=5, n_iter=100, eot_iter=1, use_largereps=is_l1),
             apgd_targeted=Part(n_restarts=1, n_iter=100, n_target_classes=9, use_largereps=is_l1),
@@ -129,10 +132,12 @@ class AutoAttack(Strict):
     @advising(FIXES)
     def _evaluate(self, images: Any, labels: Any, attack: list[Attack], **more: Any) -> Result:
         settings = {"norm": self.norm, "device": self.device, "progress": self.verbose}
+        settings["tune"] = self.tune
         seed = self.seed or 0
         result = evaluate(
             self.model, images, labels, self.epsilon, attack, seed, **settings, **more
         )
+        log_precision(result, self._log)
         for warning in result.warnings if self.logger.log_path else ():
             self.logger.log(f"Warning: {warning}")
         return result
@@ -162,7 +167,7 @@ class AutoAttack(Strict):
         found = like(images, result.adversarial)
         pairs = zip(result._records, result._source().labels.tolist(), strict=True)
         chosen = [label if record.target is None else record.target for record, label in pairs]
-        return (found, like(images, torch.tensor(chosen))) if return_labels else found
+        return (found, like(images, torch.tensor(chosen, device="cpu"))) if return_labels else found
 
     def run_standard_evaluation(
         self,

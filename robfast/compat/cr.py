@@ -4,7 +4,7 @@ from torch import Tensor
 
 from robfast.attacks.cr import CR
 from robfast.compat.autoattack import like
-from robfast.compat.strict import FIXES, Logger, Strict
+from robfast.compat.strict import FIXES, Logger, Strict, log_precision
 from robfast.core.errors import advising
 from robfast.core.verdict import Model
 from robfast.evaluation import FolderName, evaluate
@@ -23,6 +23,8 @@ class CRAttack(Strict):
         random_start: bool = True,
         seed: int = 0,
         log_path: FolderName | None = None,
+        *,
+        tune: str = "float32",
     ) -> None:
         super().__init__(
             model=model,
@@ -33,6 +35,7 @@ class CRAttack(Strict):
             restart=restart,
             random_start=random_start,
             seed=seed,
+            tune=tune,
             logger=Logger(log_path),
         )
 
@@ -47,9 +50,8 @@ class CRAttack(Strict):
 
     @advising(FIXES)
     def _evaluate(self, images: Tensor, labels: Tensor, bs: int | None) -> Result:
-        return evaluate(
-            self.model, images, labels, self.eps, self._attack(), self.seed, batch_size=bs
-        )
+        job = self.model, images, labels, self.eps, self._attack(), self.seed
+        return evaluate(*job, batch_size=bs, tune=self.tune)
 
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         """The adversarial images, and each one's forward and backward passes."""
@@ -63,6 +65,7 @@ class CRAttack(Strict):
         log = self.logger.log
         log(f"robfast runs {self._attack()}")
         result = self._evaluate(x_orig, y_orig, bs)
+        log_precision(result, log)
         for warning in result.warnings if self.logger.log_path else ():
             log(f"Warning: {warning}")
         log(f"Robust accuracy: {round(100 * result.robust_accuracy, 2)}%")

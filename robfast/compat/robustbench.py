@@ -65,6 +65,7 @@ def benchmark(
     aa_state_path: FolderName | None = None,
     *,
     attack: str = "autoattack",
+    tune: str = "float32",
 ) -> tuple[float, float]:
     """Clean and robust accuracy. `attack` is "autoattack", or "race" for robfast's default."""
     version = choose("attack", attack, {"autoattack": "standard", "race": "race"})
@@ -84,7 +85,9 @@ def benchmark(
         raise InputError("RobustBench has no L1 leaderboard; leave out to_disk")
     utils = zoo.package() if to_disk else None
     source = samples(name, Path(data_dir), n_examples, preprocessing, model_name)
-    adversary = AutoAttack(model, norm, eps, version=version, device=device, log_path=log_path)
+    adversary = AutoAttack(
+        model, norm, eps, version=version, device=device, log_path=log_path, tune=tune
+    )
     result = adversary._cascade(source, None, batch_size, aa_state_path)
     clean, robust = result.clean_accuracy, result.robust_accuracy
     adversary.logger.log(f"robust accuracy: {robust:.2%}")

@@ -1,9 +1,12 @@
 """What the stand-ins share: no setting is ignored, and the log goes where the original's does."""
 
+from collections.abc import Callable
 from os import PathLike
 from typing import Any
 
 from robfast.core.errors import InputError, PixelsOutOfRange, TooFewClasses
+from robfast.results.result import Result
+from robfast.tuning.options import Tuning, parse_tuning
 
 
 class Unsupported(InputError, AttributeError):
@@ -48,3 +51,8 @@ class Logger:
                     print(line, file=file)
             except OSError as error:
                 raise InputError(f"cannot write the log: {error}") from None
+
+
+def log_precision(result: Result, log: Callable[[str], None]) -> None:
+    if dtype := (parse_tuning(result.tuning) or Tuning.OFF).dtype:
+        log(f"unlike the original, the search ran in {dtype}; verification did not")

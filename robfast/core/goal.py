@@ -196,7 +196,7 @@ class Margin(Goal):
 
 def parse_targets(target: Any, samples: int) -> Tensor:
     try:
-        targets = torch.as_tensor(target).detach().clone()
+        targets = torch.as_tensor(target, device="cpu").detach().clone()
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"target must be class numbers: {first_line(error)}") from None
     if (

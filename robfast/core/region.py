@@ -106,7 +106,9 @@ def stored_region(stored: dict[str, Any] | None) -> Region | None:
     if stored is None:
         return None
     parts: dict[str, Any] = {
-        key: torch.tensor(value, dtype=torch.float64) if isinstance(value, list) else value
+        key: torch.tensor(value, dtype=torch.float64, device="cpu")
+        if isinstance(value, list)
+        else value
         for key, value in stored.items()
     }
     return Region(**parts)

@@ -27,7 +27,7 @@ def parse_numbers(name: str, values: Any) -> tuple[float, ...]:
     try:
         parts = re.findall(r"[^\s,;()\[\]]+", values) if isinstance(values, str) else None
         given = values if parts is None else list(map(float, parts))
-        numbers = torch.as_tensor(given, dtype=torch.float64).flatten()
+        numbers = torch.as_tensor(given, dtype=torch.float64, device="cpu").flatten()
         if len(numbers) and numbers.float().isfinite().all():
             return tuple(numbers.tolist())
     except (TypeError, ValueError, RuntimeError):
@@ -56,6 +56,8 @@ def check_seed(seed: int) -> int:
 
 
 def parse_device(device: torch.device | str) -> torch.device:
+    if str(device).startswith("mps"):
+        raise InputError("Apple's GPUs lack the float64 that distances are checked in; use 'cpu'")
     try:
         return torch.empty(0, device=device).device  # gives "cuda" its index
     except (RuntimeError, AssertionError) as error:

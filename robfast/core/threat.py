@@ -58,7 +58,8 @@ class Threat:
         change = points.flatten(1).double() - clean.flatten(1)
         if self.norm == "Linf":  # several times as fast as the general form
             return change.abs_().amax(1)
-        return torch.as_tensor(torch.linalg.vector_norm(change, ORDERS[self.norm], 1))
+        lengths: Tensor = torch.linalg.vector_norm(change, ORDERS[self.norm], 1)
+        return lengths
 
     def of_every_pixel(self, change: float, length: int) -> float:
         """The distance if each of so many pixels moves by so much."""

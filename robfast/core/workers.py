@@ -53,6 +53,12 @@ class Workers:
         first: Any = self.gather(lambda: None if self.rank else work())[0]
         return first  # type: ignore[no-any-return]
 
+    def first_then_all(self, work: Callable[[], T]) -> T:
+        """Each worker's own result. The others wait until the first has its own."""
+        results: list[T] = []
+        self.lead(lambda: results.append(work()))
+        return results[0] if results else work()
+
     def hand_out(self, ids: Sequence[int], most: int) -> Iterator[int]:
         """The ids that this worker claims, a few at a time, as it gets to them."""
         if self.count == 1:

@@ -33,7 +33,8 @@ def as_tensor(name: str, values: Any) -> Tensor:
             if not values.flags.writeable:  # torch warns of that, and nothing here writes
                 with warnings.catch_warnings(action="ignore"):
                     return torch.from_numpy(values)
-        if not (tensor := torch.as_tensor(values)).is_complex():
+        stays = isinstance(values, Tensor) and not values.is_mps  # which has no float64
+        if not (tensor := values if stays else torch.as_tensor(values, device="cpu")).is_complex():
             return tensor.detach()
     except (TypeError, ValueError, RuntimeError, OverflowError):
         pass

@@ -96,5 +96,5 @@ def read_whole(loader: DataLoader[Any]) -> tuple[Tensor, Tensor]:
         if not labels:
             raise InputError("the DataLoader can be iterated only once; put its samples in a list")
         size = count * first.shape[1:].numel()
-        mapped = torch.from_file(file.name, True, size, dtype=first.dtype)
+        mapped = torch.from_file(file.name, True, size, dtype=first.dtype, device="cpu")
     return mapped.view(count, *first.shape[1:]), torch.cat(labels)

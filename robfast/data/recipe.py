@@ -1,6 +1,5 @@
 """Data as the command line names it. A results folder keeps this, to find its images again."""
 
-import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +17,12 @@ from robfast.data.sources import DatasetSource, Source, TensorSource
 BUNDLED_IMAGES = Path(__file__).parents[1] / "bundled" / "images.npz"
 DATASETS = {name: name for name in ("cifar10", "cifar100", "imagenet")}
 LAYOUTS = {name: name for name in ("nchw", "nhwc", "nhw")}  # the first is "as stored"
-DECODING_THREADS = min(os.cpu_count() or 1, 8)
 
 
 class FolderSource(DatasetSource):
     def facts(self) -> dict[str, Any]:
         folders = self.class_folders and self.class_folders._asdict()
-        return {"class_folders": folders, "turned_pictures": len(self.dataset.turned)}
+        return {"class_folders": folders, "turned_pictures": int(self.dataset.turned.sum())}
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ class DataRecipe:
         if name == "imagenet":
             sizing = sizing if self.resize or self.crop else vision.PREPROCESSINGS["Res256Crop224"]
             pictures = self.pictures(vision.imagenet_files(path, self.n), sizing)
-            return {"nchw": DatasetSource(pictures, workers, self.pixel_range, DECODING_THREADS)}
+            return {"nchw": DatasetSource(pictures, workers, self.pixel_range)}
         if self.has_pictures:
             return self.folder(path, workers)
         if self.resize or self.crop or self.grey:
@@ -128,7 +126,7 @@ class DataRecipe:
                 (file, label) for key, label in classes.labels.items() for file in pictures[key]
             ]
             readings[name] = source = FolderSource(
-                self.pictures(files, self.sizing), workers, self.pixel_range, DECODING_THREADS
+                self.pictures(files, self.sizing), workers, self.pixel_range
             )
             source.class_folders = classes
         if skipped and workers.rank == 0:

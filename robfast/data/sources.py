@@ -1,9 +1,7 @@
 """Samples by index, from memory or from a data set that decodes them on demand."""
 
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from hashlib import sha256
 from itertools import chain, islice
@@ -12,6 +10,7 @@ from zlib import crc32
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -21,10 +20,11 @@ from robfast.core.randomness import generators_kept
 from robfast.core.threat import UNIT, Bounds
 from robfast.core.workers import Workers
 from robfast.data.checks import CHUNK, as_pair, as_pixels, as_tensor, check_labels, check_pixels
+from robfast.data.decoding import in_a_thread, in_workers, reads_files, usable_workers
 from robfast.data.folders import ClassFolders
 from robfast.data.loaders import is_plain, read_whole, unshuffled
 
-DECODED_AHEAD = 32
+KEPT_BYTES = 2**30  # of decoded pictures: 7,000 of ImageNet's
 
 
 def digest_of(image: Tensor) -> bytes:
@@ -110,10 +110,15 @@ class TensorSource(Source):
 
 
 class Decoded(NamedTuple):
-    image: Tensor
+    pixels: NDArray[np.uint8 | np.float32]  # in 8 bits where that loses nothing
     label: int
     digest: bytes
     rounding: float
+
+    @property
+    def image(self) -> Tensor:
+        pixels = torch.from_numpy(self.pixels)
+        return pixels if pixels.is_floating_point() else pixels.float().div_(255)
 
 
 class Index(NamedTuple):
@@ -124,15 +129,13 @@ class Index(NamedTuple):
 
 class DatasetSource(Source):
     """Reads every sample once before the job, to check it and to learn its label and digest. That
-    waits until they are needed, so that a job past a limit is refused first.
+    waits until they are needed, so that a job past a limit is refused first. It keeps the pictures
+    that it had to decode, as far as there is room."""
 
-    One thread decodes by default, since a data set may not be safe to share between several.
-    """
-
-    def __init__(
-        self, dataset: Any, workers: Workers, bounds: Bounds = UNIT, threads: int = 1
-    ) -> None:
-        self.dataset, self.workers, self.bounds, self.threads = dataset, workers, bounds, threads
+    def __init__(self, dataset: Any, workers: Workers, bounds: Bounds = UNIT) -> None:
+        self.dataset, self.workers, self.bounds = dataset, workers, bounds
+        self.kept: dict[int, Decoded] = {}
+        self.room = KEPT_BYTES // workers.count if reads_files(dataset) else 0
         check_size([len(dataset)])
         if len(dataset) == 0:
             raise InputError("the data set is empty")
@@ -149,7 +152,7 @@ class DatasetSource(Source):
         shares = workers.gather(lambda: [(i, s.label, s.digest, s.rounding) for i, s in mine])
         _, labels, digests, roundings = zip(*sorted(chain(*shares)), strict=True)
         self.workers = Workers()  # a process group cannot be pickled
-        return Index(torch.tensor(labels), list(digests), max(roundings))
+        return Index(torch.tensor(labels, device="cpu"), list(digests), max(roundings))
 
     @property
     def labels(self) -> Tensor:
@@ -160,12 +163,17 @@ class DatasetSource(Source):
         return self.index.rounding
 
     def decode(self, index: int) -> Decoded:
+        if index in self.kept:
+            return self.kept[index]
         given, label = as_pair(self.dataset[index])
-        rounding, image = (
-            check_pixels(given[None], self.bounds),
-            as_pixels(given, self.bounds).cpu(),
-        )
-        return Decoded(image, int(check_labels(label[None], 1)), digest_of(image), rounding)
+        rounding = check_pixels(given[None], self.bounds)
+        image = as_pixels(given, self.bounds).cpu()
+        facts = int(check_labels(label[None], 1)), digest_of(image), rounding
+        if self.room > 0:
+            small = Decoded(image.mul(255).round_().byte().numpy(), *facts)
+            if torch.equal(small.image, image):
+                return small
+        return Decoded(image.numpy(), *facts)
 
     def refuse_randomness(self) -> None:
         with generators_kept():
@@ -176,29 +184,30 @@ class DatasetSource(Source):
                 raise InputError("the data set has a random transform; use its test transform")
 
     def decoded(self, ids: Iterable[int]) -> Iterator[tuple[int, Decoded]]:
-        waiting = iter(ids)
-        ahead: deque[tuple[int, Future[Decoded]]] = deque()
-        with ThreadPoolExecutor(self.threads) as pool:
-            while True:
-                more = islice(waiting, DECODED_AHEAD - len(ahead))
-                ahead.extend((index, pool.submit(self.decode, index)) for index in more)
-                if not ahead:
-                    return
-                index, future = ahead.popleft()
-                if (shape := future.result().image.shape) != self.shape:
-                    raise InputError(
-                        f"image {index} has shape {tuple(shape)} and image 0 has "
-                        f"{tuple(self.shape)}; resize and crop them to one size"
-                    )
-                yield index, future.result()
+        samples = in_a_thread(self.decode, ids)
+        if len(self.kept) == len(self):
+            samples = ((index, self.kept[index]) for index in ids)
+        elif isinstance(ids, Sequence):
+            unread = sum(index not in self.kept for index in ids)
+            if (workers := usable_workers(self.dataset, unread)) > 1:
+                samples = in_workers(self.decode, ids, workers)
+        for index, sample in samples:
+            if sample.pixels.shape != self.shape:
+                raise InputError(
+                    f"image {index} has shape {sample.pixels.shape} and image 0 has "
+                    f"{tuple(self.shape)}; resize and crop them to one size"
+                )
+            if index not in self.kept and sample.pixels.nbytes <= self.room:
+                self.kept[index], self.room = sample, self.room - sample.pixels.nbytes
+            yield index, sample
 
     def stream(self, ids: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
-        for index, (image, _, digest, _) in self.decoded(ids):
-            if "index" in vars(self) and digest != self.index.digests[index]:
+        for index, sample in self.decoded(ids):
+            if "index" in vars(self) and sample.digest != self.index.digests[index]:
                 raise InputError(
                     f"image {index} changed between two readings; is a transform random?"
                 )
-            yield index, image
+            yield index, sample.image
 
     def image_digests(self) -> Iterable[bytes]:
         return self.index.digests

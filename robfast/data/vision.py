@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from PIL import ExifTags, Image
 
 from robfast.core.errors import InputError, first_line, require_extra
@@ -48,7 +49,9 @@ class Pictures:
 
     def __init__(self, files: list[tuple[Path, int]], transform: Callable[[Any], Any]) -> None:
         self.files, self.transform = files, transform
-        self.turned: set[int] = set()  # those that a viewer would rotate or mirror
+        # Those that a viewer would rotate or mirror. It is shared with a loader's workers.
+        self.turned = torch.zeros(len(files), dtype=torch.bool, device="cpu")
+        self.turned.share_memory_()  # type: ignore[no-untyped-call]
 
     def __len__(self) -> int:
         return len(self.files)
@@ -61,7 +64,7 @@ class Pictures:
                     raise OSError("it has over 8 bits a pixel; store such images as an array")
                 colours = picture.convert("RGB")
                 if picture.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
-                    self.turned.add(index)
+                    self.turned[index] = True
                 return self.transform(colours), label
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"{path} cannot be read as a picture: {first_line(error)}") from None

@@ -22,8 +22,10 @@ def first_row(goal: Goal, row: list[float], classes: int, label: int, index: int
     """Of a clean image, for an attack to pick its targets from."""
     if goal is UNTARGETED:
         return row
-    raw = torch.tensor([row])
-    seen = aimed(goal, raw, classes, torch.tensor([label]), torch.tensor([index])).view(-1, classes)
+    raw = torch.tensor([row], device="cpu")
+    seen = aimed(
+        goal, raw, classes, torch.tensor([label], device="cpu"), torch.tensor([index], device="cpu")
+    ).view(-1, classes)
     raw[0, label] = -torch.inf
     seen[:, raw[0, :classes].topk(goal.spared).indices] = -torch.inf
     return seen.flatten().tolist()

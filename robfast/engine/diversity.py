@@ -27,8 +27,8 @@ class RecentPoints:
 
     def __init__(self, slots: int, length: int, device: torch.device) -> None:
         self.points = torch.empty(slots, WINDOW, length, device=device)
-        self.distances = torch.zeros(slots, WINDOW, WINDOW)
-        self.counts = torch.zeros(slots, dtype=torch.int64)
+        self.distances = torch.zeros(slots, WINDOW, WINDOW, device="cpu")
+        self.counts = torch.zeros(slots, dtype=torch.int64, device="cpu")
 
     def add(self, slots: Tensor, points: Tensor, diameter: Tensor) -> Tensor:
         """The index with these new points, or NaN where a run has had too few."""

@@ -15,7 +15,9 @@ from robfast.attacks.run import Attack
 from robfast.core.goal import UNTARGETED, Goal
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model
+from robfast.kernels.network import Network
 from robfast.model.batching import BatchSize
+from robfast.model.precision import NO_TF32, Tf32
 from robfast.model.survey import Survey
 from robfast.model.view import SearchModel
 
@@ -59,3 +61,5 @@ class ModelRunner(NamedTuple):
     survey: Survey | None = None  # if an attack needs one
     is_obstructed: bool = False  # as in a `Sample`
     noise: Mapping[int, float] | None = None  # of a random model, by id, as in a `Sample`
+    fused: Network | None = None  # what `search` is, if it is one
+    tf32: Tf32 = NO_TF32  # for `search`

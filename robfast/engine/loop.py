@@ -1,6 +1,7 @@
 """The engine's loop: refill the pool, run the fullest kind of tick, hand out what has finished."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import compress, islice, tee
@@ -22,17 +23,19 @@ from robfast.core.verdict import Model, Verdict
 from robfast.data.sources import Source
 from robfast.engine.aim import aiming, first_row
 from robfast.engine.chart import BALL, Chart
+from robfast.engine.fused_pass import fused_pass
 from robfast.engine.job import Job, Logits, ModelRunner
 from robfast.engine.keeper import Keeper
 from robfast.engine.pool import Pool, pool_size
 from robfast.engine.tracer import Seen, Tracer
 from robfast.engine.transfer import Arrival, download
+from robfast.kernels.network import Network
 from robfast.kernels.table import COLUMNS, upload
 from robfast.model.passes import Objective, forward_pass, gradient_pass, mean_pass, on_columns
 from robfast.model.view import PLAIN, with_widths
 
 TICKS = tuple(Tick)
-CACHED_LABELS = 128
+CACHED_LABELS = CACHED_PLANS = 128
 Column = TypeVar("Column", Tensor, NDArray[np.int64])
 Ended = list[tuple[int, list[Outcome]]]
 
@@ -92,6 +95,8 @@ class Engine:
         self.keeper = Keeper(self.pool, job) if job.perturbs or model.noise is not None else None
         self.ids = np.zeros(size.seats, np.int64)  # of each seat's sample
         self.draws = 1 if model.noise is None else job.draws
+        is_plain = job.goal is UNTARGETED and not (job.loss or self.view.is_squashed)
+        self.fused = model.fused if is_plain and not (self.chart or self.tracer) else None
         height, width = (1, *shape)[-2:]
         threat = BALL if self.chart else job.threat
         ball = float32_below(threat.eps), *threat.bounds.in_float32
@@ -106,21 +111,32 @@ class Engine:
         self.waiting = zip(source.stream(record.id for record in ahead), records, strict=True)
         self.free_seats = list(range(size.seats))
         self.seated: dict[int, SeatedSample] = {}
+        self.plans: dict[Plan, tuple[Any, int]] = {}  # compiled, with their losses' numbers
         self.losses: list[Loss] = []
         self.loss_numbers: dict[tuple[Loss, bool], int] = {}
         self.finished: list[Record] = []
+        self.ended: Ended = []
+        # A device works on the next batch meanwhile. The tracer takes starts and steps in turn.
+        self.hides_host_work = model.device.type != "cpu" and not self.tracer
 
     def __iter__(self) -> Iterator[list[Record]]:
         """Yields the records of the samples that each tick finishes."""
         while True:
-            self.refill()
+            if not (self.hides_host_work and any(self.scheduler.waiting())):
+                self.catch_up()
             finished, self.finished = self.finished, []
             yield finished
             if not self.seated:
                 return
             counts = self.scheduler.waiting()
-            for seat, outcomes in self.tick(TICKS[counts.index(max(counts))]):
-                self.next_runs(seat, outcomes)
+            self.ended = self.tick(TICKS[counts.index(max(counts))])
+
+    def catch_up(self) -> None:
+        """The host's work: the attacks' next runs, and new samples."""
+        ended, self.ended = self.ended, []
+        for seat, outcomes in ended:
+            self.next_runs(seat, outcomes)
+        self.refill()
 
     def refill(self) -> None:
         while samples := list(
@@ -189,9 +205,13 @@ class Engine:
         except ValueError as error:
             raise InputError(f"in the attack {seated.attack}, {error}") from None
 
-    def fields(self, run: Run) -> tuple[Any, int, int, int, int, float, float]:
-        plan = run.plan.quietly if self.keeper else run.plan
-        return plan.compiled, self.loss_number(plan), *run[1:]
+    def fields(self, run: Run) -> Any:
+        if (known := self.plans.get(run.plan)) is None:
+            plan = run.plan.quietly if self.keeper else run.plan
+            known = plan.compiled, self.loss_number(plan)
+            if len(self.plans) < CACHED_PLANS:
+                self.plans[run.plan] = known
+        return known + run[1:]
 
     def release(self, seat: int) -> None:
         seated = self.seated.pop(seat)
@@ -213,6 +233,9 @@ class Engine:
     def tick(self, kind: Tick) -> Ended:
         """One batch through the model, with one wait for the device, and the step that follows."""
         table, groups = self.scheduler.select(kind, self.model.batch.rows)
+        is_quick = kind in (Tick.GRADIENT, Tick.FORWARD)
+        if self.fused and is_quick:
+            return self.fused_tick(self.fused, kind, table, groups)
         try:
             batch = Selected(*upload(table, self.model.device).unbind())
             ids = batch.seats  # which an untargeted job does not read
@@ -221,16 +244,17 @@ class Engine:
             if kind == Tick.VERIFY:
                 arrival = self.launch_verification(batch, ids)
             else:
-                arrival, gradient = self.launch_search(kind, batch, groups, ids)
+                with self.model.tf32.allowed() if is_quick else nullcontext():
+                    arrival, gradient = self.launch_search(kind, batch, groups, ids)
                 if self.chart and gradient is not None:
                     gradient = self.chart.gradient(batch.seats, gradient)
         except (RuntimeError, MemoryError) as error:
-            self.model.batch.halve(error, table.shape[1])
-            self.scheduler.put_back()
-            return []
+            return self.put_back(error, table)
+        if self.hides_host_work:
+            self.catch_up()
         if kind == Tick.VERIFY:
             return self.settle(Selected(*table).seats.tolist(), arrival())
-        # The backward pass is queued behind this copy, and hides the host's work until the next.
+        # The backward pass is queued behind this copy, and hides the scheduler's work.
         logits, losses, stats = arrival()
         self.scheduler.absorb(stats)
         ended, commands = self.scheduler.observe(logits, losses)
@@ -240,6 +264,29 @@ class Engine:
         else:
             self.stats = self.pool.step(commands, gradient)
         return ended
+
+    def fused_tick(
+        self, network: Network, kind: Tick, table: NDArray[np.int64], groups: list[tuple[int, int]]
+    ) -> Ended:
+        widths = self.scheduler.widths()[:, 0] if kind == Tick.GRADIENT else None
+        losses_of = [(self.losses[i], n) for i, n in groups]
+        try:
+            logits, losses, gradient = fused_pass(
+                network, self.pool.images.numpy(), table, losses_of, widths
+            )
+        except (RuntimeError, MemoryError) as error:
+            return self.put_back(error, table)
+        self.scheduler.absorb(self.stats.numpy())
+        ended, commands = self.scheduler.observe(logits, losses)
+        self.stats = self.pool.step(
+            commands, None if gradient is None else torch.from_numpy(gradient)
+        )
+        return ended
+
+    def put_back(self, error: BaseException, table: NDArray[np.int64]) -> Ended:
+        self.model.batch.halve(error, table.shape[1])
+        self.scheduler.put_back()
+        return self.ended
 
     def gather(self, batch: Selected[Tensor]) -> Tensor:
         points = self.pool.gather(batch.rows)

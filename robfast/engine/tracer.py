@@ -68,7 +68,9 @@ class Tracer:
 
         points = self.pool.gather(places).flatten(1)
         low, high = self.box(commands, "eps")
-        rows["diversity"] = self.recent.add(torch.tensor(slots), points, (high - low).norm(dim=1))
+        rows["diversity"] = self.recent.add(
+            torch.tensor(slots, device="cpu"), points, (high - low).norm(dim=1)
+        )
 
         cut = np.nan if gradient is None else self.cut(commands, gradient)
         stats = self.pool.step(words, gradient)

@@ -13,7 +13,8 @@ from robfast.core.verdict import Model
 CPU_CACHE = 2**22  # bytes of activations per thread that a batch may take and still be fast
 CPU_MEMORY = 2**31  # that it may take at all
 CPU_SIZES = 32, 256  # below the first, each operation's fixed cost outweighs the cache
-GPU_SIZE, GPU_SHARE = 1024, 1 / 8  # of free memory: the backward pass and CUDA graphs take more
+GPU_SIZE, GPU_SHARE = 1024, 1 / 3  # of free memory: CUDA graphs take as much again
+ROWS_PER_SAMPLE = 2  # that a job keeps busy for long
 POOL_IMAGES = 3 * 24  # that the pool holds per row of a batch
 
 
@@ -26,11 +27,19 @@ def is_out_of_memory(error: BaseException) -> bool:
 class BatchSize:
     rows: int
     is_provisional: bool = False
+    needs: tuple[int, int, int] | None = None  # what `fit` was given
 
-    def fit(self, length: int, layer_bytes: int, device: torch.device) -> None:
+    def fit(self, length: int, layer_bytes: int, samples: int, device: torch.device) -> None:
         """Once the clean pass has shown the size of the model's layers."""
         if self.is_provisional:
-            self.rows, self.is_provisional = best_batch_size(length, layer_bytes, device), False
+            self.needs, self.is_provisional = (length, layer_bytes, samples), False
+            self.rows = best_batch_size(length, layer_bytes, device, samples)
+
+    def widen(self, device: torch.device) -> None:
+        """For reduced precision, unless the size is the caller's, or memory has run out."""
+        if self.needs and device.type == "cuda":
+            (length, layer_bytes, samples), self.needs = self.needs, None
+            self.rows = max(best_batch_size(length, layer_bytes // 2, device, samples), self.rows)
 
     def halve(self, error: BaseException, tried: int) -> None:
         """Raises the error again, unless it is a lack of memory that a smaller batch may cure."""
@@ -40,7 +49,7 @@ class BatchSize:
             raise RobfastError(
                 "out of memory even for one image; free some, or change device"
             ) from error
-        self.rows = tried // 2
+        self.rows, self.needs = tried // 2, None
 
 
 def first_batch_size(length: int) -> int:
@@ -65,12 +74,16 @@ def activations(model: Model) -> Iterator[list[int]]:
             hook.remove()
 
 
-def best_batch_size(length: int, layer_bytes: int, device: torch.device) -> int:
+def best_batch_size(
+    length: int, layer_bytes: int, device: torch.device, samples: int = GPU_SIZE
+) -> int:
     """A power of two. `layer_bytes` is per image, and 0 for a model whose layers are hidden."""
     layer_bytes = layer_bytes or 100 * 4 * length
     memory = layer_bytes + POOL_IMAGES * 4 * length
     if device.type == "cuda":
-        rows = min(int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) // memory, GPU_SIZE)
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+        rows = min(int(GPU_SHARE * free) // memory, GPU_SIZE, max(ROWS_PER_SAMPLE * samples, 32))
     else:
         (fewest, most), threads = CPU_SIZES, torch.get_num_threads()
         cached = threads * CPU_CACHE // layer_bytes

@@ -5,14 +5,14 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from itertools import chain
-from typing import Any
+from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
 
-from robfast.core.randomness import generators_kept
+from robfast.core.randomness import CPU, generators_kept
 from robfast.core.verdict import Model
+from robfast.model.precision import full_precision
 
 
 def unwrapped(model: Model) -> Model:
@@ -27,12 +27,16 @@ def tensors_of(model: object) -> Iterator[Tensor]:
 
 
 def device_of(model: Model) -> torch.device | None:
-    return next((tensor.device for tensor in tensors_of(model)), None)
+    """To run it on. Apple's GPUs lack the float64 that distances are checked in."""
+    device = next((tensor.device for tensor in tensors_of(model)), None)
+    return CPU if device and device.type == "mps" else device
 
 
 def on_device(model: Model, device: torch.device) -> Model:
     """The model itself if it is there already, or else a copy: the user's stays where it is."""
-    if isinstance(model, nn.Module) and device_of(model) not in (None, device):
+    if isinstance(model, nn.Module) and any(
+        t.device != device for t in islice(tensors_of(model), 1)
+    ):
         return copy.deepcopy(model).to(device)
     return model
 
@@ -70,39 +74,6 @@ def callees_in_eval_mode(until: ExitStack) -> Iterator[None]:
 
 
 @contextmanager
-def full_precision() -> Iterator[None]:
-    """Switch off TF32, and every other shortcut that torch may take with float32.
-
-    Torch has an old and a new interface for this, and raises an error on reading the old one if
-    they disagree. So both are set, and both restored.
-    """
-    backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    switches += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    with ExitStack() as undo:
-        found = [switch.fp32_precision for switch in switches]
-        undo.callback(set_precisions, switches, found)
-        with suppress(RuntimeError):
-            if (precision := torch.get_float32_matmul_precision()) != "highest":
-                undo.callback(torch.set_float32_matmul_precision, precision)
-                torch.set_float32_matmul_precision("highest")
-        with suppress(RuntimeError):
-            if backends.cudnn.allow_tf32:
-                undo.callback(setattr, backends.cudnn, "allow_tf32", True)
-                backends.cudnn.allow_tf32 = False
-        for switch in switches:
-            if switch.fp32_precision not in ("none", "ieee"):
-                switch.fp32_precision = "ieee"
-        yield
-
-
-def set_precisions(switches: list[Any], precisions: list[str]) -> None:
-    for switch, precision in zip(switches, precisions, strict=True):
-        if switch.fp32_precision != precision:
-            switch.fp32_precision = precision
-
-
-@contextmanager
 def borrowed(
     model: Model, device: torch.device, is_exact: bool = True
 ) -> Iterator[Callable[[], AbstractContextManager[None]]]:
@@ -119,3 +90,25 @@ def borrowed(
         if isinstance(owner := getattr(model, "__self__", model), nn.Module):  # of a method
             undo.enter_context(eval_mode(owner))
         yield nullcontext if isinstance(owner, nn.Module) else lambda: callees_in_eval_mode(undo)
+
+
+def device_behind(function: Model, images: Tensor) -> torch.device:
+    """Where a function wants its images: where they are, or else with the last module that it
+    called before it failed."""
+    devices, thread = [images.device], threading.get_ident()
+
+    def note(module: nn.Module, _: object) -> None:
+        if threading.get_ident() == thread:
+            devices.extend(filter(None, [device_of(module)]))
+
+    with (
+        borrowed(function, images.device) as borrowing_callees,
+        borrowing_callees(),
+        nn.modules.module.register_module_forward_pre_hook(note),
+        torch.no_grad(),
+    ):
+        try:
+            function(images)
+        except Exception:  # if it was not for the device, the checks will report it
+            return devices[-1]
+    return images.device

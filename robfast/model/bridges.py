@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from operator import attrgetter
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ class Bridged:
 
     def __call__(self, images: Tensor) -> Tensor:
         if not (images.requires_grad and (self.bridges or self.otherwise)):
-            return torch.as_tensor(self.plain(images))
+            return cast(Tensor, self.plain(images))
         with (bridging := Bridging(self.bridges, self.otherwise)):
             self.met = bridging.met
             logits: Tensor = bridging.came_back(self.open(images))

@@ -41,7 +41,10 @@ def classify(
     model: Model, source: Source, ids: Sequence[int], device: torch.device, size: BatchSize
 ) -> CleanPass:
     # Filled in place: small tensors kept between large ones would fragment the heap without bound.
-    logits, correct = torch.empty(0, dtype=torch.float32), torch.empty(len(ids), dtype=torch.bool)
+    logits, correct = (
+        torch.empty(0, dtype=torch.float32, device="cpu"),
+        torch.empty(len(ids), dtype=torch.bool, device="cpu"),
+    )
     done, layer_bytes, seconds = 0, 0, math.inf
     for rows, images in source.batches(ids, size.rows):
         started = time.perf_counter()

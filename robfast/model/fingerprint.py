@@ -49,8 +49,8 @@ def fingerprint_of(outputs: Tensor) -> Fingerprint:
 def matches(outputs: Tensor, stored: Fingerprint) -> bool:
     """Within what another device changes."""
     classes, then = (
-        torch.tensor(stored["classes"]),
-        torch.tensor(stored["outputs"], dtype=torch.float64),
+        torch.tensor(stored["classes"], device="cpu"),
+        torch.tensor(stored["outputs"], dtype=torch.float64, device="cpu"),
     )
     if classes.max() >= outputs.shape[1]:
         return False

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
@@ -138,7 +138,7 @@ class Bridging(TorchFunctionMode):
         if not (stairs or name in LEADS) or (width := self.width(name)) is None:
             return None
         if stairs:
-            return torch.as_tensor(stairs(*args, **kwargs))
+            return cast(Tensor, stairs(*args, **kwargs))
         step = soft_step(LEADS[name](*args, **kwargs), width)
         return 2 * step if name in ("sign", "sgn") else step
 

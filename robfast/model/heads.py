@@ -27,7 +27,7 @@ class Head(NamedTuple):
         if self.place is not None:
             is_attribute = isinstance(self.place, str) and not isinstance(output, Mapping)
             output = getattr(output, str(self.place)) if is_attribute else output[self.place]
-        part = torch.as_tensor(output) if isinstance(output, np.ndarray) else output
+        part = torch.as_tensor(output, device="cpu") if isinstance(output, np.ndarray) else output
         if isinstance(part, Tensor) and part.ndim not in (0, 2):
             row = part.shape[1:]
             return (
@@ -70,7 +70,9 @@ class HeadFinder(NamedTuple):
 
     def outputs(self, count: int) -> Iterator[tuple[object, Tensor]]:
         """With their labels. The images are in no order, since data is often sorted by class."""
-        order = torch.randperm(len(self.source), generator=torch.Generator().manual_seed(0))
+        order = torch.randperm(
+            len(self.source), generator=torch.Generator().manual_seed(0), device="cpu"
+        )
         for ids, images in self.source.batches(order[:count].tolist(), self.rows):
             yield self.run(images), self.source.labels[ids]
 
@@ -98,7 +100,10 @@ class HeadFinder(NamedTuple):
 
     def best(self, heads: list[Head]) -> Head:
         """The one that clearly matches the labels best."""
-        wins, count = torch.zeros(len(heads), len(heads)), 0  # row right, and column wrong
+        wins, count = (
+            torch.zeros(len(heads), len(heads), device="cpu"),
+            0,
+        )  # row right, and column wrong
         echoes = {
             (i, j)
             for j, head in enumerate(heads)

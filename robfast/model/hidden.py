@@ -51,7 +51,9 @@ class SlopeMeter:
             return 1.0
         best = 0.0
         for size in SIZES:
-            shares = torch.tensor([self.shown(image, size, PROBES) for image in images[:IMAGES]])
+            shares = torch.tensor(
+                [self.shown(image, size, PROBES) for image in images[:IMAGES]], device="cpu"
+            )
             if (best := max(best, float(shares.quantile(0.5)))) >= HEALTHY:
                 return 1.0
         return best

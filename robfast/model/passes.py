@@ -38,6 +38,13 @@ class Objective(NamedTuple):
         pieces = (torch.split(rows, list(counts)) for rows in (logits, self.labels, self.targets))
         return list(zip(losses, *pieces, strict=True))
 
+    def values(self, logits: Tensor) -> Tensor:
+        return joined([loss(*rows) for loss, *rows in self.split(logits)])
+
+    def with_slopes(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        values, slopes = zip(*(value_and_slope(*part) for part in self.split(logits)), strict=True)
+        return joined(values), joined(slopes)
+
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
@@ -46,7 +53,7 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
 def forward_pass(model: Model, images: Tensor, goal: Objective) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         logits = model(images).float()
-        return logits, joined([loss(*rows) for loss, *rows in goal.split(logits)])
+        return logits, goal.values(logits)
 
 
 def gradient_pass(
@@ -59,17 +66,17 @@ def gradient_pass(
     with torch.enable_grad():
         output = model(images.requires_grad_()).float()
     logits = output.detach()
-    values, slopes = zip(*(value_and_slope(*part) for part in goal.split(logits)), strict=True)
+    values, slopes = goal.with_slopes(logits)
 
     def backward() -> Tensor:
         if not output.requires_grad:
             return torch.zeros_like(images)
         # A scalar, since `grad_outputs` makes torch import sympy, which takes half a second.
         with torch.enable_grad():
-            total = (output * joined(slopes)).sum()
+            total = (output * slopes).sum()
         return torch.autograd.grad(total, images, materialize_grads=True)[0]
 
-    return logits, joined(values), backward
+    return logits, values, backward
 
 
 def mean_pass(

@@ -4,6 +4,7 @@ how far each kink's input moves, whether the outputs are squashed, and how far e
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from statistics import median
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,7 +36,7 @@ class Survey(NamedTuple):
         moves = self.changes - self.changes[:, label, None]
         spreads = np.sqrt(np.square(moves, dtype=float).mean(0))
         # A class that no probe moved may still move, further off.
-        typical = np.median(spreads[spreads > 0]) if spreads.any() else 1.0
+        typical = median(spreads[spreads > 0]) if spreads.any() else 1.0
         return list(map(float, np.where(spreads > 0, spreads, typical)))
 
 

@@ -40,6 +40,9 @@ class View:
                 outputs = self.softened(model, images, widths)
             tapped = tapping.at(self.tap, len(images))
             scores = outputs if tapped is None else tapped
+        return self.with_scores(outputs, scores)
+
+    def with_scores(self, outputs: Tensor, scores: Tensor) -> Tensor:
         if self.stretch is not None:
             scores = self.stretch(scores.float())
         return torch.cat([outputs.float(), scores.float()], 1) if self.is_squashed else outputs

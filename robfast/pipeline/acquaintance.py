@@ -15,13 +15,14 @@ from robfast.core.settings import Normalisation
 from robfast.core.verdict import Model
 from robfast.data.sources import Source
 from robfast.model.adapter import Adapter
+from robfast.model.batching import BatchSize
 from robfast.model.behaviour import CheckedModel
 from robfast.model.borrowing import on_device
 from robfast.model.gradients import GradientCheck, check_gradient
 from robfast.model.interface import adapted
 from robfast.model.view import PLAIN, Viewed
-from robfast.tuning.options import Tuning
-from robfast.tuning.tuner import Tuner
+from robfast.tuning.lowering import NotFusible
+from robfast.tuning.tuner import PASSES_PER_TRIAL_ROW, Tuner
 
 
 @dataclass
@@ -49,28 +50,18 @@ class Acquaintance:
             passes=Passes(),
         )
 
-    def fastest(
-        self, model: CheckedModel, images: Tensor, labels: Tensor, change: float, seconds: float
-    ) -> Model:
+    def fastest(self, model: CheckedModel, images: Tensor, labels: Tensor, change: float) -> Model:
         """A copy is chosen and checked once. After that it only takes the new weights."""
         tuner = self.tuner
         if tuner.copy and isinstance(model.exact, nn.Module):
-            with suppress(ValueError, RuntimeError):  # the layers have changed
+            with suppress(ValueError, RuntimeError, NotFusible):  # the layers have changed
                 tuner.copy.refresh(model.exact, images, PLAIN)
                 return tuner.copy
             tuner.stand_down()
         if isinstance(model.exact, nn.Module) and not tuner.skipped:
-            rows = len(images)
-            tuner.prepare(
-                Viewed(model.exact, PLAIN),
-                images,
-                labels,
-                change,
-                images.device,
-                rows,
-                200 * rows,
-                seconds,
-            )
+            viewed, batch = Viewed(model.exact, PLAIN), BatchSize(len(images))
+            passes = PASSES_PER_TRIAL_ROW * len(images)  # so that a trial takes the whole batch
+            tuner.prepare(viewed, images, labels, change, images.device, batch, passes, seconds=1)
         return tuner.copy or model.exact
 
 
@@ -90,7 +81,7 @@ def meet(
     source: Source,
     device: torch.device,
     normalisation: Normalisation | None,
-    pinned: Tuning | None,
+    tune: str,
 ) -> Acquaintance:
     with adapted(model, source, device, normalisation) as (probe, classes):
         gradient = check_gradient(probe.adapter, probe)
@@ -101,4 +92,4 @@ def meet(
             warnings.warn(message + "only the attack 'race' sees through that.", RobfastWarning, 3)
         probe.adapter.detaches = not gradient.exists
         settings = probe.adapter.around(nn.Identity())
-        return Acquaintance(settings, normalisation, classes, gradient, Tuner(pinned))
+        return Acquaintance(settings, normalisation, classes, gradient, Tuner(tune))

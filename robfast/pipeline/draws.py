@@ -34,7 +34,9 @@ class Draws(NamedTuple):
             rows = torch.stack([call.float() for call in calls], 1)
             for index, drawn in zip(ids, rows, strict=True):
                 record = by_id[index]
-                labels, places = (torch.full((len(drawn),), n) for n in (record.label, index))
+                labels, places = (
+                    torch.full((len(drawn),), n, device="cpu") for n in (record.label, index)
+                )
                 scores = aimed(self.goal, drawn, classes, labels, places)[:, -classes:]
                 yield record, drawn.mean(0), float(margins_of(scores, labels).std())
 

@@ -38,6 +38,7 @@ from robfast.model.view import PLAIN, SearchModel, View, Viewed
 from robfast.pipeline.draws import Draws
 from robfast.pipeline.measuring import Measuring
 from robfast.results.expected import FIRST_DRAWS
+from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.tuner import Tuner
 
 FORWARDS_PER_GRADIENT = 2.5  # in time
@@ -129,6 +130,7 @@ class Search:
             "backend": self.runtime.backend,
             "batch_size": self.runtime.batch.rows,
             "tuning": str(self.runtime.tuner.tuning),
+            "tf32": any(self.runtime.tuner.tf32),
             "bridges": list(dict.fromkeys(map(str, self.guide.bridges))),
             "visible_share": self.visible_share,
             "overhead": self.overhead.plus(*self.own.passes),
@@ -147,7 +149,7 @@ class Search:
         for share in shares:
             if not share.ids:
                 continue
-            whose = self.source.labels[share.ids], torch.tensor(share.ids)
+            whose = self.source.labels[share.ids], torch.tensor(share.ids, device="cpu")
             verdicts, seen = self.job.goal.judged(share.logits, *whose)
             correct = (verdicts <= Verdict.TIED).tolist()
             rows = zip(share.ids, share.logits.numpy(), seen.detach().numpy(), correct, strict=True)
@@ -160,9 +162,8 @@ class Search:
         if not self.job.perturbs:
             self.check_places(shares[0])
         self.forward_seconds = shares[0].seconds
-        self.runtime.batch.fit(
-            self.source.shape.numel(), shares[0].layer_bytes, self.runtime.device
-        )
+        sizes = self.source.shape.numel(), shares[0].layer_bytes, len(self.source)
+        self.runtime.batch.fit(*sizes, self.runtime.device)
         yield [record for record in by_id.values() if record.correct]
         yield [*self.runtime.workers.share([r for r in by_id.values() if not r.correct])]
 
@@ -190,6 +191,7 @@ class Search:
 
     def searched(self, waiting: list[Record]) -> Iterator[list[Record]]:
         runner, (_, _, batch, _, workers) = self.prepare(waiting), self.runtime
+        waiting = sorted(waiting, key=self.usual_length, reverse=True)
         claimed = (waiting[i] for i in workers.hand_out(range(len(waiting)), batch.rows))
         engine = Engine(self.job, runner, self.source, self.logits, claimed)
         for records in engine:
@@ -197,6 +199,11 @@ class Search:
                 self.note_doubt(record)
             yield records
         self.trace += engine.tracer.parts if engine.tracer else []
+
+    def usual_length(self, record: Record) -> tuple[bool, float]:
+        """Long searches start first, so that the last batches are not left nearly empty."""
+        is_long = any(attack.dwells_on(self.job.seed, record.id) for attack in self.job.attacks)
+        return is_long, record.margin
 
     def note_doubt(self, record: Record) -> None:
         """A step gains in proportion to the cosine between its direction and the true slope."""
@@ -289,7 +296,10 @@ class Search:
             tuner.stand_down()
         is_obstructed = not is_own or self.visible_share < 1
         forms = self.model.judge, exact, search, device, batch, backend
-        return ModelRunner(*forms, tuner.exact_below, found, is_obstructed, noise)
+        fused = search.network if isinstance(search, FusedCopy) else None
+        return ModelRunner(
+            *forms, tuner.exact_below, found, is_obstructed, noise, fused, tuner.tf32
+        )
 
     def tuned(self, exact: Viewed, records: list[Record], threat: Threat) -> SearchModel:
         device, _, batch, tuner, workers = self.runtime
@@ -298,6 +308,6 @@ class Search:
         ids = [record.id for record in records[: batch.rows]]
         images, labels = self.source.read(ids), self.source.labels[ids]
         change = threat.typical_change(self.source.shape.numel())
-        tuner.prepare(exact, images, labels, change, device, batch.rows, passes, seconds)
+        tuner.prepare(exact, images, labels, change, device, batch, passes, seconds)
         self.overhead = self.overhead.plus(tuner.forwards, tuner.backwards)
         return tuner.copy or exact

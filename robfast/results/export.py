@@ -23,7 +23,7 @@ def write_tensor(path: Path, source: Source, found: Mapping[int, Tensor]) -> Non
             for index, clean in source.stream(range(len(source))):
                 file.write(found.get(index, clean).numpy().tobytes())
         mapped = torch.from_file(
-            str(raw), True, len(source) * source.shape.numel(), dtype=torch.float32
+            str(raw), True, len(source) * source.shape.numel(), dtype=torch.float32, device="cpu"
         )
         with draft.open("wb") as file:
             torch.save(mapped.view(-1, *source.shape), file)

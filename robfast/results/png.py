@@ -71,7 +71,7 @@ def write_pictures(
             saved = torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)
         logits = classify(as_pixels(saved.reshape(1, *shape), source.bounds).contiguous()).cpu()
         label = source.labels[index, None]
-        verdict = int(goal.judged(logits, label, torch.tensor([index]))[0])
+        verdict = int(goal.judged(logits, label, torch.tensor([index], device="cpu"))[0])
         fools = is_inside and verdict in (Verdict.THIN, Verdict.BROKEN)
         fooling += fools
         rows.append((path.name, int(label), int(logits.argmax()), int(is_inside), int(fools)))

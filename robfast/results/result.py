@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -116,16 +117,17 @@ def result_of(store: Store, source: Callable[[], Source], trace: Trace | None = 
         key: store.fact(key) for key in HOW
     }
     settings["levels"] = (store.identity.get("region") or {}).get("levels")
-    passes = torch.tensor([(record.forwards, record.backwards) for record in records])
-    passes[0] += torch.tensor(store.overhead)  # so that the sums are the whole job's
+    tensor = partial(torch.tensor, device="cpu")
+    passes = tensor([(record.forwards, record.backwards) for record in records])
+    passes[0] += tensor(store.overhead)  # so that the sums are the whole job's
     forwards, backwards = passes.T.contiguous()
     audit = audit_of(records)
     return Result(
-        clean=torch.tensor([record.correct for record in records]),
-        robust=torch.tensor([record.robust for record in records]),
-        thin=torch.tensor([record.verdict == "thin" for record in records]),
-        nonfinite=torch.tensor([Note.NONFINITE_OUTPUT in record.notes for record in records]),
-        margin=torch.tensor([record.margin for record in records]),
+        clean=tensor([record.correct for record in records]),
+        robust=tensor([record.robust for record in records]),
+        thin=tensor([record.verdict == "thin" for record in records]),
+        nonfinite=tensor([Note.NONFINITE_OUTPUT in record.notes for record in records]),
+        margin=tensor([record.margin for record in records]),
         forwards=forwards,
         backwards=backwards,
         audit=audit,

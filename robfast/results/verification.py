@@ -44,7 +44,9 @@ class Verifier(NamedTuple):
     def verdicts(self, images: Tensor, ids: list[int]) -> dict[int, tuple[int, bool]]:
         """And whether rounding could change each."""
         logits = outputs(self.model, images, self.device, self.batch)
-        verdicts, seen = self.goal.judged(logits, self.source.labels[ids], torch.tensor(ids))
+        verdicts, seen = self.goal.judged(
+            logits, self.source.labels[ids], torch.tensor(ids, device="cpu")
+        )
         ties = is_near_tie(seen)
         return dict(zip(ids, zip(verdicts.tolist(), ties.tolist(), strict=True), strict=True))
 
@@ -108,7 +110,7 @@ class Verifier(NamedTuple):
                     self.model,
                     rows,
                     labels,
-                    torch.tensor(batch),
+                    torch.tensor(batch, device="cpu"),
                     self.goal,
                     self.device,
                     self.batch,

@@ -17,9 +17,15 @@ class Tuning(Flag):
     FP16 = auto()
     COMPILE = auto()
     GRAPHS = auto()
+    FUSED = auto()  # the whole network on robfast's CPU kernels
 
     def __str__(self) -> str:
         return "+".join(word for word, option in WORDS.items() if option in self) or "off"
+
+    @property
+    def recordings(self) -> int:
+        """Forward passes over two images that making the copy takes."""
+        return 1 + (Tuning.FUSED in self)
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -29,21 +35,28 @@ class Tuning(Flag):
         return torch.float16 if Tuning.FP16 in self else None
 
 
+FUSED = Tuning.FROZEN | Tuning.FUSED
 WORDS = {str(option.name).lower().replace("_", "-"): option for option in Tuning}
 
 
+def keeps_float32(text: str) -> bool:
+    return str(text).strip().lower() == "float32"
+
+
 def parse_tuning(text: str) -> Tuning | None:
-    """None stands for "auto"."""
+    """None leaves the choice to a trial."""
     words = str(text).strip().lower().split("+")
-    if words == ["auto"]:
+    if words == ["auto"] or keeps_float32(text):
         return None
     if words == ["off"]:
         return Tuning.OFF
     tuning = Tuning.FROZEN
     for word in words:
-        tuning |= choose("tuning (other than auto and off)", word, WORDS)
+        tuning |= choose("tuning (other than auto, float32 and off)", word, WORDS)
     if len(tuning & (Tuning.NATIVE | Tuning.BF16 | Tuning.FP16)) > 1:
         raise InputError("tune can have only one of native (which is float32), bf16 and fp16")
+    if Tuning.FUSED in tuning and tuning != FUSED:
+        raise InputError("a fused network takes no other tuning")
     return tuning
 
 

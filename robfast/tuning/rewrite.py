@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from robfast.kernels import convolution
+from robfast.kernels import convolution, linear
 from robfast.tuning.options import Tuning
 
 
@@ -132,6 +132,10 @@ def rewritten(model: nn.Module, images: Tensor, tuning: Tuning) -> nn.Module:
         layer = new[original]
         if Tuning.NATIVE in tuning and isinstance(layer, nn.Conv2d) and convolution.suits(layer):
             new[original] = convolution.Convolution(layer)
+            continue
+        is_packed = Tuning.NATIVE in tuning and Tuning.COMPILE not in tuning
+        if is_packed and isinstance(layer, nn.Linear) and linear.suits(layer):
+            new[original] = linear.PackedLinear(layer)
             continue
         if Tuning.CHANNELS_LAST in tuning:
             layer.to(memory_format=torch.channels_last)

@@ -1,16 +1,19 @@
 """The model that the search runs: rewritten, then compiled and captured at fixed batch sizes."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeAlias
+from weakref import finalize
 
 import torch
 from torch import Tensor, nn
 
 from robfast.core.verdict import Model
 from robfast.model.view import PLAIN, View
+from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.options import Tuning
 from robfast.tuning.rewrite import rewritten
 
@@ -70,6 +73,13 @@ def capture(model: Pass, images: Tensor, *widths: Tensor) -> Pass:
     return graphed  # type: ignore[no-any-return]
 
 
+def release(graphs: dict[int, Pass]) -> None:
+    """Torch holds a graph in a reference cycle. Left there, it would keep its memory, and would
+    spoil a later capture if it were collected during that."""
+    graphs.clear()
+    gc.collect()
+
+
 def padded(rows: Tensor, size: int) -> Tensor:
     return torch.cat([rows, rows[:1].detach().expand(size - len(rows), *rows.shape[1:])])
 
@@ -91,6 +101,8 @@ class SearchCopy:
             self.compiled = partial(own, network, dtype, view)
         self.buckets: dict[int, Pass] = {}
         if Tuning.GRAPHS in tuning:
+            gc.collect()  # any graphs of a capture that failed
+            finalize(self, release, self.buckets).atexit = False
             halves = (self.full >> shift for shift in range(self.full.bit_length(), 0, -1))
             for n in (*(half for half in halves if half >= SMALLEST_BUCKET), self.full):
                 widths = [] if view.is_plain else [images.new_zeros(n)]
@@ -121,3 +133,12 @@ class SearchCopy:
         ours, current = (chain(n.parameters(), n.buffers()) for n in networks)
         for old, new in zip(ours, current, strict=True):
             old.copy_(new)
+
+
+Copy: TypeAlias = SearchCopy | FusedCopy
+
+
+def new_copy(model: nn.Module, images: Tensor, tuning: Tuning, view: View = PLAIN) -> Copy:
+    if Tuning.FUSED in tuning:
+        return FusedCopy(model, images, view)
+    return SearchCopy(model, images, tuning, view)

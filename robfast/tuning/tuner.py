@@ -1,19 +1,26 @@
 """Chooses the search copy, and keeps it for the next evaluation of the same model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
 
+from robfast._core import INSTRUCTION_SETS
 from robfast.core.errors import first_line
+from robfast.model.batching import BatchSize, is_out_of_memory
+from robfast.model.precision import NO_TF32, Tf32
 from robfast.model.view import PLAIN, Viewed
-from robfast.tuning.options import Tuning, reduced_precisions
-from robfast.tuning.search_copy import SearchCopy
-from robfast.tuning.trial import Trial
+from robfast.tuning.lowering import NotFusible
+from robfast.tuning.options import FUSED, Tuning, keeps_float32, parse_tuning, reduced_precisions
+from robfast.tuning.search_copy import Copy, new_copy
+from robfast.tuning.trial import Trial, Unfaithful
 
-SHORTEST_TUNED_JOB = 0.3  # seconds
+SHORTEST_TUNED_JOB = 0.1  # seconds
+SHORTEST_TIMED_JOB = 30  # below this, a fused network is taken to be the fastest
 FEWEST_TUNED_PASSES = 100
+PASSES_PER_TRIAL_ROW = 200
+CHECKED_ROWS = 8  # in a trial that is not timed
 MOST_NATIVE_WEIGHTS = 10**8  # Winograd's forward and backward filters take eight times the memory
 # What compiling takes in seconds, and the share of a job that it usually saves.
 COMPILE_BASE, COMPILE_PER_LAYER, COMPILE_SAVING = 10, 0.2, 0.15
@@ -22,10 +29,11 @@ LEAST_REDUCED_SAVING = 0.25  # of a pass's time, since rounding costs a little s
 
 
 class Tuner:
-    def __init__(self, pinned: Tuning | None) -> None:
-        self.pinned = pinned
-        self.copy: SearchCopy | None = None
+    def __init__(self, tune: str) -> None:
+        self.pinned, self.keeps_float32 = parse_tuning(tune), keeps_float32(tune)
+        self.copy: Copy | None = None
         self.view, self.error = PLAIN, 0.0
+        self.permitted = self.tf32 = NO_TF32  # by the caller; by the trial too
         self.is_settled = False  # a trial has chosen, and `copy` is None if the model itself won
         self.skipped: list[str] = []
         self.forwards = self.backwards = 0
@@ -36,12 +44,15 @@ class Tuner:
 
     @property
     def exact_below(self) -> float:
-        """Under this share of the largest logit, a margin is within the copy's rounding."""
-        return 4 * self.error if self.tuning.dtype else 0
+        """Under this share of the largest logit, a margin is within the search's rounding."""
+        return 4 * self.error if self.is_reduced(self.tuning) else 0
+
+    def is_reduced(self, tuning: Tuning) -> bool:
+        return tuning.dtype is not None or any(self.tf32)
 
     def stand_down(self) -> None:
         """The search runs the model itself this time."""
-        self.copy, self.is_settled, self.skipped = None, False, []
+        self.copy, self.is_settled, self.skipped, self.tf32 = None, False, [], NO_TF32
 
     def prepare(
         self,
@@ -50,93 +61,131 @@ class Tuner:
         labels: Tensor,
         eps: float,
         device: torch.device,
-        batch_size: int,
+        batch: BatchSize,
         passes: int,
         seconds: float,
     ) -> None:
         """`images` is up to a batch. The job is thought to take so many `passes` and `seconds`."""
-        self.skipped, self.forwards, self.backwards = [], 0, 0
-        model, self.view = viewed
+        self.skipped, self.forwards, self.backwards, self.tf32 = [], 0, 0, NO_TF32
+        self.viewed, self.view, self.device, self.batch = viewed, viewed.view, device, batch
+        self.images, self.labels, self.eps, self.seconds = images, labels, eps, seconds
+        self.rows, self.trials = max(passes // PASSES_PER_TRIAL_ROW, 2), dict[int, Trial]()
         is_short = seconds < SHORTEST_TUNED_JOB or passes < FEWEST_TUNED_PASSES
         wanted = not (is_short or self.is_settled) if self.pinned is None else self.pinned
+        if any(self.permitted) and passes >= FEWEST_TUNED_PASSES:
+            with self.skipping("TF32"), suppress(Unfaithful):
+                self.try_tf32(self.permitted)
         if self.copy or wanted:
-            self.images = images[torch.arange(batch_size) % len(images)].to(device)
-            self.labels = labels[torch.arange(batch_size) % len(images)].to(device)
-            self.eps, self.seconds, self.trials = eps, seconds, dict[int, Trial]()
-            rows = batch_size if device.type != "cpu" else max(passes // 200, 2)
             with self.skipping("tuning"):
-                if not isinstance(model, nn.Module):
+                if isinstance(viewed.model, nn.Module):
+                    self.tune(viewed.model)
+                elif self.pinned or seconds > 1:
                     raise TypeError("the model is not an nn.Module, so it cannot be copied")
-                self.tune(model, min(rows, batch_size))
-            self.forwards += sum(trial.forwards for trial in self.trials.values())
-            self.backwards += sum(trial.backwards for trial in self.trials.values())
-            del self.images, self.labels, self.trials
+        self.forget_trials()
+        del self.viewed, self.images, self.labels
+
+    def forget_trials(self) -> None:
+        self.forwards += sum(trial.forwards for trial in self.trials.values())
+        self.backwards += sum(trial.backwards for trial in self.trials.values())
+        self.trials = {}
 
     @contextmanager
     def skipping(self, what: object) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the user's model, a compiler or a driver can fail in any way
-            self.skipped.append(f"{what}: {first_line(error)}")
+            if not (isinstance(error, NotFusible) and self.pinned is None):
+                self.skipped.append(f"{what}: {first_line(error)}")
 
-    def trial(self, model: nn.Module, tuning: Tuning, rows: int) -> Trial:
-        if tuning & (Tuning.COMPILE | Tuning.GRAPHS):
-            rows = len(self.images)
+    def tiled(self, rows: Tensor, count: int) -> Tensor:
+        return rows[torch.arange(count, device=rows.device) % len(rows)].to(self.device)
+
+    def trial(self, tuning: Tuning, is_timed: bool) -> Trial:
+        """Compiled code runs on a full batch alone."""
+        rows = min(self.rows, self.batch.rows, self.rows if is_timed else CHECKED_ROWS)
+        if Tuning.COMPILE in tuning:
+            rows = self.batch.rows
         if rows not in self.trials:
-            viewed = Viewed(model, self.view)
-            self.trials[rows] = Trial(viewed, self.images[:rows], self.labels[:rows], self.eps)
+            samples = self.tiled(self.images, rows), self.tiled(self.labels, rows)
+            self.trials[rows] = Trial(self.viewed, *samples, self.eps)
         return self.trials[rows]
 
-    def attempt(
-        self, model: nn.Module, tuning: Tuning, rows: int, must_win: bool, by: float = 0
-    ) -> None:
-        """Adopt a faithful copy with this tuning; if it must win, it saves the share `by`."""
-        with self.skipping(tuning):
-            trial = self.trial(model, tuning, rows)
-            self.forwards += min(len(trial.images), 2)
-            copy = SearchCopy(model, trial.images, tuning, self.view)
-            error = trial.check(copy, tuning.dtype is not None)
-            share = trial.seconds(copy) / trial.seconds(self.copy or trial.model) if must_win else 1
-            if share <= 1 - by:
-                self.copy, self.error, self.seconds = copy, error, self.seconds * share
+    def try_tf32(self, tf32: Tf32) -> None:
+        trial = self.trial(Tuning.OFF, is_timed=False)
+        with tf32.allowed():
+            self.error, self.tf32 = trial.check(trial.model, is_reduced=True), tf32
 
-    def tune(self, model: nn.Module, rows: int) -> None:
+    def attempt(self, model: nn.Module, tuning: Tuning, saving: float | None = 0) -> None:
+        """Adopt a faithful copy with this tuning, if it saves this share of the time. Without a
+        `saving` it is not timed. When memory runs out, the batch is halved."""
+        with self.skipping(tuning):
+            while True:
+                try:
+                    return self.compete(model, tuning, saving)
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error) or self.batch.rows == 1:
+                        raise
+                    self.batch.halve(error, self.batch.rows)
+                self.forget_trials()
+
+    def compete(self, model: nn.Module, tuning: Tuning, saving: float | None) -> None:
+        trial, images = self.trial(tuning, saving is not None), self.tiled(self.images, 2)
+        if tuning & (Tuning.COMPILE | Tuning.GRAPHS):
+            images = self.tiled(self.images, self.batch.rows)
+        with self.tf32.allowed():
+            copy = new_copy(model, images, tuning, self.view)
+            self.forwards += 2 * tuning.recordings
+            error, share = trial.check(copy, self.is_reduced(tuning)), 1.0
+            if saving is not None:
+                share = trial.seconds(copy) / trial.seconds(self.copy or trial.model)
+        if share <= 1 - (saving or 0):
+            self.copy, self.error, self.seconds = copy, error, self.seconds * share
+
+    def tune(self, model: nn.Module) -> None:
         if kept := self.copy:
             self.copy = None
             with self.skipping("the kept copy"):
-                trial = self.trial(model, kept.tuning, rows)
-                self.forwards += min(len(trial.images), 2)
-                kept.refresh(model, trial.images, self.view)
-                self.error, self.copy = trial.check(kept, kept.tuning.dtype is not None), kept
+                trial = self.trial(kept.tuning, is_timed=False)
+                kept.refresh(model, images := self.tiled(self.images, 2), self.view)
+                self.forwards += len(images) * kept.tuning.recordings
+                with self.tf32.allowed():
+                    self.error, self.copy = trial.check(kept, self.is_reduced(kept.tuning)), kept
                 return
         if self.pinned is None:
-            self.choose(model, rows)
+            self.choose(model)
             self.is_settled = not self.skipped or self.copy is not None
-        else:
-            self.attempt(model, self.pinned, rows, must_win=False)
-            simpler = self.pinned & ~(Tuning.COMPILE | Tuning.GRAPHS)
-            if self.copy is None and simpler != self.pinned:
-                self.attempt(model, simpler, rows, must_win=False)
-
-    def choose(self, model: nn.Module, rows: int) -> None:
-        """Each option in turn joins the best so far, and stays if it wins."""
-        device = self.images.device
-        laid_out = Tuning.FROZEN | Tuning.CHANNELS_LAST
-        weights = sum(parameter.numel() for parameter in model.parameters())
-        if device.type == "cpu" and weights <= MOST_NATIVE_WEIGHTS:
-            self.attempt(model, laid_out | Tuning.NATIVE, rows, must_win=True)
-        for tuning in (laid_out, Tuning.FROZEN):
+            return
+        if self.pinned.dtype:
+            self.batch.widen(self.device)
+        simpler = self.pinned & ~(Tuning.COMPILE | Tuning.GRAPHS)
+        for tuning in dict.fromkeys([self.pinned, simpler]):
             if self.copy is None:
-                self.attempt(model, tuning, rows, must_win=True)
-        for precision in reduced_precisions(device):
+                self.attempt(model, tuning, saving=None)
+
+    def choose(self, model: nn.Module) -> None:
+        """Each option in turn joins the best so far, and stays if it wins."""
+        device, laid_out = self.device, Tuning.FROZEN | Tuning.CHANNELS_LAST
+        weights = sum(parameter.numel() for parameter in model.parameters())
+        forms = [laid_out, Tuning.FROZEN]
+        if device.type == "cpu" and weights <= MOST_NATIVE_WEIGHTS:
+            is_sure = self.seconds < SHORTEST_TIMED_JOB and INSTRUCTION_SETS > 1  # x86's vectors
+            self.attempt(model, FUSED, saving=None if is_sure else 0)
+            if self.copy and is_sure:
+                return
+            forms.insert(0, laid_out | Tuning.NATIVE)
+        for tuning in forms:
+            if self.copy is None:
+                self.attempt(model, tuning)
+        for precision in [] if self.keeps_float32 else reduced_precisions(device):
             if self.tuning.dtype is None:
-                layout = (self.tuning or laid_out) & laid_out
-                self.attempt(
-                    model, layout | precision, rows, must_win=True, by=LEAST_REDUCED_SAVING
-                )
+                layout = laid_out if self.tuning in (Tuning.OFF, FUSED) else self.tuning & laid_out
+                self.attempt(model, layout | precision, LEAST_REDUCED_SAVING)
+        if self.tuning.dtype:
+            self.batch.widen(device)
         layers = sum(1 for _ in model.modules())
         repays = self.seconds * COMPILE_SAVING > COMPILE_BASE + COMPILE_PER_LAYER * layers
-        if repays and Tuning.NATIVE not in self.tuning:  # around those kernels it only loses time
-            self.attempt(model, self.tuning | Tuning.FROZEN | Tuning.COMPILE, rows, must_win=True)
+        # Around robfast's own kernels, compiling only loses time.
+        if repays and not self.tuning & (Tuning.NATIVE | Tuning.FUSED):
+            self.attempt(model, self.tuning | Tuning.FROZEN | Tuning.COMPILE)
         if device.type == "cuda" and self.seconds > CAPTURE_SECONDS:
-            self.attempt(model, self.tuning | Tuning.FROZEN | Tuning.GRAPHS, rows, must_win=False)
+            self.attempt(model, self.tuning | Tuning.FROZEN | Tuning.GRAPHS, saving=None)

@@ -214,30 +214,94 @@ def test_a_convolution_of_any_size_is_refused_or_writes_its_output(seed):
     rng, panel, done = np.random.default_rng(seed), core.PANEL, 0
     for _ in range(60):
         count, inputs, outputs, height, width, size, stride = rng.integers(
-            1, [3, 5, 20, 9, 9, 5, 4]
+            1, [12, 5, 60, 9, 9, 5, 4]
         )
-        window = [size, stride, rng.integers(4), 1, 0]
-        sides = rng.integers(1, 9, 2)
-        convolve, taps = core.convolve_directly, size * size
-        if coin(rng):
-            convolve, taps, window = core.convolve_winograd, 36, []
-            inputs, outputs, sides = panel * inputs, panel * (1 + outputs % 3), (height, width)
-        depth = -(-outputs // panel) * panel
+        spread, is_winograd = pick(rng, [1, 1, 2]), bool(coin(rng))
+        if is_winograd:
+            inputs, outputs, size, stride, spread = (
+                panel * inputs,
+                panel * (1 + outputs % 5),
+                3,
+                1,
+                1,
+            )
+        window = list(map(int, [size, stride, rng.integers(size), spread, rng.integers(spread)]))
+        depth, taps = -(-outputs * spread**2 // panel) * panel, 36 if is_winograd else size * size
         source = np.ones((count, height, width, inputs), np.float32).transpose(0, 3, 1, 2)
-        out = np.full((count, *sides, outputs), np.nan, np.float32).transpose(0, 3, 1, 2)
+        out = np.full((count, *rng.integers(1, 9, 2), outputs), np.nan, np.float32)
         weights, bias = np.zeros(depth * taps * inputs, np.float32), np.ones(depth, np.float32)
-        arguments = [source, out, weights, bias, *map(int, window), 2]
+        given = [source, out.transpose(0, 3, 1, 2), weights, bias, *window, 2]
         if is_spoilt := rng.random() < 0.3:
-            at = rng.integers(len(arguments))
-            arguments[at] = arguments[at][:-1] if at < 4 else pick(rng, [-1, 2**20, 2**31 - 1])
+            at = rng.integers(len(given))
+            given[at] = given[at][:-1] if at < 4 else pick(rng, [-1, 2**20, 2**31 - 1])
+        packed = *given[2:4], given[4:9], is_winograd
+        arguments = *given[:2], packed, given[9], int(rng.integers(core.INSTRUCTION_SETS))
         if is_spoilt:
             with pytest.raises(ValueError, match="do not fit"):
-                convolve(*arguments)
+                core.convolve(*arguments)
         else:
-            convolve(*arguments)
+            core.convolve(*arguments)
             assert (out == 1).all()
             done += 1
     assert done > 20
+
+
+def random_layer(rng, shapes, is_last):
+    """Of ones and zeros, and with any source and addend, so that many do not fit."""
+    source = len(shapes) - 2 if rng.random() < 0.8 else int(rng.integers(-2, len(shapes)))
+    takes = shapes[min(source + 1, len(shapes) - 1)]
+    operation = core.Operation.CONVOLVE
+    if source >= 0 and not is_last:
+        operation = pick(rng, list(core.Operation))
+    is_convolution = operation == core.Operation.CONVOLVE
+    keeps = operation == core.Operation.COPY or coin(rng)
+    sides = takes[1:] if keeps else map(int, rng.integers(1, 7, 2))
+    gives = (core.PANEL * int(rng.integers(1, 3)) if is_convolution else takes[0], *sides)
+    size = int(rng.integers(1, 4))
+    window = [size, int(rng.integers(1, 3)), int(rng.integers(size)), 1, 0]
+
+    def packed(inputs, outputs):
+        depth = -(-outputs // core.PANEL) * core.PANEL
+        weights = np.ones(depth * size * size * inputs, np.float32)
+        return weights, np.zeros(depth, np.float32), window, False
+
+    is_plain = is_last or operation == core.Operation.MAXIMUM
+    addends = [n for n, shape in enumerate(shapes[1:]) if shape == gives and not is_plain]
+    shapes.append(gives)
+    return core.Layer(
+        *(operation, source, int(pick(rng, [core.NOTHING, *addends])), takes, gives, window),
+        [packed(takes[0], gives[0]), packed(gives[0], takes[0])] if is_convolution else None,
+        *[np.ones(takes[0], np.float32) if keeps else None] * 2,
+        core.Activation.NONE if is_plain else pick(rng, list(core.Activation)),
+        (0, pick(rng, [6, np.inf]), 0, False),
+        np.ones(gives[0], np.float32),
+    )
+
+
+@seeds
+def test_a_network_of_any_layers_is_refused_or_stays_in_its_memory(seed):
+    rng, done = np.random.default_rng(seed), 0
+    for _ in range(60):
+        shapes, depth = [tuple(map(int, rng.integers(1, 7, 3)))], rng.integers(1, 6)
+        try:
+            network = core.Network(
+                [random_layer(rng, shapes, i == depth) for i in range(depth + 1)]
+            )
+            rows = rng.integers(3, size=rng.integers(1, 20))
+            outputs = np.full((len(rows), *shapes[-1]), np.nan, np.float32)
+            gradient = np.full((len(rows), *shapes[0]), np.nan, np.float32)
+            widths = rng.random(len(rows), np.float32)
+            saved = np.empty(len(rows) * network.saved_size, np.float32)
+            images, where = np.ones((3, *shapes[0]), np.float32), (2, done % core.INSTRUCTION_SETS)
+            network.forward(images, rows, outputs, widths, saved, *where)
+        except ValueError:
+            continue
+        network.backward(np.ones_like(outputs), rows % len(rows), gradient, widths, saved, *where)
+        assert not np.isnan(gradient).all()
+        with pytest.raises(ValueError, match="do not fit"):
+            network.forward(images, rows + 3, outputs, widths, saved, *where)
+        done += 1
+    assert done > 10
 
 
 @seeds

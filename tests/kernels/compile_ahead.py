@@ -20,7 +20,10 @@ POINTERS = {"state": "*fp32", "gradients": "*fp32", "table": "*i32"}
 
 def resources(architecture, function, constants):
     pointers = POINTERS | dict.fromkeys(function.arg_names[3:5], "*fp32")
-    signature = pointers | {"seed": "i64", "slots": "i32"} | dict.fromkeys(constants, "constexpr")
+    # As a launch would type them: by the annotation, or else by a small value.
+    numbers = {p.name: p.annotation_type or "i32" for p in function.params[5:7]}
+    assert numbers == {"seed": "i64", "slots": "i32"}
+    signature = pointers | numbers | dict.fromkeys(constants, "constexpr")
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
     source = ASTSource(function, signature, constants, aligned)
     kernel = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=OPTIONS)

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from robfast.kernels.convolution import Convolution, suits, suits_winograd
+from robfast.kernels.convolution import Convolution, suits
+from robfast.kernels.linear import PackedLinear
 
 
 def assert_matches(conv, x):
@@ -33,10 +34,11 @@ def test_direct(seed):
 
 
 @pytest.mark.parametrize("shape", [(1, 32, 1, 1), (3, 48, 7, 5), (2, 32, 32, 32), (101, 64, 4, 4)])
-def test_winograd(shape):
+@pytest.mark.parametrize("padding", [0, 1, 2])
+def test_winograd(shape, padding):
     torch.manual_seed(0)
-    conv = nn.Conv2d(shape[1], 80, 3, padding=1)
-    assert suits_winograd(conv)
+    conv = nn.Conv2d(shape[1], 80, 3, padding=padding if min(shape[2:]) > 2 else 1)
+    assert Convolution(conv).forth.is_winograd
     assert_matches(conv, torch.randn(shape))
 
 
@@ -57,3 +59,12 @@ def test_other_convolutions_are_left_to_torch(options):
 def test_the_wrong_number_of_channels_is_refused():
     with pytest.raises(ValueError, match="do not fit"):
         Convolution(nn.Conv2d(3, 8, 3))(torch.zeros(1, 4, 8, 8))
+
+
+@pytest.mark.parametrize("shape", [(1, 300), (5, 7, 300), (2, 3, 5, 300)])
+def test_a_packed_linear_layer(shape):
+    torch.manual_seed(0)
+    linear, x = nn.Linear(300, 250, bias=len(shape) > 2), torch.randn(shape, requires_grad=True)
+    ours, theirs = (f(x.transpose(0, -2)) for f in (PackedLinear(linear), linear))
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x)[0] for y in (ours, theirs)))

@@ -17,20 +17,24 @@ OTHER_KINDS = (
 )
 
 
-def draw(sample: Sample) -> int:
+def draw(seed: int, index: int) -> int:
     """A uniform 64-bit number that depends on the seed and the sample's id alone."""
-    return int.from_bytes(blake2b(b"%d %d" % (sample.seed, sample.id), digest_size=8).digest())
+    return int.from_bytes(blake2b(b"%d %d" % (seed, index), digest_size=8).digest())
+
+
+def is_drawn(seed: int, index: int, effort: Effort) -> bool:
+    return draw(seed, index) < effort.audited * 2**64
 
 
 def audit(sample: Sample, rivals: Sequence[int], roughness: float, effort: Effort) -> Search:
-    if (number := draw(sample)) >= effort.audited * 2**64:
+    if not is_drawn(sample.seed, sample.id, effort):
         return
     sample.notes.add(Note.AUDITED)
     yield [Run(plan, shelf=shelf) for shelf, plan in enumerate(OTHER_KINDS)]
     # With many classes, a quarter of the targets come from beyond those that the race looks at.
     near = AUDIT_TARGETS * 3 // 4
     far = rivals[near:]
-    turn = number % max(len(far), 1)
+    turn = draw(sample.seed, sample.id) % max(len(far), 1)
     targets = [*rivals[:near], *far[turn:], *far[:turn]][:AUDIT_TARGETS]
     contest = Contest(sample)
     contest.enter(targets)

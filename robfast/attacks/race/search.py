@@ -98,6 +98,9 @@ class Race(Attack):
         others = expected.LEGS, expected.FAR, queries.ROUNDS, queries.AREAS, queries.PATIENCE
         return crc32(repr((self.budget, self.heats, steps, constants, others)).encode())
 
+    def dwells_on(self, seed: int, index: int) -> bool:
+        return audit.is_drawn(seed, index, self.budget)
+
     def shelves(self, classes: int) -> int:
         opened = min(self.budget.targets + NEWCOMERS, classes - 1)
         return max(opened + len(masking.TRIALS), shelves_for(self.heats, classes))
@@ -117,7 +120,7 @@ class Race(Attack):
             if not near:
                 break
             outcomes += yield from contest.attempt(contest.enter(near), opening)
-        risen = {t for outcome in outcomes for t in sample.rivals(outcome.logits)[:2]}
+        risen = {t for outcome in outcomes for t in outcome.leaders(sample.label)}
         newcomers = contest.enter(
             sorted(t for t in risen.difference(targets) if sample.scores[t] > -math.inf)[:NEWCOMERS]
         )
