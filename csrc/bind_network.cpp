@@ -155,10 +155,10 @@ void bind_network(nb::module_& m) {
       .value("TANH", Activation::TANH)
       .value("SILU", Activation::SILU)
       .value("GELU", Activation::GELU);
-  nb::class_<OwnedLayer>(m, "Layer").def("__init__", make_layer, "operation"_a, "source"_a,
-                                         "addend"_a, "takes"_a, "gives"_a, "window"_a,
-                                         "filters"_a.none(), "scale"_a.none(), "shift"_a.none(),
-                                         "activation"_a, "ramp"_a, "spreads"_a.none());
+  nb::class_<OwnedLayer>(m, "Layer")
+      .def("__init__", make_layer, "operation"_a, "source"_a, "addend"_a, "takes"_a, "gives"_a,
+           "window"_a, "filters"_a.none(), "scale"_a.none(), "shift"_a.none(), "activation"_a,
+           "ramp"_a, "spreads"_a.none());
   nb::class_<OwnedNetwork>(m, "Network")
       .def("__init__",
            [](OwnedNetwork* place, std::vector<OwnedLayer> owners) {

@@ -174,11 +174,12 @@ void bind_scheduler(nb::module_& m) {
       .def("put_back", &Scheduler::put_back)
       .def("waiting", &Scheduler::waiting)
       .def("select",
-           [](Scheduler& self, Tick tick, size_t limit) {
-             Batch batch = self.select(tick, limit);
+           [](Scheduler& self, Tick tick, size_t limit, bool shares) {
+             Batch batch = self.select(tick, limit, shares);
              const size_t n = batch.table.size() / 4;
              return nb::make_tuple(to_numpy<int64_t>(std::move(batch.table), 4, n), batch.losses);
-           })
+           },
+           "tick"_a, "limit"_a, "shares"_a = false)
       .def("widths",
            [](const Scheduler& self) {
              std::vector<float> widths = self.widths();

@@ -57,8 +57,8 @@ Network::Network(std::vector<Layer> given) : layers(std::move(given)) {
     require(layer.source >= IMAGE && layer.source < i);
     require(layer.addend == NOTHING || (layer.addend >= 0 && layer.addend < i));
     if (layer.source == IMAGE) last_reader = i;
-    for (auto [used, size] : {std::pair(layer.source, layer.in.size()),
-                              std::pair(layer.addend, layer.out.size())})
+    for (auto [used, size] :
+         {std::pair(layer.source, layer.in.size()), std::pair(layer.addend, layer.out.size())})
       if (used >= 0) {
         require(layers[used].out.size() == size);
         layers[used].last_user = i;
@@ -73,7 +73,8 @@ Network::Network(std::vector<Layer> given) : layers(std::move(given)) {
   std::vector<int> busy_until;
   for (int i = 0; i + 1 < count; ++i) {
     require(layers[i].last_user != NOTHING);
-    auto free = std::find_if(busy_until.begin(), busy_until.end(), [i](int end) { return end < i; });
+    auto free =
+        std::find_if(busy_until.begin(), busy_until.end(), [i](int end) { return end < i; });
     if (free == busy_until.end()) free = busy_until.insert(free, 0);
     *free = layers[i].last_user;
     layers[i].buffer = int(free - busy_until.begin());

@@ -31,8 +31,8 @@ struct Window {
   int size, stride, padding, spread, shift;
 };
 
-// weights: [panel, size, size, input channel, PANEL], or for Winograd's algorithm, which takes 3 × 3
-// filters on whole panels, [36, panel, input channel, PANEL]. bias: [panel, PANEL].
+// weights: [panel, size, size, input channel, PANEL], or for Winograd's algorithm, which takes 3 ×
+// 3 filters on whole panels, [36, panel, input channel, PANEL]. bias: [panel, PANEL].
 struct Filter {
   const float *weights, *bias;
   Window window;
@@ -92,7 +92,8 @@ struct Pass {
   const float* widths;  // of each image's soft slopes
   float* saved;         // by the forward pass for the backward one, or null
   int threads;
-  const int64_t* origins = nullptr;  // backward: each image's row in the forward pass, if not its own
+  const int64_t* origins =
+      nullptr;  // backward: each image's row in the forward pass, if not its own
 };
 
 // layers/run.cpp, compiled for each instruction set.

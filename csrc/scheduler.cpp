@@ -143,7 +143,7 @@ void Scheduler::put_back() {
   }
 }
 
-Batch Scheduler::select(Tick tick, size_t limit) {
+Batch Scheduler::select(Tick tick, size_t limit, bool shares) {
   require(selected_.empty(), "the last tick is not finished");
   auto& queue = queues_.at(size_t(tick));
   const size_t n = std::min(limit, queue.size());
@@ -165,8 +165,7 @@ Batch Scheduler::select(Tick tick, size_t limit) {
     ++s.forwards;
     s.backwards += selected_gradients();
     batch.table[row] = int64_t(source) * int64_t(slots_.size()) + selected_[row];
-    // Runs that are at the clean image name the same row, and so can share a forward pass.
-    if (source == Plane::POINT && slot.progress.is_at_clean_image())
+    if (shares && source == Plane::POINT && slot.progress.is_at_clean_image())
       batch.table[row] = int64_t(Plane::CLEAN) * int64_t(slots_.size()) + slot.seat;
     batch.table[n + row] = s.label;
     batch.table[2 * n + row] = slot.progress.target();

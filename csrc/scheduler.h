@@ -37,8 +37,9 @@ class Scheduler {
   std::vector<Command> start_runs();
 
   std::array<size_t, size_t(Tick::COUNT)> waiting() const;
-  // Takes up to `limit` slots that wait for this kind of tick, and counts their passes.
-  Batch select(Tick tick, size_t limit);
+  // Takes up to `limit` slots that wait for this kind of tick, and counts their passes. If it
+  // `shares`, a sample's runs that are at its clean image all name that row.
+  Batch select(Tick tick, size_t limit, bool shares);
   // For each selected row, the width of its soft slopes.
   std::vector<float> widths() const;
   // Undoes select, when the batch did not fit in memory.

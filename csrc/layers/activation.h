@@ -10,7 +10,8 @@ constexpr float STEEPEST = 1e30f, REACH = 20;  // as in kernels/slopes.py
 
 // To within 2e-7 of its value, for |x| up to 80.
 INLINE Vector exponential(Vector x) {
-  constexpr float ROUNDER = 0x1.8p23f;  // a sum with it has the nearest whole number in its low bits
+  constexpr float ROUNDER =
+      0x1.8p23f;  // a sum with it has the nearest whole number in its low bits
   const Vector rounded = x * 1.44269504f + ROUNDER, f = x - (rounded - ROUNDER) * 0.69314718f;
   const Vector high = 0.16667636f + f * (0.04189821f + f * 0.00828929f);
   const Vector part = 1 + f * (0.9999997f + f * (0.4999915f + f * high));
@@ -68,8 +69,9 @@ INLINE void apply_ramp(const Stretch& stretch, const Ramp r, const float* spread
   const bool is_soft = stretch.slopes && spreads && width > 0;
   const bool is_relu = r.low == 0 && r.high == __builtin_inff() && r.leak == 0 && !r.is_closed;
   if (is_relu && !is_soft)
-    return stretch.apply_to_all(
-        [](Vector z) { return Sloped{at_least(z, Vector{}), z > 0 ? all(1) : 0}; });
+    return stretch.apply_to_all([](Vector z) {
+      return Sloped{at_least(z, Vector{}), z > 0 ? all(1) : 0};
+    });
   const auto with_spread = [&](auto function) {
     stretch.apply([&](ptrdiff_t c) {
       const Vector steep = steepness(is_soft ? spreads + c : nullptr, width);
@@ -83,7 +85,8 @@ INLINE void apply_ramp(const Stretch& stretch, const Ramp r, const float* spread
     });
   with_spread([r](Vector z, Vector steep, Vector tie) {
     const Vector inside = at_most(at_least(z, all(r.low)), all(r.high));
-    const Vector slope = soft_step((z - r.low) * steep + tie) * soft_step((r.high - z) * steep + tie);
+    const Vector slope =
+        soft_step((z - r.low) * steep + tie) * soft_step((r.high - z) * steep + tie);
     return Sloped{inside + r.leak * (z - inside), r.leak + (1 - r.leak) * slope};
   });
 }
@@ -125,7 +128,8 @@ INLINE Sloped gelu(Vector z) {
 }
 
 // Multiplies a gradient by the slopes, and hands it to the addend too. Either may be null.
-INLINE void deactivate(float* gradient, const float* slopes, float* addend, bool adds, ptrdiff_t n) {
+INLINE void deactivate(float* gradient, const float* slopes, float* addend, bool adds,
+                       ptrdiff_t n) {
   for (ptrdiff_t i = 0; i < n; i += WIDTH) {
     if (slopes) vector_at(gradient + i) *= vector_at(slopes + i);
     if (addend) store(addend + i, vector_at(gradient + i), adds);

@@ -39,9 +39,8 @@ INLINE float share_of_window(const Layer& layer) {
 void pool(const Layer& layer, const float* x, float* y) {
   const float share = share_of_window(layer);
   if (layer.operation == Operation::MAXIMUM)
-    return for_windows(layer, [&](ptrdiff_t, ptrdiff_t at, auto each) {
-      vector_at(y + at) = largest(x, each);
-    });
+    return for_windows(
+        layer, [&](ptrdiff_t, ptrdiff_t at, auto each) { vector_at(y + at) = largest(x, each); });
   for_windows(layer, [&](ptrdiff_t, ptrdiff_t at, auto each) {
     Vector sum{};
     each([&](ptrdiff_t i) { sum += vector_at(x + i); });
@@ -61,7 +60,7 @@ void unpool(const Layer& layer, const float* x, const float* gradient, float* x_
     const Vector steep = steepness(layer.spreads ? layer.spreads + c : nullptr, width);
     const Vector most = largest(x, each);
     Vector weights[LARGEST_MAXIMUM * LARGEST_MAXIMUM], total{}, *weight = weights;
-    each([&](ptrdiff_t i) { total += *weight++ = soft_step((vector_at(x + i) - most) * steep); });
+    each([&](ptrdiff_t i) { total += * weight++ = soft_step((vector_at(x + i) - most) * steep); });
     const Vector given = vector_at(gradient + at) / total;
     weight = weights;
     each([&](ptrdiff_t i) { vector_at(x_gradient + i) += given * *weight++; });

@@ -20,7 +20,7 @@ namespace {
 
 // Floats in a block's largest layer: of one thread's, which stays in its cache, and of a team's.
 constexpr ptrdiff_t LONE_BLOCK = 1 << 17, TEAM_BLOCK = 1 << 22;
-constexpr ptrdiff_t HEAVY = 1 << 21;          // weights that are too many for each thread to read
+constexpr ptrdiff_t HEAVY = 1 << 21;           // weights that are too many for each thread to read
 constexpr ptrdiff_t WORTH_A_THREAD = 1 << 22;  // products
 constexpr ptrdiff_t HUGE_PAGE = 1 << 21;       // bytes
 
@@ -128,7 +128,8 @@ struct Block {
     for_stretches(out, [&](ptrdiff_t image, ptrdiff_t at, ptrdiff_t within, ptrdiff_t length) {
       const float* addend = layer.addend == NOTHING ? nullptr : buffer(layer.addend) + at;
       float* slopes = saved(layer, image);
-      activate(layer, {out.data + at, addend, slopes ? slopes + within : nullptr, length, out.channels},
+      activate(layer,
+               {out.data + at, addend, slopes ? slopes + within : nullptr, length, out.channels},
                width(image));
     });
   }

@@ -59,7 +59,8 @@ struct Tile {
     float* place = to + c / PANEL * PIXELS * PANEL + c % PANEL;
     UNROLL for (int x = 0; x < 6; ++x) {
       transform_inputs(v + x, 6);
-      UNROLL for (int y = 0; y < 6; ++y) vector_at(place + (6 * y + x) * point_stride) = v[6 * y + x];
+      UNROLL for (int y = 0; y < 6; ++y)
+        vector_at(place + (6 * y + x) * point_stride) = v[6 * y + x];
     }
   }
 }
@@ -72,7 +73,8 @@ struct Tile {
   for (ptrdiff_t c = 0; c < out.channels; c += WIDTH) {
     Vector v[POINTS];
     UNROLL for (int x = 0; x < 6; ++x) {
-      UNROLL for (int y = 0; y < 6; ++y) v[6 * y + x] = vector_at(from + (6 * y + x) * point_stride + c);
+      UNROLL for (int y = 0; y < 6; ++y)
+        v[6 * y + x] = vector_at(from + (6 * y + x) * point_stride + c);
       if (x == 1) v[7] += vector_at(bias + c);  // this point reaches every output once
       transform_outputs(v + x, 6);
     }

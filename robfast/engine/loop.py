@@ -232,7 +232,7 @@ class Engine:
 
     def tick(self, kind: Tick) -> Ended:
         """One batch through the model, with one wait for the device, and the step that follows."""
-        table, groups = self.scheduler.select(kind, self.model.batch.rows)
+        table, groups = self.scheduler.select(kind, self.model.batch.rows, bool(self.fused))
         is_quick = kind in (Tick.GRADIENT, Tick.FORWARD)
         if self.fused and is_quick:
             return self.fused_tick(self.fused, kind, table, groups)

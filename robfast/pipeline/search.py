@@ -191,7 +191,7 @@ class Search:
 
     def searched(self, waiting: list[Record]) -> Iterator[list[Record]]:
         runner, (_, _, batch, _, workers) = self.prepare(waiting), self.runtime
-        waiting = sorted(waiting, key=self.usual_length, reverse=True)
+        waiting = sorted(waiting, key=self.is_long, reverse=True)
         claimed = (waiting[i] for i in workers.hand_out(range(len(waiting)), batch.rows))
         engine = Engine(self.job, runner, self.source, self.logits, claimed)
         for records in engine:
@@ -200,10 +200,9 @@ class Search:
             yield records
         self.trace += engine.tracer.parts if engine.tracer else []
 
-    def usual_length(self, record: Record) -> tuple[bool, float]:
-        """Long searches start first, so that the last batches are not left nearly empty."""
-        is_long = any(attack.dwells_on(self.job.seed, record.id) for attack in self.job.attacks)
-        return is_long, record.margin
+    def is_long(self, record: Record) -> bool:
+        """Such searches start first, so that they do not leave the last batches nearly empty."""
+        return any(attack.dwells_on(self.job.seed, record.id) for attack in self.job.attacks)
 
     def note_doubt(self, record: Record) -> None:
         """A step gains in proportion to the cosine between its direction and the true slope."""

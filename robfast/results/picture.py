@@ -69,7 +69,7 @@ def picture(
     records: list[Record], found: Mapping[int, Tensor], source: Callable[[], Source]
 ) -> Figure:
     figure = Figure(figsize=(6, 4.2), layout="constrained")
-    broken = (index for index in found if records[index].broken)
+    broken = (index for index in sorted(found) if records[index].broken)
     with suppress(InputError):  # a folder may lack its examples, or its clean images
         if examples := [(records[index], found[index]) for index in islice(broken, EXAMPLES)]:
             clean, widths = source(), (0.4 + 1.25 * len(examples), 5)

@@ -289,7 +289,7 @@ def test_a_network_of_any_layers_is_refused_or_stays_in_its_memory(seed):
             )
             rows = rng.integers(3, size=rng.integers(1, 20))
             outputs = np.full((len(rows), *shapes[-1]), np.nan, np.float32)
-            gradient = np.full((len(rows), *shapes[0]), np.nan, np.float32)
+            gradient = np.full((len(rows), *shapes[0]), -0.123, np.float32)
             widths = rng.random(len(rows), np.float32)
             saved = np.empty(len(rows) * network.saved_size, np.float32)
             images, where = np.ones((3, *shapes[0]), np.float32), (2, done % core.INSTRUCTION_SETS)
@@ -297,7 +297,7 @@ def test_a_network_of_any_layers_is_refused_or_stays_in_its_memory(seed):
         except ValueError:
             continue
         network.backward(np.ones_like(outputs), rows % len(rows), gradient, widths, saved, *where)
-        assert not np.isnan(gradient).all()
+        assert not (gradient == np.float32(-0.123)).any()
         with pytest.raises(ValueError, match="do not fit"):
             network.forward(images, rows + 3, outputs, widths, saved, *where)
         done += 1

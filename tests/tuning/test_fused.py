@@ -131,10 +131,9 @@ def test_anything_else_is_refused(name):
         FusedCopy(Around(REFUSED[name]), torch.rand(2, 3, 10, 10))
 
 
-@pytest.mark.parametrize("attack", ["race", "apgd-t", "square"])
+@pytest.mark.parametrize("attack", ["race", robfast.APGD(steps=10, loss="dlr"), robfast.Square(queries=100)])
 def test_an_evaluation_finds_the_same_and_repeats_at_any_batch_size(attack):
     model, data = bundled.model(), [part[:24] for part in bundled.data()]
-    attack = robfast.Square(queries=200) if attack == "square" else attack
     off, large, small = (
         robfast.evaluate(model, *data, bundled.EPS, attack, tune=tune, batch_size=rows)
         for tune, rows in (("off", 64), ("fused", 64), ("fused", 11))

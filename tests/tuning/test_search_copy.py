@@ -205,6 +205,7 @@ def test_auto_gives_up_precision_only_for_a_large_saving(monkeypatch, share, is_
     monkeypatch.setattr(tuner.Trial, "seconds", seconds)
     monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", 0)
     monkeypatch.setattr(tuner, "COMPILE_SAVING", 0)
+    monkeypatch.setattr(tuner, "SHORTEST_TIMED_JOB", 0)
     monkeypatch.setattr(tuner, "reduced_precisions", lambda _: [tuner.Tuning.BF16])
     result = robfast.evaluate(bundled.model(), *(part[:20] for part in bundled.data()), bundled.EPS)
     assert ("bf16" in result.tuning) == is_reduced
