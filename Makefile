@@ -9,7 +9,7 @@ READY := $(if $(filter .venv/%,$(PY)),.venv/installed,extension)
 # ninja cannot join make's job server, and would say so.
 unexport MAKEFLAGS
 
-.PHONY: run test lint sanitize bench gpu-check extension
+.PHONY: run test lint manual sanitize bench gpu-check extension
 
 run: $(READY)
 	$(PY) -m robfast evaluate $(ARGS)
@@ -23,6 +23,9 @@ lint: $(READY)
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy --strict
 	$(dir $(PY))lint-imports --no-cache
+
+manual: $(READY)
+	$(PY) -m mkdocs build --strict
 
 # Python is not built with ASan, so the runtime is preloaded, and the C++ library for exceptions.
 sanitize: $(READY)

@@ -16,8 +16,11 @@ from robfast.evaluation import Evaluator, evaluate
 from robfast.perturbation import perturb
 from robfast.profiling import profile
 from robfast.results.curve import Curve
+from robfast.results.identity import installed as _installed
 from robfast.results.result import Result
 from robfast.results.stored import load
+
+__version__ = _installed("robfast")
 
 __all__ = [
     "ACG",

@@ -145,6 +145,7 @@ class Evaluator:
         provenance: dict[str, Any] | None = None,
         surrogate: Model | None = None,
     ) -> Result:
+        """The arguments are `evaluate`'s. `provenance` is stored with a folder's records."""
         if out is None and (self._workers.count > 1 or not keep_images):
             raise InputError(
                 "several workers, or leaving out images, need a results folder (--out)"
@@ -222,29 +223,41 @@ def evaluate(
     margin: MarginFunction | None = None,
     levels: int | None = None,
 ) -> Result:
-    """Measure the model's accuracy under changes of size `eps`, in the norm "Linf", "L2" or "L1".
+    """Measure the model's accuracy when each image may be changed by up to `eps`.
 
-    `images` have pixels in [0, 1], or within `bounds`, and `eps` is in the same units. `model` maps
-    a batch of them to logits; with `mean` and `std`, it is given (pixels − mean) / std. A Dataset
-    or a DataLoader needs no `labels`.
-
-    `attack` is a name, a configured attack, or a list in which each attack gets the survivors of
-    the one before. `effort` is the race's: "fast", "standard" (the default) or "thorough". `tune`
-    is "auto", "float32" (the same without bf16 and fp16), "off" or an earlier result's `tuning`.
-    `device` defaults to the model's, and `backend` and `batch_size` to the fastest there.
-
-    With `out`, records go to that folder as they finish, and the same call resumes there.
-    `survivors_of` is an earlier folder, whose successes stand. `distributed` shares the job among
-    all the processes of a torchrun.
-
-    Any wrong class is a success, unless one of these sets another goal: a `target` class, for all
-    samples or for each; leaving the `top` k; any wrong class but the one to `reject`; or a
-    `margin(logits, labels)` below 0. In L∞, `eps` and the two `bounds` may be tensors that
-    broadcast to a sample, and `levels=256` allows only 8-bit images.
-
-    `surrogate` is another model of the same classes, which gives the gradients.
-
-    `trace` records every pass in `result.trace`. With "full", a search goes on after its success.
+    Args:
+        model: A module or function from a batch of images to `(N, classes)` logits.
+        images: A tensor or array with a sample in each row and pixels in [0, 1], or uint8. Or a
+            `Dataset` or `DataLoader`.
+        labels: A class number for each image. A data set needs none.
+        eps: The radius, in the pixels' units: a number, or text such as "8/255". L2 and L1 have
+            no default. In L∞ it may be a tensor that broadcasts to a sample.
+        attack: A name, a configured attack, or a list in which each attack gets the survivors of
+            the one before.
+        seed: With a sample's position, it decides all of that sample's noise.
+        effort: The race's: "fast", "standard" (the default) or "thorough".
+        mean: With `std`, for a model that expects (pixels − mean) / std: one value, or one for
+            each channel.
+        std: As `mean`.
+        bounds: The lowest and highest pixel, if they are not 0 and 1.
+        norm: "Linf", "L2" or "L1".
+        tune: How to speed up the search's copy of the model: "auto", "float32" (the same without
+            bf16 and fp16), "off", or an earlier result's `tuning`.
+        batch_size: By default, what suits the model and the device.
+        device: By default the model's. For another, the model is copied.
+        backend: The step kernel: "triton", "cpp" or "eager". By default the device's fastest.
+        progress: Show a progress bar on standard error.
+        distributed: Share the job among all the processes of a torchrun. It needs `out`.
+        trace: Record every pass in `result.trace`. With "full", a search goes on after its success.
+        out: A folder that takes the samples as they finish. The same call resumes there.
+        keep_images: Whether that folder keeps the adversarial images.
+        survivors_of: An earlier folder. Its successes stand, and only its survivors are attacked.
+        surrogate: Another model of the same classes, which gives the gradients.
+        target: A success is then this class alone. One for all samples, or one for each.
+        top: A success is then the label's leaving the top k.
+        reject: A class, such as a detector's, that is no success.
+        margin: A success is then `margin(logits, labels)` below 0.
+        levels: 256 allows only 8-bit images. For L∞.
     """
     settings = dict(locals())
     of_the_call = {

@@ -1,5 +1,14 @@
+import os
 import re
+import runpy
+import shutil
+import socket
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
+import torch
 
 import robfast
 
@@ -19,3 +28,77 @@ def test_links_lead_to_files():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def blocks(page):
+    text = (ROOT / "docs" / page).read_text()
+    return re.findall(r'```(\w+)(?: title="(.*?)")?\n(.*?)```', text, re.S)
+
+
+def test_the_tutorial_runs_as_written(run, capsys):
+    for language, title, code in blocks("tutorial.md"):
+        if title:
+            Path(title).write_text(code)
+        for program, _, rest in (line.partition(" ") for line in code.splitlines() if language == "sh"):
+            if program == "robfast":
+                status, out, err = run(rest)
+                assert status == 0, err
+            elif program == "python":
+                sys.path.insert(0, "")
+                runpy.run_path(rest)
+            elif shutil.which("pdflatex"):
+                subprocess.run(code, shell=True, check=True, stdin=subprocess.DEVNULL)
+                assert "undefined" not in Path("paper/paper.log").read_text()
+    sys.modules.pop("network")
+    plain, defended = (re.findall(r"([\d.]+) ±", line) for line in out.splitlines()[2:4])
+    assert float(defended[1]) > float(plain[1]) + 10
+    assert all(Path(name).exists() for name in ("examples.png", "paper/curves.pdf"))
+
+
+def recipe(title):
+    (code,) = (code for _, name, code in blocks("recipes.md") if name == title)
+    exec(code, names := {})
+    return names
+
+
+def test_the_training_recipe(capsys):
+    recipe("loop.py")
+    assert [int(share) > 50 for share in re.findall(r"(\d+)%", capsys.readouterr().out)] == [True] * 2
+
+
+def test_the_defence_recipe():
+    result = recipe("defence.py")["result"]
+    assert "round" in result.bridges[0]
+    assert result.robust_accuracy < result.clean_accuracy
+
+
+def test_the_curve_recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert 0 < recipe("radii.py")["curve"].median < 10
+    assert Path("curve.png").exists()
+
+
+def test_the_clip_recipe_is_clips_own_classifier():
+    transformers = pytest.importorskip("transformers")
+    size = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(
+        text_config=size, vision_config=size | {"image_size": 16, "patch_size": 8}
+    )
+    torch.manual_seed(0)
+    clip, images = transformers.CLIPModel(config).eval(), torch.rand(6, 3, 16, 16)
+    prompts = {"input_ids": torch.tensor([[49406, word, 49407] for word in (5, 6, 7)])}
+    model = recipe("zero_shot.py")["ZeroShot"](clip, prompts)
+    logits = clip(pixel_values=images, **prompts).logits_per_image
+    torch.testing.assert_close(model(images), logits)
+    assert robfast.evaluate(model, images, logits.argmax(1), 0.5).robust_accuracy < 1
+
+
+def test_the_cluster_recipe(run):
+    (code,) = (code for kind, title, code in blocks("recipes.md") if kind == "sh" and not title)
+    launch, verify = code.splitlines()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch.split()[1:]]
+    subprocess.run(command, check=True, env=os.environ | {"PET_MASTER_PORT": str(port)})
+    assert len(list(Path("shared-run").glob("records-*"))) == 2
+    assert run(verify.removeprefix("robfast "))[0] == 0

@@ -25,6 +25,8 @@ TARGETED = {"dlr-t": losses.targeted_dlr, "margin-t": losses.targeted_margin}
 
 @dataclass(frozen=True, kw_only=True)
 class APGD(Attack):
+    """Auto-PGD. `loss` is "ce", "margin" or "dlr", or the targeted "dlr-t" or "margin-t"."""
+
     steps: int = 100
     runs: int = 1
     loss: str = "ce"

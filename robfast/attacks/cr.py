@@ -23,6 +23,8 @@ PROMISING = 0.05  # a margin below this earns another round
 
 @dataclass(frozen=True, kw_only=True)
 class CR(Attack):
+    """Constraint Relaxation. `form` is "released", as its authors' code, or "paper"."""
+
     steps: int = 150
     period: int = 30  # steps between halvings
     rounds: int = 5

@@ -12,6 +12,8 @@ from robfast.core.settings import check_counts, choose
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PGD(Attack):
+    """Projected gradient ascent, in steps of `relative_step` · ε."""
+
     steps: int = 40
     runs: int = 1
     loss: str = "ce"

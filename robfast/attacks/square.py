@@ -24,6 +24,8 @@ def square_plan(
 
 @dataclass(frozen=True, kw_only=True)
 class Square(Attack):
+    """Random search over square windows, which needs no gradient."""
+
     queries: int = 5000
 
     def __post_init__(self) -> None:

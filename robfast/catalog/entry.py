@@ -61,9 +61,12 @@ class Entry:
         model = workers.first_then_all(self.model.load)  # which may download it
         return model, fitting(readings, model, device, self.model.normalisation)
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"norm": self.norm, "mean": self.model.mean, "std": self.model.std}
+
     def evaluator(self, source: Source, **settings: Any) -> Evaluator:
-        own: dict[str, Any] = {"norm": self.norm, "mean": self.model.mean, "std": self.model.std}
-        return Evaluator(source, eps=self.eps, **own, **settings)
+        return Evaluator(source, eps=self.eps, **self.settings, **settings)
 
     @property
     def threat(self) -> Threat:
@@ -83,6 +86,10 @@ class Entry:
     def provenance(self, arguments: list[str]) -> dict[str, Any]:
         model, command = asdict(self.model), self.command(arguments)
         return {"model": model.pop("name"), **model, "data": asdict(self.data), "command": command}
+
+    def curve_provenance(self, arguments: list[str]) -> dict[str, Any]:
+        command = shlex.join(["robfast", "curve", *self.arguments(), *arguments])
+        return self.provenance([]) | {"command": command}
 
     def save(self, folder: Path) -> None:
         fields = asdict(self) | {"published": self.published._asdict()}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from robfast.catalog import code, published, timm_hub, zoo
+from robfast.catalog import code, exported, hugging_face, published, timm_hub, zoo
 from robfast.catalog.weights import load_weights
 from robfast.core.errors import InputError
 from robfast.core.settings import Normalisation, parse_normalisation
@@ -11,7 +11,7 @@ from robfast.core.verdict import Model
 from robfast.data.vision import Sizing
 
 BUNDLED = "robfast.bundled:model"
-TIMM = "timm:"
+TIMM, HF = "timm:", "hf:"
 
 
 def absolute(path: Path | str, base: Path = Path()) -> str:
@@ -25,6 +25,11 @@ def full_name(
     source, _, last = (name := name.strip()).rpartition(":")
     if name.startswith(TIMM):
         return TIMM + name.removeprefix(TIMM).removeprefix("timm/")
+    if name.startswith(HF):
+        is_folder = (base / Path(own := name.removeprefix(HF)).expanduser()).is_dir()
+        return HF + (absolute(own, base) if is_folder else own)
+    if name.lower().endswith(exported.SUFFIX):
+        return absolute(name, base)
     if not source:
         return published.member(name, dataset, norm).full_name
     return f"{absolute(source, base)}:{last}" if source.endswith(".py") else name
@@ -49,7 +54,16 @@ class ModelRecipe:
 
     @property
     def takes_plain_pixels(self) -> bool:
-        return bool(self.member) or self.name.startswith(TIMM)
+        return bool(self.member) or self.name.startswith((TIMM, HF))
+
+    @property
+    def is_exported(self) -> bool:
+        return self.name.lower().endswith(exported.SUFFIX)
+
+    def trusted(self, trust: bool) -> "ModelRecipe":
+        if self.is_exported and not trust:
+            raise InputError(f"loading {self.name} may run code; if you know its source, pass --trust")
+        return self
 
     @property
     def member(self) -> published.Member | None:
@@ -65,6 +79,8 @@ class ModelRecipe:
         """How its pictures are to be scaled and cropped, if that is known."""
         if self.name.startswith(TIMM):
             return timm_hub.sizing(self.name.removeprefix(TIMM))
+        if self.name.startswith(HF):
+            return hugging_face.sizing(self.name.removeprefix(HF))
         return zoo.sizing(self.member) if self.member else Sizing()
 
     def load(self) -> Model:
@@ -75,7 +91,9 @@ class ModelRecipe:
             return zoo.load(self.member, Path(self.model_dir), weights)
         if self.name.startswith(TIMM):
             return timm_hub.load(self.name.removeprefix(TIMM), weights, self.weights_key)
-        model = code.build(self.name)
+        if self.name.startswith(HF):
+            return hugging_face.load(self.name.removeprefix(HF), weights, self.weights_key)
+        model = exported.load(Path(self.name)) if self.is_exported else code.build(self.name)
         if weights:
             load_weights(model, weights, self.weights_key)
         return model
@@ -84,6 +102,7 @@ class ModelRecipe:
         name = self.member.exact_name if self.member and self.member.norm != norm else self.name
         words = [name, *(["--weights", self.weights] if self.weights else [])]
         words += ["--weights-key", self.weights_key] if self.weights_key else []
+        words += ["--trust"] * self.is_exported
         for key, values in zip(("mean", "std"), self.normalisation or (), strict=False):
             words.append(f"--{key}={','.join(map(str, values))}")
         return words + (["--model-dir", self.model_dir] if self.member else [])

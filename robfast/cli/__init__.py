@@ -13,6 +13,7 @@ from robfast.cli.export import export
 from robfast.cli.groups import with_groups
 from robfast.cli.leaderboard import leaderboard
 from robfast.cli.models import models
+from robfast.cli.paper import paper
 from robfast.cli.profile import profile
 from robfast.cli.report import report
 from robfast.cli.selftest import selftest
@@ -21,20 +22,31 @@ from robfast.cli.transfer import transfer
 from robfast.cli.verify import verify
 from robfast.core.errors import RobfastError, one_line
 from robfast.core.text import printable
+from robfast.results.identity import installed
 
 app = typer.Typer(
     help="Fast, verified adversarial robustness evaluation of PyTorch image classifiers.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-COMMANDS = evaluate, curve, leaderboard, report, models, verify, export, compare
+COMMANDS = evaluate, curve, paper, leaderboard, report, models, verify, export, compare
 TOOLS = transfer, study, profile, selftest
 for command in (*COMMANDS, *TOOLS):
     app.command()(with_groups(command))
 
 
+def print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"robfast {installed('robfast')}")
+        raise typer.Exit
+
+
 @app.callback()
 def shared_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=print_version, is_eager=True, help="Show the version."),
+    ] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Show an error's traceback.")] = False,
 ) -> None:
     """`main` takes --debug out, so that it may stand anywhere. This lists it in the help."""

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shlex
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -52,6 +51,7 @@ def curve(
     device: options.Device = None,
     backend: options.Backend = None,
     as_json: options.Json = False,
+    verbose: options.Verbose = False,
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
@@ -64,14 +64,14 @@ def curve(
     if max(radii, default=0) > limit:
         raise InputError(f"--eps {max(radii):g} is beyond --max-eps; raise that, or leave it out")
     Closest(effort=search.effort or "standard")  # refuses a wrong effort before the model loads
-    settings: dict[str, Any] = {"norm": entry.norm, "backend": backend, "progress": True}
-    settings |= search.settings() | {"mean": entry.model.mean, "std": entry.model.std}
+    settings: dict[str, Any] = {"backend": backend, "progress": True}
+    settings |= search.settings() | entry.settings
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
-    words = [*entry.arguments(), *(["--max-eps", max_eps] if max_eps else []), *search.arguments()]
-    recipe, words = guide.recipe(entry), words + guide.arguments(entry) + goal.arguments()
+    words = [*(["--max-eps", max_eps] if max_eps else []), *search.arguments()]
+    recipe, words = guide.recipe(entry, weights.trust), words + guide.arguments(entry) + goal.arguments()
     settings |= goal.settings()
-    provenance = entry.provenance([]) | {"command": shlex.join(["robfast", "curve", *words])}
+    provenance = entry.curve_provenance(words)
     place = options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         network, source = entry.load(place, workers)
@@ -96,7 +96,7 @@ def curve(
         return
     rows = {"model": model or summaries.BUNDLED}
     rows |= distance_rows(found, [replace(entry.threat, eps=radius) for radius in radii])
-    rows |= summaries.cost_rows(found.summary())
+    rows |= summaries.cost_rows(found.summary(), verbose)
     summaries.print_rows(
         rows | {name: str(path) for name, path in (("results", out), ("plot", plot)) if path}
     )

@@ -58,6 +58,7 @@ def evaluate(
     device: options.Device = None,
     backend: options.Backend = None,
     as_json: options.Json = False,
+    verbose: options.Verbose = False,
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
@@ -71,7 +72,7 @@ def evaluate(
     settings = search.settings_for(entries) | {"backend": backend, "progress": True}
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
-    recipe, words = guide.recipe(first), search.arguments() + guide.arguments(first) + narrowing
+    recipe, words = guide.recipe(first, weights.trust), search.arguments() + guide.arguments(first) + narrowing
     settings |= goal.settings() | {"levels": levels}
     place, results = options.use_device(device), []
     # The user's model may print.
@@ -115,7 +116,8 @@ def evaluate(
         rows |= summaries.curve_rows(results)
     else:
         rows["attack"] += f" at {entries[0].threat} {' '.join(narrowing)}".rstrip()
-        rows |= summaries.summary_rows(results[0]) | summaries.published_rows(entries[0])
+        rows |= summaries.summary_rows(results[0], verbose)
+        rows |= summaries.published_rows(entries[0])
     summaries.print_rows(
         rows | {name: str(path) for name, path in (("results", out), ("plot", plot)) if path}
     )

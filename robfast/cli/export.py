@@ -8,6 +8,7 @@ from typer import Argument, Option
 from robfast.cli import options
 from robfast.cli.stored_model import model_of
 from robfast.core.errors import InputError, writing
+from robfast.leaderboard.submission import write_submission
 from robfast.model.interface import adapted
 from robfast.results.export import write_csv, write_tensor
 from robfast.results.folder import finished_folder
@@ -23,10 +24,12 @@ def export(
     png: Annotated[
         bool, Option("--png", help="8-bit examples in the folder's png/, checked after rounding.")
     ] = False,
+    robustbench: Annotated[
+        bool, Option("--robustbench", help="An external evaluation, in the folder's robustbench/.")
+    ] = False,
     *,
     weights: options.WeightOptions,
     margin: options.MarginOption,
-    trust: options.Trust = False,
     device: options.Device = None,
     data: options.SampleOptions,
 ) -> None:
@@ -35,11 +38,14 @@ def export(
     if (model or weights.weights) and not png:
         raise InputError("only --png needs a model; a file's name follows --tensor or --csv")
     recipe = data.recipe()
-    if not (tensor or csv or png):
+    if not (tensor or csv or png or robustbench):
         tensor = results / "adversarial.pt" if folder.identity["images"] else None
         csv = results / "samples.csv"
-    if (tensor or png) and not folder.identity["images"]:
+    if (tensor or png or robustbench) and not folder.identity["images"]:
         raise InputError(f"{results} was written without its adversarial images")
+    if robustbench:
+        for path in write_submission(folder, recipe):
+            print(f"wrote {path}")
     if csv:
         with writing(csv):
             write_csv(csv, folder.records, folder.is_curve)
@@ -51,7 +57,7 @@ def export(
         print(f"wrote {tensor}")
     if png:
         source, place, path = source_of(folder, recipe), options.use_device(device), results / "png"
-        network = model_of(folder, model, weights, recipe.dataset, trust)
+        network = model_of(folder, model, weights, recipe.dataset)
         with adapted(network, source, place, folder.normalisation) as (probe, _), writing(path):
             fooling = write_pictures(
                 path,

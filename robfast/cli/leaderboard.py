@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from robfast.cli import options
 from robfast.cli.report import report
@@ -15,20 +15,13 @@ from robfast.leaderboard.board import Board
 
 
 def leaderboard(
-    models: Annotated[
-        list[str],
-        Argument(help="Names, patterns such as 'Wang*', folders of checkpoints, or TOML lists."),
-    ],
+    models: options.ModelNames,
     out: Annotated[
         Path, Option(help="For the results and reports. The same command resumes it.")
     ] = Path("leaderboard"),
-    architecture: Annotated[
-        str | None, Option(help="The model that a folder's checkpoints go into.")
-    ] = None,
-    weights_key: options.WeightsKey = None,
-    model_dir: options.ModelDir = Path("models"),
     eps: options.Radius = None,
     *,
+    weights: options.BoardOptions,
     norm: options.Norm = "Linf",
     search: options.SearchOptions,
     device: options.Device = None,
@@ -36,8 +29,7 @@ def leaderboard(
     n: options.Count = None,
 ) -> None:
     """Evaluate many models, compare them with their published figures, and write the reports."""
-    weights = options.WeightOptions(None, weights_key, model_dir)
-    entries = data.entries(models, architecture, weights, eps, norm, n)
+    entries = data.entries(models, weights, eps, norm, n)
     settings, place = search.settings_for(entries), options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         settings["progress"] = workers.count == 1

@@ -1,6 +1,7 @@
 """The arguments that several commands share."""
 
 import os
+import re
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -34,19 +35,26 @@ def given_norm(context: Context, norm: str) -> str | None:
     return None if source is None or source.name == "DEFAULT" else parse_norm(norm)
 
 
+def split_radii(text: str) -> list[str]:
+    if found := re.search(r"^\s*0\s*,\s*(\d+)\s*$|[:=]\s*0,(\d+)\s*(?:,|$)", text):
+        raise InputError(f"a comma separates radii; for one, write 0.{found[1] or found[2]}")
+    return [part.strip() for part in text.split(",")]
+
+
 def parse_radii(text: str, bounds: Bounds, norm: str) -> list[float]:
-    parts = [part.strip() for part in text.split(",")]
-    if len(parts) == 2 and parts[0] == "0" and parts[1].isdecimal():
-        raise InputError(f"a comma separates radii; for one, write 0.{parts[1]}")
-    return sorted({parse_eps(part, bounds, norm) for part in parts})
+    return sorted({parse_eps(part, bounds, norm) for part in split_radii(text)})
 
 
 ModelName = Annotated[
     str | None,
     Argument(
-        help="file.py:callable, package.module:callable, timm:NAME, or a name from "
-        "`robfast models`. Default: the bundled model."
+        help="file.py:callable, package.module:callable, hf:NAME, timm:NAME, a .pt2 file, or a "
+        "name from `robfast models`. Default: the bundled model."
     ),
+]
+ModelNames = Annotated[
+    list[str],
+    Argument(help="Names, patterns such as 'Wang*', checkpoints or their folders, or TOML lists."),
 ]
 ModelDir = Annotated[Path, Option(help="The folder of RobustBench's checkpoints.")]
 WeightsKey = Annotated[
@@ -58,14 +66,17 @@ Norm = Annotated[
 ]
 Out = Annotated[Path | None, Option(help="A results folder. The same command resumes it.")]
 Backend = Annotated[str | None, Option(help="triton, cpp or eager.")]
-BatchSize = Annotated[int | None, Option(min=1)]
+BatchSize = Annotated[int | None, Option(min=1, help="Default: what suits the model and device.")]
 Device = Annotated[str | None, Option(help="Default: cuda if there is one, else cpu.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
+Verbose = Annotated[bool, Option("--verbose", help="Also say how the search was sped up.")]
 Plot = Annotated[Path | None, Option(help="Write a plot: .png, .svg or .pdf.")]
 
 Dataset = Annotated[str | None, data_option(help=f"{', '.join(DATASETS)}.")]
 Count = Annotated[int | None, data_option("-n", min=1, help="Only the first n.")]
-Trust = Annotated[bool, Option("--trust", help="Import the model that the folder names.")]
+Trust = Annotated[
+    bool, Option("--trust", help="Let a .pt2 file, or a model that a results folder names, run code.")
+]
 
 
 @dataclass(frozen=True)
@@ -73,17 +84,26 @@ class WeightOptions:
     weights: Annotated[Path | None, Option(help="A state dict: .safetensors or .pt.")] = None
     weights_key: WeightsKey = None
     model_dir: ModelDir = Path("models")
+    trust: Trust = False
 
     def recipe(
         self, name: str | None, dataset: str | None = None, norm: str | None = None
     ) -> ModelRecipe:
         file = absolute(self.weights) if self.weights else None
-        return ModelRecipe(
-            full_name(name or BUNDLED, dataset, norm=norm),
-            file,
-            absolute(self.model_dir),
-            weights_key=self.weights_key,
-        )
+        name, folder = full_name(name or BUNDLED, dataset, norm=norm), absolute(self.model_dir)
+        return ModelRecipe(name, file, folder, weights_key=self.weights_key).trusted(self.trust)
+
+
+@dataclass(frozen=True)
+class BoardOptions:
+    """For a command that takes many models."""
+
+    architecture: Annotated[
+        str | None, Option(help="The model that the checkpoints go into.")
+    ] = None
+    weights_key: WeightsKey = None
+    model_dir: ModelDir = Path("models")
+    trust: Trust = False
 
 
 @dataclass(frozen=True)
@@ -147,8 +167,7 @@ class DataOptions(SampleOptions):
     def entries(
         self,
         words: list[str],
-        architecture: str | None,
-        weights: WeightOptions,
+        weights: BoardOptions,
         eps: str | None,
         norm: str | None,
         n: int | None,
@@ -156,8 +175,11 @@ class DataOptions(SampleOptions):
         """Of names, patterns, checkpoints and lists, as a leaderboard takes them."""
         shared = ModelRecipe(model_dir=absolute(weights.model_dir), weights_key=weights.weights_key)
         sources = self.normalised(shared), self.recipe(), absolute(self.data_dir)
-        defaults = Defaults(*sources, architecture, norm, eps)
-        return distinct(e.at(eps, n, norm) for word in words for e in entries_of(word, defaults))
+        defaults = Defaults(*sources, weights.architecture, norm, eps)
+        entries = [entry for word in words for entry in entries_of(word, defaults)]
+        for entry in entries:
+            entry.model.trusted(weights.trust)
+        return distinct(entry.at(eps, n, norm) for entry in entries)
 
 
 @dataclass(frozen=True)
@@ -198,16 +220,16 @@ class SurrogateOptions:
     ] = None
     surrogate_weights: Annotated[Path | None, Option(help="As --weights.")] = None
 
-    def recipe(self, entry: Entry) -> ModelRecipe | None:
+    def recipe(self, entry: Entry, trust: bool) -> ModelRecipe | None:
         if self.surrogate is None:
             if self.surrogate_weights:
                 raise InputError("--surrogate-weights needs --surrogate, for the architecture")
             return None
-        weights = WeightOptions(self.surrogate_weights, None, Path(entry.model.model_dir))
+        weights = WeightOptions(self.surrogate_weights, None, Path(entry.model.model_dir), trust)
         return weights.recipe(self.surrogate, entry.data.dataset, entry.norm)
 
     def arguments(self, entry: Entry) -> list[str]:
-        if (recipe := self.recipe(entry)) is None:
+        if (recipe := self.recipe(entry, trust=True)) is None:
             return []
         file = ["--surrogate-weights", recipe.weights] if recipe.weights else []
         return ["--surrogate", recipe.name, *file]
@@ -216,12 +238,12 @@ class SurrogateOptions:
 @dataclass(frozen=True)
 class EffortOptions:
     effort: Annotated[str | None, Option(help="fast, standard (the default) or thorough.")] = None
-    seed: int = 0
+    seed: Annotated[int, Option(help="Decides all the attack's random choices.")] = 0
     no_images: Annotated[bool, Option("--no-images", help="Store no adversarial images.")] = False
     clean_tolerance: Annotated[
         float, Option(min=0, help="Points by which clean accuracy may miss its published figure.")
     ] = CLEAN_TOLERANCE
-    tune: Annotated[str, Option(help="auto, off, or the tuning that an earlier run printed.")] = (
+    tune: Annotated[str, Option(help="auto, float32, off, or a tuning that --verbose printed.")] = (
         "auto"
     )
     batch_size: BatchSize = None

@@ -18,4 +18,5 @@ def report(
     found = read_report(results)
     terminal.show(found)
     first, *others = write_all(found, results)
-    print(f"wrote {first}, {', '.join(path.suffix for path in others)}")
+    names = (path.suffix if path.stem == first.stem else path.name for path in others)
+    print(f"wrote {first}, {', '.join(names)}")

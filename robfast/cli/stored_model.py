@@ -10,10 +10,10 @@ from robfast.results.folder import Folder
 from robfast.results.identity import differences
 
 
-def named_model(folder: Folder, given: WeightOptions, trust: bool) -> ModelRecipe:
+def named_model(folder: Folder, given: WeightOptions) -> ModelRecipe:
     if (name := folder.fact("model")) is None:
         raise InputError(f"{folder.path} does not name its model; give it after the folder")
-    if name != BUNDLED and not trust:
+    if name != BUNDLED and not given.trust:
         raise InputError(
             f"{folder.path} names the model {name!r}, and importing it runs its code; "
             "give the model yourself, or pass --trust"
@@ -24,13 +24,13 @@ def named_model(folder: Folder, given: WeightOptions, trust: bool) -> ModelRecip
 
 
 def model_of(
-    folder: Folder, name: str | None, weights: WeightOptions, dataset: str | None, trust: bool
+    folder: Folder, name: str | None, weights: WeightOptions, dataset: str | None
 ) -> Model:
     if name:
         stored = data if isinstance(data := folder.fact("data"), dict) else {}
         recipe = weights.recipe(name, dataset or stored.get("dataset"), folder.threat.norm)
     else:
-        recipe = named_model(folder, weights, trust)
+        recipe = named_model(folder, weights)
     model = unwrapped(recipe.load())
     if differences({"weights": weights_digest(model)}, folder.identity, ["weights"]):
         raise InputError(f"these are not the weights that {folder.path} was made with")

@@ -11,12 +11,14 @@ from robfast.catalog.entry import Entry
 from robfast.core.text import printable
 from robfast.results.expected import Estimate
 from robfast.results.result import Result
+from robfast.results.statistics import wilson
 
 BUNDLED = "bundled Fashion-MNIST ResNet"
 
 
 def share(count: int, total: int) -> str:
-    return f"{count / total:.2%}  ({count} of {total})"
+    low, high = wilson(count, total)
+    return f"{count / total:.2%}  ({count} of {total})  95% interval {low:.1%} to {high:.1%}"
 
 
 def drawn(found: Estimate) -> str:
@@ -43,26 +45,32 @@ def print_rows(rows: Mapping[str, str]) -> None:
     Console().print(table)
 
 
-def summary_rows(result: Result) -> dict[str, str]:
+def summary_rows(result: Result, verbose: bool) -> dict[str, str]:
     figures = result.summary()
     clean, robust = accuracies(result)
-    rows = {"clean accuracy": clean, "robust accuracy": robust} | cost_rows(figures)
+    rows = {"clean accuracy": clean, "robust accuracy": robust}
+    if len(result.broken_by) > 1:
+        rows["broken by"] = ", ".join(f"{name} {n}" for name, n in result.broken_by.items())
+    rows |= cost_rows(figures, verbose)
     if result.audit.audited:
         rows["audit"] = result.audit.verdict(result.robust_accuracy)
     if figures["thin"]:
-        rows["thin successes"] = f"{figures['thin']}, broken by no more than rounding noise"
+        rows["barely broken"] = f"{figures['thin']}, by no more than rounding noise"
     return rows
 
 
-def cost_rows(figures: Mapping[str, Any]) -> dict[str, str]:
-    return {
+def cost_rows(figures: Mapping[str, Any], verbose: bool) -> dict[str, str]:
+    rows = {
         "passes per image": (
             f"{figures['forwards_per_image']:.1f} forward + "
             f"{figures['backwards_per_image']:.1f} backward"
         ),
-        "time": f"{figures['seconds']:.1f} s on {figures['device']} ({figures['backend']} step)",
-        "tuning": f"{figures['tuning']}, batches of {figures['batch_size']}",
-    } | ({"bridged": ", ".join(figures["bridges"])} if figures["bridges"] else {})
+        "time": f"{figures['seconds']:.1f} s on {figures['device']}",
+    }
+    if verbose:
+        rows["time"] += f" ({figures['backend']} step)"
+        rows["tuning"] = f"{figures['tuning']}, batches of {figures['batch_size']}"
+    return rows | ({"bridged": ", ".join(figures["bridges"])} if figures["bridges"] else {})
 
 
 def published_rows(entry: Entry) -> dict[str, str]:

@@ -60,26 +60,21 @@ def accuracies(
 
 
 def transfer(
-    models: Annotated[list[str], Argument(help="As for `robfast leaderboard`.")],
-    architecture: Annotated[
-        str | None, Option(help="The model that a folder's checkpoints go into.")
-    ] = None,
-    weights_key: options.WeightsKey = None,
-    model_dir: options.ModelDir = Path("models"),
+    models: options.ModelNames,
     eps: options.Radius = None,
     norm: options.Norm = "Linf",
     steps: Annotated[int, Option(min=1, help="Of PGD.")] = 20,
-    seed: int = 0,
-    batch_size: Annotated[int, Option(min=1)] = 128,
+    seed: Annotated[int, Option(help="Of PGD's random start.")] = 0,
+    batch_size: Annotated[int, Option(min=1, help="Images attacked at once.")] = 128,
     device: options.Device = None,
     as_json: options.Json = False,
     *,
+    weights: options.BoardOptions,
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
     """Tabulate each model's accuracy on the examples made against each other."""
-    weights = options.WeightOptions(None, weights_key, model_dir)
-    entries = data.entries(models, architecture, weights, eps, norm, n)
+    entries = data.entries(models, weights, eps, norm, n)
     if len({(entry.data, entry.threat) for entry in entries}) > 1:
         raise InputError(
             "the models need the same images and threat; give --eps, --resize and --crop"

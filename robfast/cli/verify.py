@@ -61,7 +61,6 @@ def verify(
     model: Annotated[str | None, Argument(help="As for `robfast evaluate`.")] = None,
     *,
     weights: options.WeightOptions,
-    trust: options.Trust = False,
     eps: Annotated[str | None, Option(help="The radius, for a .pt file.")] = None,
     norm: options.Norm = "Linf",
     goal: options.GoalOptions,
@@ -102,7 +101,7 @@ def verify(
                     "leave them out"
                 )
             folder = finished_folder(results)
-            network = model_of(folder, model, weights, recipe.dataset, trust)
+            network = model_of(folder, model, weights, recipe.dataset)
             source, examples = source_of(folder, recipe), folder.examples
             threat, normalisation = folder.threat, folder.normalisation
         if tolerance > (most := 10 * float(ROUNDING[threat.norm])) * 1.001:

@@ -157,7 +157,7 @@ class AutoAttack(Strict):
         self._log(f"robfast runs {ran}")
         result = self._evaluate(images, labels, attacks, batch_size=bs, out=state_path)
         self._log(f"initial accuracy: {result.clean_accuracy:.2%}")
-        broken, left = Counter(record.attack for record in result._records), int(result.clean.sum())
+        broken, left = Counter(result.broken_by), int(result.clean.sum())
         for name in () if result.expected else dict.fromkeys(attack.name for attack in attacks):
             left -= broken[name]
             self._log(f"robust accuracy after {name.upper()}: {left / len(result.clean):.2%}")
@@ -165,9 +165,7 @@ class AutoAttack(Strict):
 
     def _answer(self, result: Result, images: Any, return_labels: bool) -> Any:
         found = like(images, result.adversarial)
-        pairs = zip(result._records, result._source().labels.tolist(), strict=True)
-        chosen = [label if record.target is None else record.target for record, label in pairs]
-        return (found, like(images, torch.tensor(chosen, device="cpu"))) if return_labels else found
+        return (found, like(images, result.adversarial_predictions)) if return_labels else found
 
     def run_standard_evaluation(
         self,

@@ -12,6 +12,8 @@ from robfast.results.result import Result
 
 
 class CRAttack(Strict):
+    """The CR authors' class, with their arguments."""
+
     def __init__(
         self,
         model: Model,

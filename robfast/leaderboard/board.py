@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,10 @@ from robfast.catalog.entry import Entry, read_entry
 from robfast.catalog.guards import check_clean
 from robfast.core.errors import InputError, one_line
 from robfast.core.text import printable
+from robfast.core.verdict import Model
 from robfast.core.workers import Workers
+from robfast.curves import CurveEvaluator
+from robfast.data.sources import Source
 from robfast.results.folder import HEADER
 
 
@@ -62,23 +66,27 @@ class Board:
     keeps_images: bool
     clean_tolerance: float
 
-    def evaluate(self, entry: Entry, folder: Path, was_begun: bool) -> float:
+    def evaluate(self, entry: Entry, folder: Path, was_begun: bool) -> str:
         model, source = entry.load(self.device, Workers())
         if not (was_begun and read_entry(folder) == entry):  # or else it passed then
             check_clean(entry, model, source, self.device, Workers(), self.clean_tolerance)
         if not was_begun:  # so that a report on an interrupted board has its name
             entry.save(folder)
+        return self.search(entry, model, source, folder)
+
+    def search(self, entry: Entry, model: Model, source: Source, folder: Path) -> str:
+        """Returns its result in a few words."""
         evaluator = entry.evaluator(source, device=self.device, **self.settings)
         provenance = entry.provenance(self.arguments)
         result = evaluator(model, out=folder, keep_images=self.keeps_images, provenance=provenance)
-        return result.robust_accuracy
+        return f"{result.robust_accuracy:.2%} robust"
 
     def attempt(self, entry: Entry, heading: str) -> Outcome:
         folder = self.root / folder_name(entry)
         was_begun = (folder / HEADER).exists()
         print(heading, file=sys.stderr)
         try:
-            line = f"{self.evaluate(entry, folder, was_begun):.2%} robust"
+            line = self.evaluate(entry, folder, was_begun)
         except (Exception, SystemExit) as error:  # the model's own code can do anything
             entry = replace(entry, error=one_line(error))
             line = f"failed: {printable(one_line(error))}"
@@ -91,5 +99,17 @@ class Board:
     def run(self, entries: list[Entry], workers: Workers) -> list[Outcome]:
         headings = [f"[{i}/{len(entries)}] {printable(e.name)}" for i, e in enumerate(entries, 1)]
         mine = workers.hand_out(range(len(entries)), 1)
-        shares = workers.gather(lambda: [self.attempt(entries[i], headings[i]) for i in mine])
-        return [outcome for share in shares for outcome in share]
+        shares = workers.gather(lambda: [(i, self.attempt(entries[i], headings[i])) for i in mine])
+        return [outcome for _, outcome in sorted(chain(*shares))]
+
+
+class CurveBoard(Board):
+    """Finds each entry's curve, up to its radius."""
+
+    def search(self, entry: Entry, model: Model, source: Source, folder: Path) -> str:
+        settings = self.settings | entry.settings | {"device": self.device}
+        provenance = entry.curve_provenance(["--max-eps", repr(entry.eps), *self.arguments])
+        found = CurveEvaluator(source, None, entry.eps, **settings).curve(
+            model, out=folder, keep_images=self.keeps_images, provenance=provenance
+        )
+        return f"{found.robust_accuracy(entry.eps):.2%} robust at the curve's end"

@@ -130,6 +130,7 @@ class Search:
             "backend": self.runtime.backend,
             "batch_size": self.runtime.batch.rows,
             "tuning": str(self.runtime.tuner.tuning),
+            "attack_names": [attack.name for attack in self.job.attacks],
             "tf32": any(self.runtime.tuner.tf32),
             "bridges": list(dict.fromkeys(map(str, self.guide.bridges))),
             "visible_share": self.visible_share,
@@ -155,8 +156,11 @@ class Search:
             rows = zip(share.ids, share.logits.numpy(), seen.detach().numpy(), correct, strict=True)
             for index, logits, seen_row, is_correct in rows:
                 self.logits[index], record, row = logits, by_id[index], seen_row.tolist()
-                if not (is_correct or self.draws or self.job.perturbs):
-                    record.verdict, record.target = "wrong", int(logits.argmax())
+                if not (self.draws or self.job.perturbs):
+                    record.verdict = record.verdict if is_correct else "wrong"
+                    # Under a goal, the model may choose another class and still count as right.
+                    if (chosen := int(logits.argmax())) != record.label or not is_correct:
+                        record.target = chosen
                 record.margin = min(record.margin, row.pop(record.label) - max(row))
                 record.forwards += 1
         if not self.job.perturbs:

@@ -3,14 +3,20 @@
 from typing import Any
 
 from robfast.core.text import duration
-from robfast.reports.rows import Row, Table
+from robfast.reports.rows import Report, Row, Table
 
-LEGEND = (
-    "Accuracies are in per cent, with 95% Wilson intervals for the choice of test images. "
-    "After a published figure, in brackets, is ours minus it. Change is the places gained against "
-    "the order of best-known figures. Passes are forward + backward, per image. "
-    "A * marks a model with a warning."
-)
+
+def legend(report: Report) -> str:
+    """Of the columns and marks that are there."""
+    has_published = any(table.has_published for table in report.tables)
+    sentences = {
+        "Accuracies are in per cent, with 95% Wilson intervals for the choice of images.": True,
+        "After a published figure, in brackets, is ours minus it.": has_published,
+        "Change is the places gained against the order of best-known figures.": has_published,
+        "Passes are forward + backward, per image.": True,
+        "A * marks a model with a warning.": any(map(remarks, report.tables)),
+    }
+    return " ".join(text for text, applies in sentences.items() if applies and report.tables)
 
 
 def with_interval(figures: dict[str, Any], kind: str) -> str:

@@ -1,6 +1,8 @@
 """Figures of several results."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from matplotlib.figure import Figure
@@ -8,9 +10,23 @@ from matplotlib.figure import Figure
 from robfast.core.text import printable
 from robfast.core.threat import NORMS
 from robfast.reports.rows import Table
+from robfast.results.curve import Curve
+from robfast.results.picture import accuracy_steps
 from robfast.results.result import Result
 
 PUBLISHED = {"autoattack": ("AutoAttack", "x", "C1"), "best_known": ("best known", "+", "C2")}
+
+
+@contextmanager
+def any_name() -> Iterator[None]:
+    """A font may lack a name's letters. The table has it in full."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        yield
+
+
+def short(name: str) -> str:
+    return printable(name) if len(name) < 50 else f"{printable(name)[:48]}…"
 
 
 def ranking(table: Table) -> Figure:
@@ -30,8 +46,7 @@ def ranking(table: Table) -> Figure:
             style = {"marker": marker, "color": colour, "linestyle": ""}
             ax.plot([rows[i][kind] for i in known], known, label=label, **style)
             beside[0].plot([rows[i][f"minus_{kind}"] for i in known], known, **style)
-    names = [printable(row["name"]) for row in rows]
-    ax.set_yticks(places, [n if len(n) < 50 else f"{n[:48]}…" for n in names], parse_math=False)
+    ax.set_yticks(places, [short(row["name"]) for row in rows], parse_math=False)
     ax.set(xlabel="accuracy, %, with 95% intervals", ylim=(len(rows) - 0.5, -0.5))
     for other in beside:
         other.axvline(0, color="black", linewidth=0.8)
@@ -51,4 +66,37 @@ def radius_curve(results: Sequence[Result]) -> Figure:
     ax.set_xticks(list(points), [replace(threat, eps=eps).radius for eps in points])
     ax.set_title(f"{len(results[0].clean):,} images")
     ax.grid(alpha=0.3)
+    return figure
+
+
+def overlaid(
+    curves: Mapping[str, Mapping[str, Curve]], points: Mapping[str, Sequence[tuple[str, float, float]]]
+) -> Figure:
+    """A panel for each norm. By model, `curves` has one for each norm, and `points` has the norm,
+    radius and accuracy of each cell of the table."""
+    norms = [norm for norm in NORMS if any(norm in own for own in curves.values())]
+    height = 2.7 + 0.2 * -(-len(curves) // 3)
+    figure = Figure(figsize=(max(3.4 * len(norms), 4.5), height), layout="constrained")
+    axes = dict(zip(norms, figure.subplots(1, len(norms), sharey=True, squeeze=False)[0], strict=True))
+    lines = {}
+    for number, (name, own) in enumerate(curves.items()):
+        colour, dashes = f"C{number % 10}", ("-", "--", ":", "-.")[number // 10 % 4]
+        for norm, curve in own.items():
+            end = min(curve.max_eps, curve._result.eps)
+            steps = accuracy_steps(curve.distances, end)
+            (lines[name],) = axes[norm].step(*steps, dashes, where="post", color=colour, clip_on=False)
+        for norm, radius, accuracy in points[name]:
+            if norm in axes:
+                axes[norm].plot(radius, accuracy, "o", color=colour, ms=4, clip_on=False)
+    for norm, ax in axes.items():
+        ax.margins(x=0)
+        ax.set(xlabel=f"{NORMS[norm]} radius ε", ylim=(0, 100))
+        ax.locator_params("x", nbins=5)
+        ax.grid(alpha=0.3)
+    axes[norms[0]].set_ylabel("robust accuracy, %")
+    names = list(map(short, lines))
+    columns = max(min(int(10 * figure.get_figwidth()) // (max(map(len, names)) + 8), 3), 1)
+    legend = figure.legend(lines.values(), names, loc="outside upper center", ncols=columns, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
     return figure

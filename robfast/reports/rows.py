@@ -9,8 +9,8 @@ from robfast.catalog.guards import weakness
 from robfast.core.errors import InputError, RobfastError
 from robfast.data.sources import Source
 from robfast.results.folder import Folder, at_one_radius
+from robfast.results.methods import cascade_of
 from robfast.results.result import Result, result_of
-from robfast.results.statistics import wilson
 from robfast.results.stored import source_of
 
 
@@ -42,7 +42,7 @@ class Row:
         found = {"name": self.name, "data": self.data, "n": n, "eps": self.result.eps}
         found |= {"rank": self.rank, "rank_change": self.rank_change}
         for kind in ("clean", "robust"):
-            shares = summary[f"{kind}_accuracy"], *wilson(round(n * summary[f"{kind}_accuracy"]), n)
+            shares = summary[f"{kind}_accuracy"], *summary[f"{kind}_interval"]
             names = kind, f"{kind}_low", f"{kind}_high"
             found |= {name: round(100 * s, 4) for name, s in zip(names, shares, strict=True)}
         found["published_clean"] = self.published.clean
@@ -86,11 +86,6 @@ class Report:
     failures: list[tuple[str, str]]  # names and errors
 
 
-def attack_text(identity: dict[str, Any]) -> str:
-    earlier = identity.get("survivors_of")
-    return " → ".join([*([attack_text(earlier)] if earlier else []), *identity["attacks"]])
-
-
 def read_row(path: Path, entry: Entry | None, sources: dict[str, Source]) -> Row:
     if entry and entry.error:
         raise InputError(entry.error)
@@ -105,7 +100,7 @@ def read_row(path: Path, entry: Entry | None, sources: dict[str, Source]) -> Row
     result = result_of(folder, source)
     name = entry.name if entry else path.resolve().name
     data = entry.data.title if entry else f"data {folder.identity['data'][:8]}"
-    return Row(name, path, data, folder, result, entry, attack_text(folder.identity))
+    return Row(name, path, data, folder, result, entry, " → ".join(cascade_of(folder.identity)))
 
 
 def strongest(rows: list[Row]) -> list[Row]:

@@ -40,6 +40,6 @@ def show(report: Report) -> None:
             console.print(printable(f"* {name}: {warning}"), style="yellow", soft_wrap=True)
         console.print()
     if report.tables:
-        console.print(cells.LEGEND, style="dim")
+        console.print(cells.legend(report), style="dim")
     for name, error in report.failures:
         console.print(printable(f"No result for {name}: {error}"), style="red", soft_wrap=True)

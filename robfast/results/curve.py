@@ -14,30 +14,42 @@ from robfast.results.result import Result
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-OF_ONE_RADIUS = "robust_accuracy", "audit", "eps"
+OF_ONE_RADIUS = "robust_accuracy", "robust_interval", "broken_by", "audit", "eps"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Curve:
-    """The tensors have one entry per sample, in the input's order, and are on the CPU."""
+    """What `curve` found. The tensors have one entry per sample, in the input's order, and are on
+    the CPU."""
 
-    distances: Tensor  # float64: 0 if the clean image is wrong, and infinite if nothing was found
-    clean: Tensor  # classified correctly
+    distances: Tensor
+    """In float64: 0 if the clean image is wrong, and infinite if nothing was found."""
+    clean: Tensor
+    """Whether the clean image is classified correctly."""
     forwards: Tensor
+    """Forward passes, as in a `Result`."""
     backwards: Tensor
+    """Backward passes."""
     norm: str
-    max_eps: float  # infinite if the whole pixel range was searched
+    """Of the distances."""
+    max_eps: float
+    """The largest radius searched, or infinity for the whole pixel range."""
     warnings: list[str]
+    """Reasons to doubt the figures."""
     tuning: str
+    """As in a `Result`."""
     seconds: float
+    """Wall time."""
     _result: Result  # at the largest radius
 
     @property
     def clean_accuracy(self) -> float:
+        """The share of all samples that are classified correctly."""
         return self._result.clean_accuracy
 
     @property
     def bridges(self) -> tuple[str, ...]:
+        """As in a `Result`."""
         return self._result.bridges
 
     def robust_accuracy(self, eps: float | str) -> float:

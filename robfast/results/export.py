@@ -32,9 +32,10 @@ def write_tensor(path: Path, source: Source, found: Mapping[int, Tensor]) -> Non
 
 def write_csv(path: Path, records: Mapping[int, Record], is_curve: bool = False) -> None:
     fields = (*FIELDS, "smallest_distance") if is_curve else FIELDS
+    labels = {i: None if record.label < 0 else record.label for i, record in records.items()}
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = (
-            [spreadsheet_text(getattr(records[i], name)) for name in fields]
+            [*(spreadsheet_text(getattr(records[i], name)) for name in fields), labels[i]]
             for i in sorted(records)
         )
-        csv.writer(file).writerows([fields, *rows])
+        csv.writer(file).writerows([[*fields, "label"], *rows])

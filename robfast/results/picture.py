@@ -1,8 +1,10 @@
 """A result as a figure: a few examples, and whether the attack had converged."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
+from textwrap import fill
+from typing import TypeAlias
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,11 +13,15 @@ from matplotlib.ticker import LogLocator
 from torch import Tensor
 
 from robfast.core.errors import InputError
+from robfast.core.limits import check_limit
 from robfast.core.record import Record
+from robfast.core.settings import check_whole
+from robfast.core.text import printable
 from robfast.core.threat import NORMS
 from robfast.data.sources import Source
 
-EXAMPLES = 5
+EXAMPLES, MOST_EXAMPLES = 5, 20
+Names: TypeAlias = Sequence[str] | Mapping[int, str] | None
 
 
 def show(ax: Axes, image: Tensor) -> None:
@@ -28,68 +34,100 @@ def show(ax: Axes, image: Tensor) -> None:
     ax.set(xticks=[], yticks=[])
 
 
-def draw_examples(figure: SubFigure, examples: list[tuple[Record, Tensor]], source: Source) -> None:
+def draw_examples(
+    figure: SubFigure, examples: list[tuple[Record, Tensor | None]], source: Source, names: Names
+) -> None:
+    def named(number: int | None) -> str:
+        if names is None or number is None:
+            return f"class {number}"
+        try:
+            return fill(printable(str(names[number])), 14, max_lines=3, placeholder="…")
+        except LookupError:
+            raise InputError(f"class_names has no name for class {number}; give all") from None
+
     axes, (low, high) = figure.subplots(3, len(examples), squeeze=False), source.bounds
-    for (top, middle, bottom), (record, example) in zip(axes.T, examples, strict=True):
-        clean = source.read([record.id])[0].cpu()
+    for (top, middle, bottom), (record, found) in zip(axes.T, examples, strict=True):
+        clean, label = source.read([record.id])[0].cpu(), int(source.labels[record.id])
+        example = clean if found is None else found
         show(top, (clean - low) / (high - low))
-        show(middle, 0.5 + (example - clean) / (2 * (example - clean).abs().max()))
+        show(middle, 0.5 + (example - clean) / (2 * (example - clean).abs().max() or 1))
         show(bottom, (example - low) / (high - low))
-        top.set_title(f"sample {record.id}\nclass {int(source.labels[record.id])}", fontsize=10)
-        bottom.set_xlabel(f"class {record.target}")
+        top.set_title(f"sample {record.id}\n{named(label)}", fontsize=10, parse_math=False)
+        outcome = "not broken" if record.robust else named(record.target)
+        bottom.set_xlabel(outcome + "\n(when clean)" * (not record.correct), parse_math=False)
     for ax, name in zip(axes[:, 0], ("clean", "change, stretched", "adversarial"), strict=True):
         ax.set_ylabel(name)
 
 
 def convergence(records: list[Record]) -> tuple[np.typing.NDArray[np.float64], ...]:
-    """Mean passes per image, and accuracy, had no image been allowed more than each count."""
+    """Mean passes per image, and accuracy, had no image been allowed more than each count. The
+    first point is the clean pass."""
     passes = np.array([record.forwards + record.backwards for record in records])
-    caps, ended = np.unique(passes, return_counts=True)
+    caps, ended = np.unique(np.append(passes, 1), return_counts=True)
+    ended[caps == 1] -= 1
     spent = np.cumsum(caps * ended) + caps * (len(records) - np.cumsum(ended))
-    falls = np.sort(passes[[not record.robust for record in records]])
+    falls = np.sort([n if r.correct else 1 for n, r in zip(passes, records, strict=True) if not r.robust])
     return spent / len(records), 1 - np.searchsorted(falls, caps, "right") / len(records)
 
 
 def draw_convergence(ax: Axes, records: list[Record]) -> None:
     spent, accuracy = convergence(records)
-    ax.step(spent, 100 * accuracy, where="post", marker="o", markevery=[-1])
+    ax.step(spent, 100 * accuracy, where="post", marker="o", markevery=[0, -1])
     ax.set(xscale="log", xlabel="forward + backward passes per image", ylabel="robust accuracy, %")
     ax.xaxis.set_major_formatter("{x:,g}")
     ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if spent[-1] < 300 else (1,)))
     ax.xaxis.set_minor_formatter("")
     ax.grid(alpha=0.25)
     idle = 1 - spent[np.argmax(accuracy == accuracy[-1])] / spent[-1]
-    tail = f"nothing fell in the last {idle:.0%} of the passes"
-    if idle < 0.01:
+    if accuracy[-1] == 0:
+        tail = "no image is left to break"
+    elif len(spent) == 1:
+        tail = "no image was attacked"
+    elif idle < 0.01:
         tail = "images fell up to the last passes"
+    else:
+        tail = f"nothing fell in the last {idle:.0%} of the passes"
     ax.set_title(f"{accuracy[-1]:.2%} robust\n{tail}", fontsize=10)
 
 
 def picture(
-    records: list[Record], found: Mapping[int, Tensor], source: Callable[[], Source]
+    records: list[Record],
+    found: Mapping[int, Tensor],
+    source: Callable[[], Source],
+    names: Names = None,
+    samples: Iterable[int] | None = None,
 ) -> Figure:
-    figure = Figure(figsize=(6, 4.2), layout="constrained")
-    broken = (index for index in sorted(found) if records[index].broken)
-    with suppress(InputError):  # a folder may lack its examples, or its clean images
-        if examples := [(records[index], found[index]) for index in islice(broken, EXAMPLES)]:
-            clean, widths = source(), (0.4 + 1.25 * len(examples), 5)
-            figure.set_figwidth(sum(widths))
-            left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=widths)[0]
-            draw_examples(left, examples, clean)
-            draw_convergence(right.subplots(), records)
-            return figure
-    draw_convergence(figure.subplots(), records)
+    figure, clean = Figure(figsize=(6, 4.2), layout="constrained"), None
+    chosen = [*islice((index for index in found if records[index].broken), EXAMPLES)]
+    if samples is not None:
+        chosen = [check_whole("a sample", i, 0, len(records) - 1) for i in samples]
+        check_limit(len(chosen), MOST_EXAMPLES, "samples in a plot", "make several")
+    # A folder may lack its examples, or its clean images.
+    with suppress(*[InputError] * (samples is None)):
+        if examples := [(records[i], found.get(i)) for i in chosen]:
+            clean = source()
+    if clean is None:
+        draw_convergence(figure.subplots(), records)
+        return figure
+    figure.set_figwidth(sum(widths := (0.4 + 1.25 * len(examples), 5)))
+    left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=widths)[0]
+    draw_examples(left, examples, clean, names)
+    draw_convergence(right.subplots(), records)
     return figure
+
+
+def accuracy_steps(distances: Tensor, end: float) -> tuple[np.typing.NDArray[np.float64], ...]:
+    """Radii up to the end, and the robust accuracy in per cent from each."""
+    found = distances[distances.isfinite()].sort().values.numpy()
+    radii = np.unique([0, *found[found < end], end])
+    return radii, 100 - 100 * np.searchsorted(found, radii, "right") / len(distances)
 
 
 def curve_picture(distances: Tensor, norm: str, max_eps: float) -> Figure:
     figure = Figure(figsize=(6, 4), layout="constrained")
-    ax, found = figure.subplots(), distances[distances.isfinite()].sort().values.numpy()
-    radii = np.unique(np.append(found, 0))
-    end = max_eps if max_eps < np.inf else 1.05 * radii[-1]
-    radii = np.append(radii, end)
-    accuracy = 100 - 100 * np.searchsorted(found, radii, "right") / len(distances)
-    ax.step(radii, accuracy, where="post", clip_on=False)
+    ax, furthest = figure.subplots(), float(distances.nan_to_num(posinf=0).max())
+    end = max_eps if max_eps < np.inf else 1.05 * furthest
+    ax.step(*accuracy_steps(distances, end), where="post", clip_on=False)
     ax.set(xlabel=f"{NORMS[norm]} radius ε", ylabel="robust accuracy, %")
     ax.set(xlim=(0, end or 1), ylim=(0, 100))
     median = float(distances.median())

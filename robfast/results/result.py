@@ -1,9 +1,11 @@
 """What an evaluation found."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +16,8 @@ from robfast.data.sources import Source
 from robfast.engine.tracer import Trace
 from robfast.results.expected import Estimate, expected_of
 from robfast.results.findings import Audit, audit_of, warnings_of
+from robfast.results.methods import methods_of
+from robfast.results.statistics import wilson
 from robfast.results.store import Store
 
 if TYPE_CHECKING:
@@ -23,30 +27,55 @@ SETTINGS = "norm", "eps", "attacks", "seed", "mean", "std", "bounds", "goal"
 HOW = "classes", "output", "device", "backend", "batch_size", "tuning"
 
 
+class ClassFigures(NamedTuple):
+    """The samples of one label."""
+
+    n: int
+    clean_accuracy: float
+    robust_accuracy: float
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """The tensors have one entry per sample, in the input's order, and are on the CPU."""
+    """What `evaluate` found. The tensors have one entry per sample, in the input's order, and are
+    on the CPU. A result can be pickled, with its clean images or its data set."""
 
-    clean: Tensor  # classified correctly
-    robust: Tensor  # and no adversarial example was found
-    thin: Tensor  # broken, but by no more than rounding noise
-    nonfinite: Tensor  # the search met output that was not finite
-    margin: Tensor  # the lowest seen: the label's output minus the highest other
+    clean: Tensor
+    """Whether the clean image is classified correctly."""
+    robust: Tensor
+    """Whether it is, and no adversarial example was found."""
+    thin: Tensor
+    """Whether the sample is broken, but by no more than rounding noise."""
+    nonfinite: Tensor
+    """Whether the search met output that was not finite."""
+    margin: Tensor
+    """The label's output minus the highest other: the example's, or else the lowest seen."""
     forwards: Tensor
+    """Forward passes, with the clean pass and verification. Entry 0 also has those that the whole
+    job spent on checking, measuring and tuning the model, so that the sum is the whole cost."""
     backwards: Tensor
+    """Backward passes, counted as `forwards` are."""
     audit: Audit
+    """How many survivors got a stronger search (`audited`), how many `fell`, and the `bound`."""
     warnings: list[str]
-    tuning: str  # pass it as `tune` to repeat this run
+    """Reasons to doubt the figure. They are also printed on standard error."""
+    tuning: str
+    """How the search's copy of the model was sped up. Pass it as `tune` to repeat this run."""
     eps: float
+    """The radius."""
     seconds: float
+    """Wall time."""
     _records: list[Record]
     _settings: dict[str, Any]
     _source: Callable[[], Source]
     _found: Mapping[int, Tensor]
-    trace: Trace | None = None  # a row for each pass, if it was asked for
-    bridges: tuple[str, ...] = ()  # where the model lost its gradient, and the search made one up
-    # For a random model: the clean and the robust accuracy on fresh draws, with their intervals.
+    _store: Store
+    trace: Trace | None = None
+    """A row for each pass, if it was asked for."""
+    bridges: tuple[str, ...] = ()
+    """Where the model lost its gradient, and the search made one up."""
     expected: tuple[Estimate, Estimate] | None = None
+    """For a random model, the clean and the robust accuracy with intervals for its noise."""
 
     @property
     def _threat(self) -> Threat:
@@ -54,17 +83,62 @@ class Result:
 
     @property
     def clean_accuracy(self) -> float:
+        """The share of all samples that are classified correctly."""
         return (
             self.expected[0].accuracy if self.expected else int(self.clean.sum()) / len(self.clean)
         )
 
     @property
     def robust_accuracy(self) -> float:
+        """The share of all samples that are robust."""
         return (
             self.expected[1].accuracy
             if self.expected
             else int(self.robust.sum()) / len(self.robust)
         )
+
+    @property
+    def clean_interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval around `clean_accuracy`, for the choice of test images."""
+        return wilson(round(self.clean_accuracy * len(self.clean)), len(self.clean))
+
+    @property
+    def robust_interval(self) -> tuple[float, float]:
+        """The same, around `robust_accuracy`."""
+        return wilson(round(self.robust_accuracy * len(self.clean)), len(self.clean))
+
+    @property
+    def labels(self) -> Tensor:
+        """The true classes. A folder of format 1 takes them from its clean data."""
+        labels = torch.tensor([record.label for record in self._records], device="cpu")
+        return self._source().labels.clone() if labels.min() < 0 else labels
+
+    @property
+    def adversarial_predictions(self) -> Tensor:
+        """The class that the model gives each image of `adversarial`."""
+        pairs = zip(self._records, self.labels.tolist(), strict=True)
+        chosen = [label if record.target is None else record.target for record, label in pairs]
+        return torch.tensor(chosen, device="cpu")
+
+    @property
+    def per_class(self) -> dict[int, ClassFigures]:
+        """For each label that occurs, its samples' `n`, `clean_accuracy` and `robust_accuracy`."""
+        shares: dict[int, list[tuple[float, ...]]] = defaultdict(list)
+        for record, label in zip(self._records, self.labels.tolist(), strict=True):
+            draws = [hits.count("1") / len(hits) for hits in record.hits or ()]
+            shares[label].append(tuple(draws) or (record.correct, record.robust))
+        return {
+            label: ClassFigures(len(rows), *map(fmean, zip(*rows, strict=True)))
+            for label, rows in sorted(shares.items())
+        }
+
+    @property
+    def broken_by(self) -> dict[str, int]:
+        """How many samples each attack broke, in the cascade's order."""
+        counts = Counter(str(record.attack) for record in self._records if record.broken)
+        names = [name for facts in self._store.facts for name in facts.get("attack_names", ())]
+        earlier = [name for name in counts if name not in names]
+        return {name: counts[name] for name in (*earlier, *names)}
 
     @property
     def adversarial(self) -> Tensor:
@@ -77,20 +151,36 @@ class Result:
             images[index] = image
         return images
 
-    def plot(self) -> "Figure":
-        """A few examples, and robust accuracy against the passes spent."""
+    def methods(self) -> str:
+        """A methods paragraph for a paper, filled in from this run, and its references."""
+        return methods_of([self._store]).text()
+
+    def plot(
+        self,
+        class_names: Sequence[str] | Mapping[int, str] | None = None,
+        samples: Iterable[int] | None = None,
+    ) -> "Figure":
+        """A few examples, and robust accuracy against the passes spent.
+
+        Args:
+            class_names: By class number.
+            samples: The positions of up to 20 samples to show. By default, the first five broken.
+        """
         from robfast.results.picture import picture  # matplotlib is slow to import
 
-        return picture(self._records, self._found, self._source)
+        return picture(self._records, self._found, self._source, class_names, samples)
 
     def summary(self) -> dict[str, Any]:
-        """The figures and settings, ready for JSON."""
+        """The figures and settings, ready for JSON, with a format `version` of 1."""
         count = len(self.clean)
         return {
             "version": 1,
             "n": count,
             "clean_accuracy": self.clean_accuracy,
             "robust_accuracy": self.robust_accuracy,
+            "clean_interval": list(self.clean_interval),
+            "robust_interval": list(self.robust_interval),
+            "broken_by": self.broken_by,
             "thin": int(self.thin.sum()),
             "nonfinite": int(self.nonfinite.sum()),
             "forwards_per_image": int(self.forwards.sum()) / count,
@@ -142,4 +232,5 @@ def result_of(store: Store, source: Callable[[], Source], trace: Trace | None = 
         _settings=settings,
         _source=source,
         _found=store.examples,
+        _store=store,
     )

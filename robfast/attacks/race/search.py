@@ -54,6 +54,8 @@ def roughness_of(sounding: Outcome) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Race(Attack):
+    """The default attack. `effort` is "fast", "standard" or "thorough"."""
+
     effort: str = "standard"
 
     def __post_init__(self) -> None:

@@ -1,0 +1,104 @@
+"""Hugging Face's image classifiers, with their normalisation inside. No code of theirs is run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from robfast.catalog.weights import load_weights
+from robfast.core.errors import InputError, first_line, require_extra
+from robfast.data.vision import Sizing
+from robfast.model.adapter import Normalise
+
+WARPED_FROM = 384  # pixels; from this size on, ConvNeXt's processor squashes and does not crop
+ROUNDING = 2 / 255  # the mean difference that two libraries' resizing may leave
+
+
+class Classifier(nn.Module):
+    def __init__(self, normalise: Normalise, network: nn.Module) -> None:
+        super().__init__()
+        self.normalise, self.network = normalise, network
+
+    def forward(self, images: Tensor) -> Any:
+        return self.network(pixel_values=self.normalise(images)).logits
+
+
+@contextmanager
+def loading(name: str) -> Iterator[Any]:
+    transformers = require_extra("transformers", "hf", "a Hugging Face model")
+    try:
+        yield transformers
+    except Exception as error:  # from the hub's client, the network, or the files
+        raise InputError(
+            f"{name} could not be loaded as an image classifier ({first_line(error)}); check the "
+            "name and the connection, or name a folder that `save_pretrained` wrote"
+        ) from error
+
+
+@cache
+def processor_of(name: str) -> Any:
+    with loading(name) as transformers:
+        return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+
+
+def processed(name: str, picture: Image.Image) -> Tensor:
+    pixels: Tensor = processor_of(name)(picture, return_tensors="pt")["pixel_values"]
+    return pixels[0].float()
+
+
+def normalisation(name: str) -> Normalise:
+    """From what the processor makes of black and white, since its options differ by model."""
+    black, white, red = (
+        processed(name, Image.new("RGB", (256, 256), colour))[:, 0, 0].double()
+        for colour in ("black", "white", "red")
+    )
+    if len(red) != 3 or not torch.allclose(red, torch.cat([white[:1], black[1:]]), atol=1e-4):
+        raise InputError(f"{name}'s processor mixes the colours; wrap it in a model of your own")
+    std = 1 / (white - black)
+    return Normalise((-black * std).round(decimals=6).tolist(), std.round(decimals=6).tolist())
+
+
+def guessed_sizing(processor: Any) -> Sizing:
+    size, kind = dict(processor.size), Image.Resampling(processor.resample).name.lower()
+    side = size.get("shortest_edge") or size["height"]
+    if share := getattr(processor, "crop_pct", None):
+        if side < WARPED_FROM:
+            return Sizing(int(side / share), side, kind)
+        return Sizing(side, None, kind, squash=True)
+    crop = processor.crop_size["height"] if getattr(processor, "do_center_crop", False) else None
+    return Sizing(side, crop, kind, squash=not size.get("shortest_edge"))
+
+
+def sizing(name: str) -> Sizing:
+    """Checked against the processor itself, on a picture of coloured blocks."""
+    blocks = np.random.default_rng(0).integers(256, size=(15, 20, 3), dtype=np.uint8)
+    picture = Image.fromarray(blocks).resize((500, 375), Image.Resampling.BILINEAR)
+    theirs, normalise = processed(name, picture), normalisation(name)
+    theirs = theirs * normalise.std[:, None, None] + normalise.mean[:, None, None]
+    with suppress(AttributeError, KeyError, TypeError, ValueError):
+        found = guessed_sizing(processor_of(name))
+        ours = found.transform(grey=False)(picture) / 255
+        if ours.shape == theirs.shape and (ours - theirs).abs().mean() <= ROUNDING:
+            return found
+    raise InputError(f"{name} scales pictures in its own way; give --resize and --crop, or an array")
+
+
+def load(name: str, weights: Path | None, key: str | None = None) -> nn.Module:
+    with loading(name) as transformers:
+        network, report = transformers.AutoModelForImageClassification.from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True
+        )
+    if weights:
+        load_weights(network, weights, key)
+    elif missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name} has no weights for {missing[0]}, so its classes would be random; name a model "
+            "that was trained to classify, or give --weights"
+        )
+    return Classifier(normalisation(name), network).eval()

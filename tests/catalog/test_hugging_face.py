@@ -1,0 +1,57 @@
+"""Models that others' tools saved, without a download."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from robfast import InputError
+from robfast.catalog.recipe import ModelRecipe, full_name
+from tests import toys
+
+transformers = pytest.importorskip("transformers")
+
+SMALL = {"hidden_sizes": [8], "depths": [1], "embedding_size": 8, "num_labels": 3}
+PROCESSORS = {
+    "ConvNextImageProcessor": {"size": {"shortest_edge": 32}, "crop_pct": 0.875},
+    "ViTImageProcessor": {"size": {"height": 32, "width": 32}},
+    "BitImageProcessor": {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}},
+}
+
+
+def saved(folder, processor, kind="ResNetForImageClassification"):
+    torch.manual_seed(0)
+    (network := getattr(transformers, kind)(transformers.ResNetConfig(**SMALL))).save_pretrained(folder)
+    getattr(transformers, processor)(**PROCESSORS[processor]).save_pretrained(folder)
+    return network.eval(), ModelRecipe(full_name(f"hf:{folder}"))
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_it_is_the_model_behind_its_own_processor(tmp_path, processor):
+    network, recipe = saved(tmp_path, processor)
+    blocks = np.random.default_rng(1).integers(256, size=(5, 7, 3), dtype=np.uint8)
+    picture = Image.fromarray(blocks).resize((90, 70))
+    theirs = transformers.AutoImageProcessor.from_pretrained(tmp_path)(picture, return_tensors="pt")
+    ours = recipe.load()(recipe.sizing().transform(grey=False)(picture)[None] / 255)
+    torch.testing.assert_close(ours, network(**theirs).logits, atol=2e-3, rtol=0)
+
+
+def test_a_model_without_a_trained_head_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no weights for classifier"):
+        saved(tmp_path, "ViTImageProcessor", "ResNetModel")[1].load()
+
+
+@pytest.mark.parametrize("is_dynamic", [True, False])
+def test_an_exported_program_needs_trust(run, is_dynamic):
+    model, images, _, _ = toys.linear()
+    shapes = [{0: torch.export.Dim("rows")}] if is_dynamic else None
+    torch.export.save(torch.export.export(model, (images[:5],), dynamic_shapes=shapes), "m.pt2")
+    job = "--data test.npz --eps 0.01"
+    for line in ("evaluate m.pt2", "leaderboard m.pt2", "evaluate mine.py:build --surrogate m.pt2"):
+        assert "pass --trust" in run(f"{line} {job}")[2]
+    exported = json.loads(run(f"evaluate m.pt2 --trust {job} --json --out r")[1])
+    plain = json.loads(run(f"evaluate mine.py:build --weights w.pt {job} --json")[1])
+    assert 0 < exported["robust_accuracy"] == plain["robust_accuracy"] < 1
+    assert (run("verify r")[0], run("verify r --trust")[0]) == (1, 0)
