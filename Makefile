@@ -14,9 +14,9 @@ unexport MAKEFLAGS
 run: $(READY)
 	$(PY) -m robfast evaluate $(ARGS)
 
-# Two workers share the cores, so idle OpenMP threads must sleep rather than spin.
+# Two workers take a core each. Where a test asks for more threads, idle ones must sleep.
 test: $(READY)
-	OMP_WAIT_POLICY=passive $(PY) -m pytest -n 2 --dist=worksteal -p no:benchmark $(ARGS)
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(PY) -m pytest -n 2 --dist=worksteal -p no:benchmark $(ARGS)
 
 lint: $(READY)
 	$(PY) -m ruff check .

@@ -1,4 +1,4 @@
-"""Draws the README's and the manual's pictures from the bundled model: `python -m scripts.pictures`."""
+"""Draws the manual's pictures from the bundled model: `python -m scripts.pictures`."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -12,7 +12,18 @@ import robfast
 from robfast import bundled
 from robfast.attacks.run import Sample, Search
 
-NAMES = ["top", "trousers", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]
+NAMES = [
+    "top",
+    "trousers",
+    "pullover",
+    "dress",
+    "coat",
+    "sandal",
+    "shirt",
+    "sneaker",
+    "bag",
+    "boot",
+]
 Paths = dict[int, list[tuple[int, float]]]  # for each wrong class: steps so far, and margin left
 
 
@@ -40,7 +51,9 @@ def draw_paths(ax: Axes, paths: Paths, label: int) -> None:
     ax.axhline(0, color="black", linewidth=0.8)
     ax.set_xscale("symlog", linthresh=1)
     ax.xaxis.set_major_formatter("{x:g}")
-    ax.set(xlabel="steps given to the class", ylabel="margin left (0 breaks the image)", xlim=(0, None))
+    ax.set(
+        xlabel="steps given to the class", ylabel="margin left (0 breaks the image)", xlim=(0, None)
+    )
     ax.set_title(f"One {NAMES[label]}: only close classes go on")
     ax.legend(frameon=False, ncols=2, fontsize=9)
 

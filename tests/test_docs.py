@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import runpy
@@ -39,9 +40,11 @@ def test_the_tutorial_runs_as_written(run, capsys):
     for language, title, code in blocks("tutorial.md"):
         if title:
             Path(title).write_text(code)
-        for program, _, rest in (line.partition(" ") for line in code.splitlines() if language == "sh"):
+        for program, _, rest in (
+            line.partition(" ") for line in code.splitlines() if language == "sh"
+        ):
             if program == "robfast":
-                status, out, err = run(rest)
+                status, _, err = run(rest)
                 assert status == 0, err
             elif program == "python":
                 sys.path.insert(0, "")
@@ -50,8 +53,8 @@ def test_the_tutorial_runs_as_written(run, capsys):
                 subprocess.run(code, shell=True, check=True, stdin=subprocess.DEVNULL)
                 assert "undefined" not in Path("paper/paper.log").read_text()
     sys.modules.pop("network")
-    plain, defended = (re.findall(r"([\d.]+) ±", line) for line in out.splitlines()[2:4])
-    assert float(defended[1]) > float(plain[1]) + 10
+    cells = json.loads(Path("paper/table.json").read_text())["cells"]
+    assert cells[4]["robust"] > cells[1]["robust"] + 10  # the defence, and the plain model
     assert all(Path(name).exists() for name in ("examples.png", "paper/curves.pdf"))
 
 
@@ -63,7 +66,9 @@ def recipe(title):
 
 def test_the_training_recipe(capsys):
     recipe("loop.py")
-    assert [int(share) > 50 for share in re.findall(r"(\d+)%", capsys.readouterr().out)] == [True] * 2
+    assert [int(share) > 50 for share in re.findall(r"(\d+)%", capsys.readouterr().out)] == [
+        True
+    ] * 2
 
 
 def test_the_defence_recipe():
@@ -80,7 +85,12 @@ def test_the_curve_recipe(tmp_path, monkeypatch):
 
 def test_the_clip_recipe_is_clips_own_classifier():
     transformers = pytest.importorskip("transformers")
-    size = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    size = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
     config = transformers.CLIPConfig(
         text_config=size, vision_config=size | {"image_size": 16, "patch_size": 8}
     )

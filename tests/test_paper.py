@@ -28,10 +28,11 @@ def two_models(run):
 
 def test_a_cell_is_the_mean_and_spread_of_its_seeds(two_models):
     model, images, labels, _ = toys.linear()
-    line = f"{PAPER} --threats 0.01,L2:0.05 --attack square"
+    line = f"{PAPER} --threats 0.01,L2:0.05 --attack fgsm,pgd"
     status, out, _ = two_models(line + " --no-curves")
     each = [
-        100 * robfast.evaluate(model, images, labels, 0.05, "square", seed, norm="L2").robust_accuracy
+        100
+        * robfast.evaluate(model, images, labels, 0.05, "fgsm,pgd", seed, norm="L2").robust_accuracy
         for seed in (0, 1)
     ]
     cell = json.loads(Path("paper/table.json").read_text())["cells"][1]
@@ -44,11 +45,13 @@ def test_a_cell_is_the_mean_and_spread_of_its_seeds(two_models):
 
     records = sorted(Path("paper").glob("runs/*seed-?/*/records-*"))
     assert two_models(line)[0] == 0
-    assert [p for p in sorted(Path("paper").glob("runs/*/*/records-*")) if "curve" not in str(p.parent)] == records
+    assert [
+        p for p in sorted(Path("paper").glob("runs/*/*/records-*")) if "curve" not in str(p.parent)
+    ] == records
     assert Path("paper/curves.pdf").exists()
     cited = set(re.findall(r"\\cite\{(.*?)\}", Path("paper/methods.tex").read_text()))
     assert cited == set(re.findall(r"@\w+\{(.*),", Path("paper/references.bib").read_text()))
-    assert "andriushchenko2020square" in cited
+    assert "madry2018towards" in cited
 
 
 def test_a_failed_model_leaves_its_cells_empty(two_models):
@@ -79,7 +82,9 @@ def test_a_results_figures(tmp_path):
     assert torch.equal(result.adversarial_predictions, model(result.adversarial).argmax(1))
     for label in labels.unique().tolist():
         own = [flags[labels == label].double() for flags in (result.clean, result.robust)]
-        assert result.per_class[label] == pytest.approx((len(own[0]), *map(torch.mean, own)))
+        assert result.per_class[label] == pytest.approx(
+            (len(own[0]), *(float(flags.mean()) for flags in own))
+        )
     expected = binomtest(int(result.robust.sum()), len(labels)).proportion_ci(method="wilson")
     assert result.summary()["robust_interval"] == pytest.approx(list(expected))
     assert robfast.load(tmp_path).methods() == result.methods()

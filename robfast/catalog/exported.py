@@ -22,7 +22,9 @@ class FixedBatch(nn.Module):
 
     def forward(self, images: Tensor) -> Any:
         filling = images[:1].detach().expand(-len(images) % self.rows, *images.shape[1:])
-        parts = [self.program(part) for part in torch.split(torch.cat([images, filling]), self.rows)]
+        parts = [
+            self.program(part) for part in torch.split(torch.cat([images, filling]), self.rows)
+        ]
         return tree_map(lambda *rows: torch.cat(rows)[: len(images)], *parts)
 
 

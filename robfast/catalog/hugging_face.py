@@ -35,8 +35,9 @@ def loading(name: str) -> Iterator[Any]:
     try:
         yield transformers
     except Exception as error:  # from the hub's client, the network, or the files
+        cause = first_line(error).partition(". ")[0]
         raise InputError(
-            f"{name} could not be loaded as an image classifier ({first_line(error)}); check the "
+            f"{name} could not be loaded as an image classifier ({cause}); check the "
             "name and the connection, or name a folder that `save_pretrained` wrote"
         ) from error
 
@@ -69,16 +70,16 @@ def guessed_sizing(processor: Any) -> Sizing:
     side = size.get("shortest_edge") or size["height"]
     if share := getattr(processor, "crop_pct", None):
         if side < WARPED_FROM:
-            return Sizing(int(side / share), side, kind)
+            return Sizing(int(side / share), side, kind, floor_crop=True)
         return Sizing(side, None, kind, squash=True)
     crop = processor.crop_size["height"] if getattr(processor, "do_center_crop", False) else None
-    return Sizing(side, crop, kind, squash=not size.get("shortest_edge"))
+    return Sizing(side, crop, kind, not size.get("shortest_edge"), floor_crop=True)
 
 
 def sizing(name: str) -> Sizing:
     """Checked against the processor itself, on a picture of coloured blocks."""
     blocks = np.random.default_rng(0).integers(256, size=(15, 20, 3), dtype=np.uint8)
-    picture = Image.fromarray(blocks).resize((500, 375), Image.Resampling.BILINEAR)
+    picture = Image.fromarray(blocks).resize((503, 375), Image.Resampling.BILINEAR)
     theirs, normalise = processed(name, picture), normalisation(name)
     theirs = theirs * normalise.std[:, None, None] + normalise.mean[:, None, None]
     with suppress(AttributeError, KeyError, TypeError, ValueError):
@@ -86,7 +87,9 @@ def sizing(name: str) -> Sizing:
         ours = found.transform(grey=False)(picture) / 255
         if ours.shape == theirs.shape and (ours - theirs).abs().mean() <= ROUNDING:
             return found
-    raise InputError(f"{name} scales pictures in its own way; give --resize and --crop, or an array")
+    raise InputError(
+        f"{name} scales pictures in its own way; give --resize and --crop, or an array"
+    )
 
 
 def load(name: str, weights: Path | None, key: str | None = None) -> nn.Module:

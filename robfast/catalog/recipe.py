@@ -62,7 +62,9 @@ class ModelRecipe:
 
     def trusted(self, trust: bool) -> "ModelRecipe":
         if self.is_exported and not trust:
-            raise InputError(f"loading {self.name} may run code; if you know its source, pass --trust")
+            raise InputError(
+                f"loading {self.name} may run code; if you know its source, pass --trust"
+            )
         return self
 
     @property

@@ -69,7 +69,10 @@ def curve(
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
     words = [*(["--max-eps", max_eps] if max_eps else []), *search.arguments()]
-    recipe, words = guide.recipe(entry, weights.trust), words + guide.arguments(entry) + goal.arguments()
+    recipe, words = (
+        guide.recipe(entry, weights.trust),
+        words + guide.arguments(entry) + goal.arguments(),
+    )
     settings |= goal.settings()
     provenance = entry.curve_provenance(words)
     place = options.use_device(device)

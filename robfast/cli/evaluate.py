@@ -72,7 +72,10 @@ def evaluate(
     settings = search.settings_for(entries) | {"backend": backend, "progress": True}
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
-    recipe, words = guide.recipe(first, weights.trust), search.arguments() + guide.arguments(first) + narrowing
+    recipe, words = (
+        guide.recipe(first, weights.trust),
+        search.arguments() + guide.arguments(first) + narrowing,
+    )
     settings |= goal.settings() | {"levels": levels}
     place, results = options.use_device(device), []
     # The user's model may print.

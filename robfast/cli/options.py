@@ -75,7 +75,8 @@ Plot = Annotated[Path | None, Option(help="Write a plot: .png, .svg or .pdf.")]
 Dataset = Annotated[str | None, data_option(help=f"{', '.join(DATASETS)}.")]
 Count = Annotated[int | None, data_option("-n", min=1, help="Only the first n.")]
 Trust = Annotated[
-    bool, Option("--trust", help="Let a .pt2 file, or a model that a results folder names, run code.")
+    bool,
+    Option("--trust", help="Let a .pt2 file, or a model that a results folder names, run code."),
 ]
 
 
@@ -98,9 +99,9 @@ class WeightOptions:
 class BoardOptions:
     """For a command that takes many models."""
 
-    architecture: Annotated[
-        str | None, Option(help="The model that the checkpoints go into.")
-    ] = None
+    architecture: Annotated[str | None, Option(help="The model that the checkpoints go into.")] = (
+        None
+    )
     weights_key: WeightsKey = None
     model_dir: ModelDir = Path("models")
     trust: Trust = False

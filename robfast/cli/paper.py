@@ -116,10 +116,14 @@ def paper(
             stem = f"{threat.norm}-{threat.radius.replace('/', '_')}"
             for one, its in zip(each_seed, settings, strict=True):
                 root = out / "runs" / f"{stem}-seed-{one.seed}"
-                runs.append(finished(Board(root, its | progress, one.arguments(), *rest), column, workers))
+                runs.append(
+                    finished(Board(root, its | progress, one.arguments(), *rest), column, workers)
+                )
             for name, entry in column.items():
                 if all(name in run for run in runs):
-                    found.cells[name][title] = Cell([read_row(run[name], entry, {}) for run in runs])
+                    found.cells[name][title] = Cell(
+                        [read_row(run[name], entry, {}) for run in runs]
+                    )
                 else:
                     failures += 1
         for norm in dict.fromkeys(entry.norm for _, entry in entries) if curves else ():

@@ -34,7 +34,7 @@ def profile(
     ] = None,
     *,
     weights: options.WeightOptions,
-    batch_sizes: str = "1,16,64",
+    batch_sizes: Annotated[str, Option(help="With commas.")] = "1,16,64",
     tune: Annotated[
         list[str] | None, Option(help="A tuning to time. Default: all that suit the device.")
     ] = None,

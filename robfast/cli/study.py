@@ -29,7 +29,7 @@ def study(
     *,
     weights: options.WeightOptions,
     eps: options.Radius = None,
-    seed: int = 0,
+    seed: Annotated[int, Option(help="Of the attacks.")] = 0,
     tune: Annotated[str | None, Option(help="Default: a float32 copy for all attacks.")] = None,
     batch_size: options.BatchSize = None,
     device: options.Device = None,

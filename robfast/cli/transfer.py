@@ -3,14 +3,13 @@
 import json
 import sys
 from contextlib import ExitStack, redirect_stdout
-from pathlib import Path
 from typing import Annotated
 
 import torch
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from typer import Argument, Option
+from typer import Option
 
 from robfast.attacks.pgd import PGD
 from robfast.catalog.entry import Entry

@@ -39,6 +39,7 @@ class DataRecipe:
     squash: bool = False
     layout: str | None = None
     bounds: tuple[float, float] | None = None
+    floor_crop: bool = False
 
     def __post_init__(self) -> None:
         if self.bounds is not None:  # from text, or from JSON's list
@@ -56,7 +57,9 @@ class DataRecipe:
 
     @property
     def sizing(self) -> vision.Sizing:
-        return vision.Sizing(self.resize, self.crop, self.interpolation, self.squash)
+        return vision.Sizing(
+            self.resize, self.crop, self.interpolation, self.squash, self.floor_crop
+        )
 
     @property
     def title(self) -> str:
@@ -66,7 +69,7 @@ class DataRecipe:
         """The options that name it. Another interpolation comes only with a model's name."""
         given: dict[str, Any] = {"--dataset": self.dataset, "-n": self.n, "--layout": self.layout}
         given["--data-dir" if self.dataset else "--data"] = self.path
-        if self.interpolation == "bilinear" and not self.squash:
+        if self.interpolation == "bilinear" and not (self.squash or self.floor_crop):
             given |= {"--resize": self.resize, "--crop": self.crop}
         words = [str(word) for pair in given.items() if pair[1] for word in pair]
         words += ["--bounds={},{}".format(*self.bounds)] if self.bounds else []

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,11 @@ def torchvision() -> Any:
     return require_extra("torchvision", "data", "this data")
 
 
+def with_even_margins(side: int, picture: Image.Image) -> Image.Image:
+    width, height = (length - (length - side) % 2 for length in picture.size)
+    return picture.crop((0, 0, width, height))
+
+
 class Sizing(NamedTuple):
     """Scale the shorter side to `resize`, or both if `squash`; then take the central square."""
 
@@ -25,12 +31,14 @@ class Sizing(NamedTuple):
     crop: int | None = None
     interpolation: str = "bilinear"
     squash: bool = False
+    floor_crop: bool = False  # an odd margin is halved downwards, where torchvision rounds to even
 
     def transform(self, grey: bool) -> Any:
         steps = torchvision().transforms
         size = [self.resize] * (2 if self.squash else 1)
         wanted = [grey and steps.Grayscale()]
         wanted += [self.resize and steps.Resize(size, steps.InterpolationMode(self.interpolation))]
+        wanted += [self.crop and self.floor_crop and partial(with_even_margins, self.crop)]
         wanted += [self.crop and steps.CenterCrop(self.crop), steps.PILToTensor()]
         return steps.Compose([step for step in wanted if step])
 

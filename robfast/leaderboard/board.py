@@ -107,7 +107,7 @@ class CurveBoard(Board):
     """Finds each entry's curve, up to its radius."""
 
     def search(self, entry: Entry, model: Model, source: Source, folder: Path) -> str:
-        settings = self.settings | entry.settings | {"device": self.device}
+        settings: dict[str, Any] = self.settings | entry.settings | {"device": self.device}
         provenance = entry.curve_provenance(["--max-eps", repr(entry.eps), *self.arguments])
         found = CurveEvaluator(source, None, entry.eps, **settings).curve(
             model, out=folder, keep_images=self.keeps_images, provenance=provenance

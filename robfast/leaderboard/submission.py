@@ -24,7 +24,11 @@ def write_submission(folder: Folder, data: DataRecipe) -> list[Path]:
             "`robfast models`. A new model's own entry needs standard AutoAttack"
         )
     threat, count = folder.threat, SAMPLES[member.dataset]
-    is_theirs = (folder.count, threat.norm, threat.eps) == (count, member.norm, parse_eps(member.eps))
+    is_theirs = (folder.count, threat.norm, threat.eps) == (
+        count,
+        member.norm,
+        parse_eps(member.eps),
+    )
     is_plain = folder.goal is UNTARGETED and not threat.region
     if not (is_theirs and is_plain) or entry.published.best_known is None:
         raise InputError(

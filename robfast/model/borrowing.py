@@ -46,15 +46,19 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     modules = [module for module in model.modules() if hasattr(module, "training")]  # not frozen
     modes = [module.training for module in modules]
     try:
-        with suppress(NotImplementedError):  # an exported program has its mode built in
+        try:
             if modules:
                 model.eval()
+        except NotImplementedError:  # an exported program in it has its mode built in
+            for module in modules:
+                module.training = False
         yield
     finally:
         # `train` reaches a module's children too, so parents go first. A model may override it.
         for module, mode in zip(modules, modes, strict=True):
             if module.training != mode:
-                module.train(mode)
+                with suppress(NotImplementedError):
+                    module.train(mode)
                 module.training = mode
 
 

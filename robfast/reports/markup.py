@@ -37,7 +37,9 @@ def latex(text: str) -> str:
         is_safe = character.isascii() or character.lower() in ACCENTED
         return LATEX.get(character, character if is_safe else f"(U+{ord(character):04X})")
 
-    return "".join(map(shown, printable(text)))
+    escaped = "".join(map(shown, printable(text)))
+    escaped = re.sub(r"\bL([12])(?= \$\\varepsilon)", r"L$_\1$", escaped)
+    return escaped.replace(r" $\varepsilon$ = ", r"~$\varepsilon$~=~")
 
 
 def markdown(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A paper's evaluation section: a table of models against threats, their curves, and the methods."""
+"""A paper's evaluation section: a table of models against threats, curves, and the methods."""
 
 import json
 from dataclasses import dataclass, field
@@ -35,7 +35,14 @@ class Cell:
 
     def figures(self) -> dict[str, Any]:
         each, threat = [run.figures() for run in self.runs], self.runs[0].folder.threat
-        means = "clean", "robust", "robust_low", "robust_high", "forwards_per_image", "backwards_per_image"
+        means = (
+            "clean",
+            "robust",
+            "robust_low",
+            "robust_high",
+            "forwards_per_image",
+            "backwards_per_image",
+        )
         found = {"norm": threat.norm, "eps": threat.eps, "n": each[0]["n"], "seeds": len(each)}
         found |= {key: round(fmean(figures[key] for figures in each), 4) for key in means}
         spread = round(stdev(self.accuracies), 4) if len(each) > 1 else None
@@ -76,7 +83,9 @@ class Paper:
 
     def caption(self) -> str:
         figures = [cell.figures() for cell in self.all_cells]
-        reach = max(max(f["robust_high"] - f["robust"], f["robust"] - f["robust_low"]) for f in figures)
+        reach = max(
+            max(f["robust_high"] - f["robust"], f["robust"] - f["robust_low"]) for f in figures
+        )
         seeds = figures[0]["seeds"]
         spread = f", as the mean ± standard deviation over {seeds} seeds of the attack"
         is_incomplete = any(len(own) < len(self.threats) for own in self.cells.values())
@@ -88,13 +97,13 @@ class Paper:
         )
 
     def methods(self) -> Paragraph:
-        curves = "The curves are from one search for each image's smallest adversarial distance."
+        curves = "The curves are from one search for the closest adversarial example to each image."
         runs = [run.folder for cell in self.all_cells for run in cell.runs]
         return methods_of(runs, [curves] * bool(self.curves))
 
 
 def write_paper(paper: Paper, root: Path) -> list[Path]:
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"model": name} | cell.figures() | {"warnings": " ".join(cell.warnings)}
         for name, own in paper.cells.items()
         for cell in own.values()

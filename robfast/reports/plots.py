@@ -70,21 +70,32 @@ def radius_curve(results: Sequence[Result]) -> Figure:
 
 
 def overlaid(
-    curves: Mapping[str, Mapping[str, Curve]], points: Mapping[str, Sequence[tuple[str, float, float]]]
+    curves: Mapping[str, Mapping[str, Curve]],
+    points: Mapping[str, Sequence[tuple[str, float, float]]],
 ) -> Figure:
     """A panel for each norm. By model, `curves` has one for each norm, and `points` has the norm,
     radius and accuracy of each cell of the table."""
     norms = [norm for norm in NORMS if any(norm in own for own in curves.values())]
     height = 2.7 + 0.2 * -(-len(curves) // 3)
     figure = Figure(figsize=(max(3.4 * len(norms), 4.5), height), layout="constrained")
-    axes = dict(zip(norms, figure.subplots(1, len(norms), sharey=True, squeeze=False)[0], strict=True))
+    axes = dict(
+        zip(
+            norms,
+            figure.subplots(
+                1, len(norms), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08}
+            )[0],
+            strict=True,
+        )
+    )
     lines = {}
     for number, (name, own) in enumerate(curves.items()):
         colour, dashes = f"C{number % 10}", ("-", "--", ":", "-.")[number // 10 % 4]
         for norm, curve in own.items():
             end = min(curve.max_eps, curve._result.eps)
             steps = accuracy_steps(curve.distances, end)
-            (lines[name],) = axes[norm].step(*steps, dashes, where="post", color=colour, clip_on=False)
+            (lines[name],) = axes[norm].step(
+                *steps, dashes, where="post", color=colour, clip_on=False
+            )
         for norm, radius, accuracy in points[name]:
             if norm in axes:
                 axes[norm].plot(radius, accuracy, "o", color=colour, ms=4, clip_on=False)
@@ -96,7 +107,9 @@ def overlaid(
     axes[norms[0]].set_ylabel("robust accuracy, %")
     names = list(map(short, lines))
     columns = max(min(int(10 * figure.get_figwidth()) // (max(map(len, names)) + 8), 3), 1)
-    legend = figure.legend(lines.values(), names, loc="outside upper center", ncols=columns, frameon=False)
+    legend = figure.legend(
+        lines.values(), names, loc="outside upper center", ncols=columns, frameon=False
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure

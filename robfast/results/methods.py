@@ -130,7 +130,7 @@ def adaptations(runs: Sequence[Store]) -> Iterator[Words]:
 
 def evidence(runs: Sequence[Store]) -> Iterator[Words]:
     def passes(run: Store, kind: str) -> float:
-        total: int = sum(getattr(part, kind) for part in (*run.records.values(), run.overhead))
+        total: int = sum(getattr(part, kind) for part in [run.overhead, *run.records.values()])
         return total / len(run.records)
 
     forwards, backwards = (span(passes(run, k) for run in runs) for k in ("forwards", "backwards"))
@@ -143,7 +143,7 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
     if audit.audited:
         words: Words = [
             f"As an audit, a stronger search on {audit.audited} randomly chosen survivors"
-            f"{' of all runs' * (len(runs) > 1)} broke {audit.fell}"
+            f"{' of all runs' * (len(runs) > 1)} broke {audit.fell or 'none'}"
         ]
         if len(runs) == 1:  # several runs may audit the same image, so their sum has no bound
             words += [
@@ -152,7 +152,9 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
             ]
         yield [*words, "."]
     masking = Note.NO_GRADIENT, Note.NONFINITE_GRADIENT, Note.MISLEADING_GRADIENT, Note.IN_DOUBT
-    doubts = (sum(r.robust and bool(r.notes & {*masking}) for r in s.records.values()) for s in runs)
+    doubts = (
+        sum(r.robust and bool(r.notes & {*masking}) for r in s.records.values()) for s in runs
+    )
     if most := max(doubts):
         yield [f"Gradients were unreliable on up to {most} of the images that a run left robust."]
     yield [
@@ -163,5 +165,6 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
 
 def methods_of(runs: Sequence[Store], more: Iterable[str] = ()) -> Paragraph:
     """`more` sentences go last."""
-    sentences = [*what_was_run(runs), *adaptations(runs), *evidence(runs), *([s] for s in more)]
-    return Paragraph([word for sentence in sentences for word in (" ", *sentence)][1:])
+    sentences: list[Words] = [*what_was_run(runs), *adaptations(runs), *evidence(runs)]
+    sentences += [[sentence] for sentence in more]
+    return Paragraph([word for sentence in sentences for word in [" ", *sentence]][1:])

@@ -66,7 +66,9 @@ def convergence(records: list[Record]) -> tuple[np.typing.NDArray[np.float64], .
     caps, ended = np.unique(np.append(passes, 1), return_counts=True)
     ended[caps == 1] -= 1
     spent = np.cumsum(caps * ended) + caps * (len(records) - np.cumsum(ended))
-    falls = np.sort([n if r.correct else 1 for n, r in zip(passes, records, strict=True) if not r.robust])
+    falls = np.sort(
+        [n if r.correct else 1 for n, r in zip(passes, records, strict=True) if not r.robust]
+    )
     return spent / len(records), 1 - np.searchsorted(falls, caps, "right") / len(records)
 
 
@@ -98,7 +100,7 @@ def picture(
     samples: Iterable[int] | None = None,
 ) -> Figure:
     figure, clean = Figure(figsize=(6, 4.2), layout="constrained"), None
-    chosen = [*islice((index for index in found if records[index].broken), EXAMPLES)]
+    chosen = [*islice((index for index in sorted(found) if records[index].broken), EXAMPLES)]
     if samples is not None:
         chosen = [check_whole("a sample", i, 0, len(records) - 1) for i in samples]
         check_limit(len(chosen), MOST_EXAMPLES, "samples in a plot", "make several")

@@ -23,7 +23,9 @@ PROCESSORS = {
 
 def saved(folder, processor, kind="ResNetForImageClassification"):
     torch.manual_seed(0)
-    (network := getattr(transformers, kind)(transformers.ResNetConfig(**SMALL))).save_pretrained(folder)
+    (network := getattr(transformers, kind)(transformers.ResNetConfig(**SMALL))).save_pretrained(
+        folder
+    )
     getattr(transformers, processor)(**PROCESSORS[processor]).save_pretrained(folder)
     return network.eval(), ModelRecipe(full_name(f"hf:{folder}"))
 

@@ -80,6 +80,14 @@ REFUSED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def three_threads():
+    found = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(found)
+
+
 def surveyed(middle, width=24):
     torch.manual_seed(0)
     model, images = Around(middle, width), torch.rand(19, 3, 10, 10)
@@ -131,7 +139,9 @@ def test_anything_else_is_refused(name):
         FusedCopy(Around(REFUSED[name]), torch.rand(2, 3, 10, 10))
 
 
-@pytest.mark.parametrize("attack", ["race", robfast.APGD(steps=10, loss="dlr"), robfast.Square(queries=100)])
+@pytest.mark.parametrize(
+    "attack", ["race", robfast.APGD(steps=10, loss="dlr"), robfast.Square(queries=100)]
+)
 def test_an_evaluation_finds_the_same_and_repeats_at_any_batch_size(attack):
     model, data = bundled.model(), [part[:24] for part in bundled.data()]
     off, large, small = (
