@@ -22,6 +22,8 @@ from robfast.kernels.comparison import hs_workload
 from robfast.model.borrowing import device_of
 from robfast.model.interface import adapted
 from robfast.model.passes import Objective, forward_pass, gradient_pass
+from robfast.tuning.fused_copy import FusedCopy
+from robfast.tuning.lowering import NotFusible
 from robfast.tuning.options import FUSED, Tuning, parse_tuning, reduced_precisions
 from robfast.tuning.search_copy import new_copy
 
@@ -96,9 +98,10 @@ def measure(model: Model, batch: Tensor, tuning: Tuning, repeats: int) -> Cost:
     forward, both = summary(lambda: forward_pass(model, batch, goal)), summary(gradient)
     kernel = dispatch.load(dispatch.resolve(None, device, length))
     step, _ = summary(hs_workload(kernel, device, rows, length))
-    return Cost(
-        str(tuning), rows, *forward, *both, step / (step + both[0]), peak_bytes(gradient, device)
-    )
+    memory = peak_bytes(gradient, device)
+    if isinstance(model, FusedCopy):  # torch does not see its slopes, or the gradient
+        memory += batch.element_size() * rows * (model.network.core.saved_size + length)
+    return Cost(str(tuning), rows, *forward, *both, step / (step + both[0]), memory)
 
 
 def usual_tunings(device: torch.device, compiled: bool) -> list[Tuning]:
@@ -146,6 +149,8 @@ def profile(
                     batch = source.read(row % len(source) for row in range(size)).to(place)
                     costs.append(measure(probe.adapter.as_given(), batch, tuning, repeats))
                 except Exception as error:  # one setting that fails must not lose the others
+                    if isinstance(error, NotFusible) and tunings is None:
+                        break
                     skipped.append(f"{tuning} at batch size {size}: {first_line(error)}")
     if not costs:
         raise InputError(f"nothing could be timed; {skipped[0]}")

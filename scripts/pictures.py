@@ -54,7 +54,7 @@ def draw_paths(ax: Axes, paths: Paths, label: int) -> None:
     ax.set(
         xlabel="steps given to the class", ylabel="margin left (0 breaks the image)", xlim=(0, None)
     )
-    ax.set_title(f"One {NAMES[label]}: only close classes go on")
+    ax.set_title(f"Only close classes go on (true class: {NAMES[label]})")
     ax.legend(frameon=False, ncols=2, fontsize=9)
 
 
@@ -81,9 +81,9 @@ def main() -> None:
     right.plot(z, z > 0, "black", label="true, at a run's end")
     for width, when in ((0.25, "midway"), (0.7, "at its start")):
         right.plot(z, 1 / (1 + np.exp(-z / width)), label=f"soft, {when}")
-    right.set(xlabel="a ReLU's input, in units of how far noise moves it", ylabel="slope")
+    right.set(xlabel="a ReLU's input ÷ how far noise moves it", ylabel="slope")
     right.set_title("Soft gradients see units that are off")
-    right.legend(frameon=False, fontsize=9)
+    right.legend(frameon=False, fontsize=9, loc="lower right")
     figure.savefig("docs/race.png", dpi=90)
 
 

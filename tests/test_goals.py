@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import linprog
+from scipy.sparse import block_diag
 
 import robfast
 from robfast import InputError
@@ -40,13 +41,18 @@ def ways(goal, index):
 def best_leads(goal, eps, points=IMAGES):
     """For each image, the most by which the goal can be reached."""
 
-    def solve(x, pairs):
-        rows = [[*(WEIGHT[loser] - WEIGHT[winner]), 1] for winner, loser in pairs]
-        box = [*zip((x - eps).clip(0), (x + eps).clip(max=1), strict=True), (None, None)]
-        return -linprog([0] * 36 + [-1], rows, np.zeros(len(rows)), bounds=box).fun
-
-    pixels = points.flatten(1).double().numpy()
-    leads = [max(solve(x, pairs) for pairs in ways(goal, i)) for i, x in enumerate(pixels)]
+    # One program with a block for each way of each image, whose last variable is its lead.
+    blocks, box, owners = [], [], []
+    for index, x in enumerate(points.flatten(1).double().numpy()):
+        for pairs in ways(goal, index):
+            blocks.append(
+                np.array([[*(WEIGHT[loser] - WEIGHT[winner]), 1] for winner, loser in pairs])
+            )
+            box += [*zip((x - eps).clip(0), (x + eps).clip(max=1), strict=True), (None, None)]
+            owners.append(index)
+    rows, leads = block_diag(blocks), np.full(len(points), -np.inf)
+    found = linprog(([0] * 36 + [-1]) * len(blocks), rows, np.zeros(rows.shape[0]), bounds=box)
+    np.maximum.at(leads, owners, found.x[36::37])
     return torch.tensor(leads) - 0.5 * ("margin" in goal)
 
 

@@ -63,8 +63,8 @@ def matching(pattern: str, dataset: str | None, norm: str | None = None) -> list
             f"the zoo has no {pattern}; did you mean {' or '.join(names[c] for c in close[:3])}?"
         )
     raise InputError(
-        f"unknown model {pattern!r}; use file.py:callable, package.module:callable, timm:NAME, "
-        "or a name from `robfast models`"
+        f"unknown model {pattern!r}; use file.py:callable, package.module:callable, hf:NAME, "
+        "timm:NAME, a .pt2 file, or a name from `robfast models`"
     )
 
 

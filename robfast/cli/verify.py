@@ -16,7 +16,7 @@ from robfast.cli.stored_model import model_of
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.goal import parse_goal
 from robfast.core.randomness import seed_generators
-from robfast.core.threat import NORMS
+from robfast.core.threat import NORMS, Threat
 from robfast.core.workers import Workers
 from robfast.data.files import read_examples
 from robfast.model.batching import BatchSize
@@ -32,9 +32,8 @@ ROUNDING = {"Linf": "1e-7", "L2": "1e-5", "L1": "1e-3"}  # other tools' examples
 
 def compare_draws(folder: Folder, found: Verification, as_json: bool) -> None:
     """A random model's stored accuracies must agree with new draws."""
-    stored, kept = expected_of([*folder.records.values()]), 1 + folder.identity["images"]
-    names = ("clean accuracy", "robust accuracy")[:kept]
-    pairs = dict(zip(names, zip(found.expected or (), stored or (), strict=True), strict=False))
+    stored, names = expected_of([*folder.records.values()]), ("clean accuracy", "robust accuracy")
+    pairs = dict(zip(names, zip(found.expected or (), stored or (), strict=True), strict=True))
     if as_json:
         figures = {name.replace(" ", "_"): new.accuracy for name, (new, _) in pairs.items()}
         print(
@@ -54,6 +53,24 @@ def compare_draws(folder: Folder, found: Verification, as_json: bool) -> None:
         # Two whole intervals apart is about five standard errors.
         if abs(new.accuracy - old.accuracy) > new.high - new.low + old.high - old.low:
             raise RobfastError(f"the {name} on new draws is not the stored one")
+
+
+def show(found: Verification, folder: Folder | None, threat: Threat, as_json: bool) -> None:
+    figures, where = {"clean accuracy": found.correct}, folder.title if folder else str(threat)
+    if is_curve := folder and folder.is_curve:
+        where = f"their {NORMS[threat.norm]} distances"
+    else:
+        figures["robust accuracy"] = found.correct - found.broken
+    if as_json:
+        shares = {name.replace(" ", "_"): count / found.n for name, count in figures.items()}
+        heading = {"version": 1, "norm": threat.norm, "eps": None if is_curve else threat.eps}
+        print(json.dumps(heading | shares | asdict(found), indent=2))
+        return
+    rows = {"verified examples": f"{found.broken} at {where}"}
+    rows |= {name: summaries.share(count, found.n) for name, count in figures.items()}
+    listed = {"thin successes": found.thin, "flipped by rounding": found.flipped}
+    rows |= {name: f"samples {', '.join(map(str, ids))}" for name, ids in listed.items() if ids}
+    summaries.print_rows(rows | {f"sample {i}": why for i, why in [*found.failures.items()][:10]})
 
 
 def verify(
@@ -88,14 +105,8 @@ def verify(
                     f"{results} has images of {tensor.shape[1:]}, the data {source.shape}"
                 )
         else:
-            if (
-                eps
-                or norm
-                or replace(goal, margin=None).arguments()
-                or data.mean
-                or data.std
-                or data.bounds
-            ):
+            narrowing = replace(goal, margin=None).arguments()
+            if any((eps, norm, narrowing, data.mean, data.std, data.bounds)):
                 raise InputError(
                     "a results folder has its own eps, norm, goal, mean, std and bounds; "
                     "leave them out"
@@ -119,28 +130,7 @@ def verify(
     if folder and found.expected:
         compare_draws(folder, found, as_json)
         return
-    figures = {"clean accuracy": found.correct}
-    if not (is_curve := folder and folder.is_curve):
-        figures["robust accuracy"] = found.correct - found.broken
-    if as_json:
-        shares = {name.replace(" ", "_"): count / found.n for name, count in figures.items()}
-        heading = {"version": 1, "norm": threat.norm, "eps": None if is_curve else threat.eps}
-        print(json.dumps(heading | shares | asdict(found), indent=2))
-    else:
-        where = (
-            f"their {NORMS[threat.norm]} distances"
-            if is_curve
-            else folder.title
-            if folder
-            else threat
-        )
-        rows = {"verified examples": f"{found.broken} at {where}"}
-        rows |= {name: summaries.share(count, found.n) for name, count in figures.items()}
-        listed = {"thin successes": found.thin, "flipped by rounding": found.flipped}
-        rows |= {name: f"samples {', '.join(map(str, ids))}" for name, ids in listed.items() if ids}
-        summaries.print_rows(
-            rows | {f"sample {i}": why for i, why in list(found.failures.items())[:10]}
-        )
+    show(found, folder, threat, as_json)
     if found.failures:
         hint = (
             f"; --tolerance {ROUNDING[threat.norm]} allows for float32 rounding"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from robfast.core.verdict import Verdict
+from robfast.core.verdict import FOOLED, Verdict
 
 
 class Note(Enum):
@@ -78,7 +78,7 @@ class Record:
     ) -> None:
         """Keep a point of the ball as the adversarial example, if it reached the goal on the user's
         model. `seen` is the logits as the goal sees them."""
-        if verdict in (Verdict.THIN, Verdict.BROKEN):
+        if verdict in FOOLED:
             self.adversarial, self.verdict = point.clone(), Verdict(verdict).name.lower()
             self.attack, self.target, self.distance = attack, chosen, distance
             self.margin = seen[self.label] - max(seen)

@@ -43,12 +43,13 @@ class Verdict(IntEnum):
     INVALID = 4  # the output proves nothing either way
 
 
+FOOLED = Verdict.THIN, Verdict.BROKEN
+
+
 def judge(logits: Tensor, labels: Tensor) -> Tensor:
     """A `Verdict` for each row. Ties go as `argmax` decides, as in the user's own accuracy."""
-    share, logits = (
-        rounding(logits.dtype),
-        logits.to(torch.promote_types(logits.dtype, torch.float32)),
-    )
+    share = rounding(logits.dtype)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     own = logits.gather(1, labels[:, None])[:, 0]
     lead = logits.scatter(1, labels[:, None], -torch.inf).amax(1) - own
     noise = share * without_masks(logits).abs().amax(1)

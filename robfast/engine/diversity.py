@@ -12,7 +12,9 @@ def diversity_index(distances: Tensor, diameter: Tensor) -> Tensor:
 
     `distances` is [row, point, point]. The graph changes only where the threshold passes one of
     them, so the integral is a sum."""
-    first, second = torch.triu_indices(distances.shape[1], distances.shape[1], 1)
+    first, second = torch.triu_indices(
+        distances.shape[1], distances.shape[1], 1, device=distances.device
+    )
     thresholds = distances[:, first, second].sort().values
     ends = torch.cat([thresholds, diameter[:, None]], 1).minimum(diameter[:, None])
     joined = (distances[:, None] <= thresholds[:, :, None, None]).to(distances.dtype)

@@ -44,14 +44,8 @@ class Adapter(nn.Module):
     def around(self, model: Model) -> "Adapter":
         """The same settings, for this model."""
         other = Adapter(model, self.normalise)
-        for name in (
-            "dtype",
-            "head",
-            "workarounds",
-            "copies_input",
-            "pairs_lone_images",
-            "detaches",
-        ):
+        flags = "copies_input", "pairs_lone_images", "detaches"
+        for name in ("dtype", "head", "workarounds", *flags):
             setattr(other, name, getattr(self, name))
         return other
 

@@ -100,10 +100,8 @@ class HeadFinder(NamedTuple):
 
     def best(self, heads: list[Head]) -> Head:
         """The one that clearly matches the labels best."""
-        wins, count = (
-            torch.zeros(len(heads), len(heads), device="cpu"),
-            0,
-        )  # row right, and column wrong
+        wins = torch.zeros(len(heads), len(heads), device="cpu")  # row right, and column wrong
+        count = 0
         echoes = {
             (i, j)
             for j, head in enumerate(heads)

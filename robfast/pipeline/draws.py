@@ -51,7 +51,7 @@ class Draws(NamedTuple):
         )
         if not threat.allows(points, clean).all():
             raise RobfastError("a point left the ball; run `robfast selftest` and report it")
-        scene = labels, torch.tensor(ids), self.goal, self.device, self.batch
+        scene = labels, torch.tensor(ids, device="cpu"), self.goal, self.device, self.batch
         before = draw(model, clean, *scene)
         after = draw(model, points, *scene) if threat.eps else before
         for row, record in enumerate(records):

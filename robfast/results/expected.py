@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robfast.core.goal import Goal, margins_of
 from robfast.core.record import Record
-from robfast.core.verdict import Model, Verdict
+from robfast.core.verdict import FOOLED, Model
 from robfast.model.batching import BatchSize
 from robfast.model.classify import outputs
 
@@ -73,5 +73,5 @@ def draw(
             outputs(model, images[rows], device, size), labels[rows], ids[rows]
         )
         for row, verdict in zip(rows.tolist(), verdicts.tolist(), strict=True):
-            hits[row] += "0" if verdict in (Verdict.THIN, Verdict.BROKEN) else "1"
+            hits[row] += "0" if verdict in FOOLED else "1"
     return Outcomes(hits, torch.stack(logits).mean(0), margins.mean(0))

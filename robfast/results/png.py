@@ -13,7 +13,7 @@ from torch import Tensor
 from robfast.core.errors import InputError
 from robfast.core.goal import Goal
 from robfast.core.threat import ORDERS, Threat
-from robfast.core.verdict import Verdict
+from robfast.core.verdict import FOOLED
 from robfast.data.checks import as_pixels
 from robfast.data.sources import Source
 
@@ -72,7 +72,7 @@ def write_pictures(
         logits = classify(as_pixels(saved.reshape(1, *shape), source.bounds).contiguous()).cpu()
         label = source.labels[index, None]
         verdict = int(goal.judged(logits, label, torch.tensor([index], device="cpu"))[0])
-        fools = is_inside and verdict in (Verdict.THIN, Verdict.BROKEN)
+        fools = is_inside and verdict in FOOLED
         fooling += fools
         rows.append((path.name, int(label), int(logits.argmax()), int(is_inside), int(fools)))
     with (folder / "index.csv").open("w", newline="", encoding="utf-8") as file:

@@ -12,15 +12,13 @@ from robfast.core.errors import InputError
 from robfast.core.goal import UNTARGETED, Goal
 from robfast.core.record import Record
 from robfast.core.threat import Threat
-from robfast.core.verdict import Model, Verdict, is_near_tie
+from robfast.core.verdict import FOOLED, Model, Verdict, is_near_tie
 from robfast.data.sources import Source
 from robfast.model.batching import BatchSize
 from robfast.model.classify import outputs
 from robfast.model.fingerprint import matches, responses
 from robfast.results.expected import Estimate, draw, estimate
 from robfast.results.folder import Folder
-
-FOOLED = Verdict.THIN, Verdict.BROKEN
 
 
 @dataclass
@@ -105,16 +103,9 @@ class Verifier(NamedTuple):
             points = torch.stack([examples.get(i, x) for i, x in zip(batch, clean, strict=True)])
             for index in compress(batch, (~threat.allows(points, clean)).tolist()):
                 found.failures[index] = "is outside the ball or the pixel range"
+            scene = labels, torch.tensor(batch, device="cpu"), self.goal, self.device, self.batch
             for part, rows in zip(hits, (clean, points), strict=True):
-                part += draw(
-                    self.model,
-                    rows,
-                    labels,
-                    torch.tensor(batch, device="cpu"),
-                    self.goal,
-                    self.device,
-                    self.batch,
-                ).hits
+                part += draw(self.model, rows, *scene).hits
             found.n += len(batch)
         found.expected = (estimate(hits[0]), estimate(hits[1])) if found.n else None
         return found

@@ -62,6 +62,18 @@ def test_a_name_brings_its_eps_and_data_and_can_be_verified(run, member):
     assert run("verify a Ding2020MMA")[0] == run("verify a --trust")[0] == 0
 
 
+def test_an_external_evaluation_is_of_the_zoos_own_job(run, member):
+    line = f"evaluate {NAME} --attack fgsm --tune off --json"
+    figures = json.loads(run(f"{line} --out whole")[1])
+    assert run("export whole --robustbench")[0] == 0
+    text = Path("whole/robustbench/issue.md").read_text()
+    for fact in ("`Ding2020MMA`", "cifar10, Linf", f"{figures['robust_accuracy']:.2%}", "FGSM"):
+        assert fact in text
+    assert torch.load("whole/robustbench/adversarial.pt").shape == (4, 3, 32, 32)
+    run(f"{line} --eps 2/255 --out wider")
+    assert "on all 4 images at ε = 1/255" in run("export wider --robustbench")[2]
+
+
 def test_the_clean_guard_is_for_the_published_samples_only(run, member, monkeypatch):
     monkeypatch.setitem(published.zoo(), NAME, published.zoo()[NAME]._replace(clean=84.36))
     status, _, err = run(f"evaluate {NAME} {QUICK}")

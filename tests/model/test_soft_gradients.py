@@ -130,7 +130,7 @@ def test_a_tuned_copy_has_the_same_soft_gradients(tune, device, monkeypatch):
         pytest.skip("for a CPU")
     if device.type != "cuda":
         monkeypatch.setattr("robfast.tuning.search_copy.capture", lambda form, *_: form)
-    kinks = nn.Sequential(nn.ReLU(inplace=True), nn.MaxPool2d(3, 1, 1))
+    kinks = nn.Sequential(nn.ReLU(inplace=True), nn.MaxPool2d((3, 1), 1, (1, 0)))
     model, images = nn.Sequential(Net(kinks), nn.Sigmoid()).to(device), pictures(device, 16)
     view, widths = view_of(model, images), torch.linspace(0.1, 1, 16, device=device)
     copy = SearchCopy(model, images, parse_tuning(tune), view)

@@ -18,7 +18,8 @@ EPS = 0.03
 )
 def test_tracing_changes_no_verdict_and_no_example(attack, trace, device):
     model, images, labels = toys.wavy(device=device)
-    arguments = toys.RowByRow(model), images, labels, EPS, attack
+    in_full = robfast.Race(effort="fast") if (attack, trace) == ("race", "full") else attack
+    arguments = toys.RowByRow(model), images, labels, EPS, in_full
     plain = robfast.evaluate(*arguments, batch_size=5)
     traced = robfast.evaluate(*arguments, batch_size=5, trace=trace)
     assert plain.trace is None
