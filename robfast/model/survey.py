@@ -4,7 +4,6 @@ how far each kink's input moves, whether the outputs are squashed, and how far e
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from statistics import median
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -36,8 +35,10 @@ class Survey(NamedTuple):
         moves = self.changes - self.changes[:, label, None]
         spreads = np.sqrt(np.square(moves, dtype=float).mean(0))
         # A class that no probe moved may still move, further off.
-        typical = median(spreads[spreads > 0]) if spreads.any() else 1.0
-        return list(map(float, np.where(spreads > 0, spreads, typical)))
+        moved = np.sort(spreads[spreads > 0])  # np.median's first call takes 30 ms of imports
+        typical = (moved[(len(moved) - 1) // 2] + moved[len(moved) // 2]) / 2 if len(moved) else 1.0
+        found: list[float] = np.where(spreads > 0, spreads, typical).tolist()
+        return found
 
 
 class Surveyor:
