@@ -21,13 +21,13 @@ def passes(rows):
     return mean(row["forwards"] + row["backwards"] for row in rows)
 
 
-def cell(rows):
-    if "forwards" not in rows[0]:
-        return str(rows[0]["robust"])
-    counts = ", ".join(str(row["robust"]) for row in rows)
-    forwards, backwards = (mean(row[kind] for row in rows) for kind in ("forwards", "backwards"))
-    warned = " (warned)" if any(row.get("warnings") for row in rows) else ""
-    return f"{counts}; {forwards:.1f} + {backwards:.1f}{warned}"
+def left(rows):
+    """The mean over seeds. A * marks a warning."""
+    return f"{round(robust(rows), 1):g}" + "*" * any(row.get("warnings") for row in rows)
+
+
+def cost(rows):
+    return f"{passes(rows):,.0f}" if "forwards" in rows[0] else ""
 
 
 def add_peers(results, testbed):
@@ -50,9 +50,12 @@ def table(results, cases):
     firsts = {case: results[case]["standard"][0] for case in cases}
     known = [name for name in ("clean", "exact") if name in firsts[cases[0]]]
     rows = {name: {case: firsts[case][name] for case in cases} for name in known}
-    for attack in attacks:
-        rows[attack] = {c: cell(results[c][attack]) for c in cases if attack in results[c]}
-    return markdown(rows)
+
+    def of(cell):
+        return {a: {c: cell(results[c][a]) for c in cases if a in results[c]} for a in attacks}
+
+    counts, costs = markdown(rows | of(left)), markdown(of(cost))
+    return f"Images left robust:\n\n{counts}\n\nPasses per image:\n\n{costs}"
 
 
 def against_peers(results):
@@ -65,13 +68,13 @@ def against_peers(results):
         excess = [
             ours - theirs for ours, theirs in zip(column(effort, robust), better, strict=True)
         ]
-        cost = geometric_mean(column(effort, passes))
+        spent = geometric_mean(column(effort, passes))
         rows[effort] = {
             "above the better peer, in total": float(sum(excess)),
             "on the worst case": float(max(excess)),
-            "passes": cost,
-            "AutoAttack's over ours": geometric_mean(column("autoattack" + PEER, passes)) / cost,
-            "CR's over ours": geometric_mean(column("cr" + PEER, passes)) / cost,
+            "passes": spent,
+            "AutoAttack's over ours": geometric_mean(column("autoattack" + PEER, passes)) / spent,
+            "CR's over ours": geometric_mean(column("cr" + PEER, passes)) / spent,
         }
     return markdown(rows)
 
@@ -110,7 +113,14 @@ def write(results, squashed, testbed, out):
         groups = ["mnist-trades", *RESNETS, "mnist-cnn-hard"], CASES, list(rugged.RECIPES)
         tables += [*(table(results, cases) for cases in groups), against_peers(results)]
     if squashed:
-        tables.append(markdown({head: {CASES[0]: cell(rows)} for head, rows in squashed.items()}))
+        tables.append(
+            markdown(
+                {
+                    head: {"left robust": left(rows), "passes": cost(rows)}
+                    for head, rows in squashed.items()
+                }
+            )
+        )
     (out / "strength.md").write_text("\n\n".join(tables) + "\n")
     plot(results, out / "strength.png")
     print(*tables, sep="\n\n")
