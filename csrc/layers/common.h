@@ -26,7 +26,7 @@ constexpr int WIDTH = 4, PIXELS = 2, PANELS = 1;
 constexpr int AHEAD = 16 * PANEL;  // weights that are fetched before their turn
 
 typedef float Vector __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
-typedef int32_t Integers __attribute__((vector_size(4 * WIDTH)));
+typedef uint32_t Integers __attribute__((vector_size(4 * WIDTH)));
 
 INLINE Vector& vector_at(float* p) { return *reinterpret_cast<Vector*>(p); }
 INLINE const Vector& vector_at(const float* p) { return *reinterpret_cast<const Vector*>(p); }
