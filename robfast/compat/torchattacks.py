@@ -118,6 +118,7 @@ class Evaluation(Tool):
             self._attacks(),
             self.seed or 0,
             progress=self.verbose,
+            tune="float32",
             **settings,
         )
         return result.adversarial.to(pixels.device)
