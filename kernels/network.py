@@ -91,13 +91,11 @@ class Differentiate(torch.autograd.Function):
 class Network:
     """The last layer is a plain linear one."""
 
-    def __init__(
-        self, layers: Sequence[Layer], image: Shape, instruction_set: int = WIDEST
-    ) -> None:
+    def __init__(self, layers: Sequence[Layer], image: Shape) -> None:
         numbers = {None: IMAGE} | {layer: number for number, layer in enumerate(layers)}
         self.core = _core.Network([packed(layer, numbers, image) for layer in layers])
         self.image, self.classes = image, layers[-1].shape[0]
-        self.instruction_set = instruction_set
+        self.instruction_set = WIDEST
         self.spare: list[Floats] = []  # for slopes: fresh memory would cost page faults
 
     def room_for_slopes(self, images: int) -> Floats:

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 
 from robfast.core.errors import InputError, first_line
 from robfast.data.files import require_file
+from robfast.tuning.search_copy import padded
 
 SUFFIX = ".pt2"
 
@@ -21,10 +22,8 @@ class FixedBatch(nn.Module):
         self.program, self.rows = program, rows
 
     def forward(self, images: Tensor) -> Any:
-        filling = images[:1].detach().expand(-len(images) % self.rows, *images.shape[1:])
-        parts = [
-            self.program(part) for part in torch.split(torch.cat([images, filling]), self.rows)
-        ]
+        whole = padded(images, len(images) + -len(images) % self.rows)
+        parts = [self.program(part) for part in torch.split(whole, self.rows)]
         return tree_map(lambda *rows: torch.cat(rows)[: len(images)], *parts)
 
 

@@ -1,7 +1,6 @@
 """What RobustBench asks for in an external evaluation of one of its models."""
 
 import sys
-from functools import partial
 from pathlib import Path
 
 from robfast.catalog.entry import read_entry
@@ -36,7 +35,7 @@ def write_submission(folder: Folder, data: DataRecipe) -> list[Path]:
             f"ε = {member.eps}; evaluate it with no option for weights, samples, threat or goal"
         )
     source = source_of(folder, data)
-    result = result_of(folder, partial(source_of, folder, source))
+    result = result_of(folder, lambda: source)
     accuracy, best = 100 * result.robust_accuracy, entry.published.best_known
     fields = {
         "Model id": f"`{member.name}`",

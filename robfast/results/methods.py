@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from robfast.core.record import Note
-from robfast.results.findings import audit_of
+from robfast.results.findings import MASKING, audit_of
 from robfast.results.references import REFERENCES
 from robfast.results.store import Store
 
@@ -151,10 +151,8 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
                 Cite("clopper1934use"),
             ]
         yield [*words, "."]
-    masking = Note.NO_GRADIENT, Note.NONFINITE_GRADIENT, Note.MISLEADING_GRADIENT, Note.IN_DOUBT
-    doubts = (
-        sum(r.robust and bool(r.notes & {*masking}) for r in s.records.values()) for s in runs
-    )
+    masking = {*MASKING, Note.IN_DOUBT}
+    doubts = (sum(r.robust and bool(r.notes & masking) for r in s.records.values()) for s in runs)
     if most := max(doubts):
         yield [f"Gradients were unreliable on up to {most} of the images that a run left robust."]
     yield [

@@ -6,7 +6,7 @@ from robfast.kernels.network import Network
 from robfast.model.view import PLAIN, View
 from robfast.tuning.lowering import lowered, require
 from robfast.tuning.options import FUSED
-from robfast.tuning.rewrite import rewritten
+from robfast.tuning.rewrite import has_hooks, rewritten
 
 
 class FusedCopy:
@@ -19,7 +19,7 @@ class FusedCopy:
         require(images.is_cpu, "a device other than the CPU")
         require(images.ndim == 4, "inputs other than images")
         require(view.tap is None, "a squashed output")
-        require(not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules()), "hooks")
+        require(not any(map(has_hooks, model.modules())), "hooks")
         layers = lowered(rewritten(model, images[:2], FUSED), images[:2], view.scales)
         self.network, self.view = Network(layers, tuple(images.shape[1:])), view
 

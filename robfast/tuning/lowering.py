@@ -68,10 +68,9 @@ class Lowering(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_")
-        given = tensors_in([*args, *kwargs.values()])
         kink = KINKS[func](*args, **kwargs) if func in KINKS and args else None
         spreads = next(self.scales, None) if kink else None
-        if name in SHAPE_QUERIES or not any(tensor in self.values for tensor in given):
+        if name in SHAPE_QUERIES or not self.follows_images(*args, *kwargs.values()):
             return func(*args, **kwargs)
         y = func(*args, **kwargs)
         require(isinstance(y, Tensor) and y.dtype == torch.float32 and y.ndim in (2, 4), name)
@@ -95,6 +94,9 @@ class Lowering(TorchFunctionMode):
             self.values |= dict.fromkeys(views, value)
         self.values[y] = value
         return y
+
+    def follows_images(self, *arguments: object) -> bool:
+        return any(tensor in self.values for tensor in tensors_in(arguments))
 
     def layer_of(self, x: Tensor) -> Layer:
         layer = self.values[x].layer if x in self.values else None
@@ -128,7 +130,7 @@ class Lowering(TorchFunctionMode):
         """With a number for each channel."""
         require(x in self.values and y.shape == x.shape, "this arithmetic")
         each = y.new_zeros(1, y.shape[1], *[1] * (y.ndim - 2))
-        is_fixed = not any(tensor in self.values for tensor in tensors_in([scale, shift]))
+        is_fixed = not self.follows_images(scale, shift)
         require(is_fixed and (each + scale + shift).shape == each.shape, "this arithmetic")
         scale, shift = ((each + number).flatten().float() for number in (scale, shift))
         if (before := self.values[x]).layer:
@@ -138,21 +140,21 @@ class Lowering(TorchFunctionMode):
         return Value(None, scale * before.scale, scale * before.shift + shift)
 
     def on_add(self, y: Tensor, x: Tensor, other: Any) -> Value:
-        if not (isinstance(other, Tensor) and other in self.values):
+        if not self.follows_images(other):
             return self.affine(y, x, 1, other)
         require(x.shape == other.shape, "a sum of different shapes")
         early, late = sorted((x, other), key=lambda t: self.layers.index(self.layer_of(t)))
         return self.add(y, Operation.COPY, late, addend=self.layer_of(early))
 
     def on_sub(self, y: Tensor, x: Tensor, other: Any) -> Value:
-        require(not (isinstance(other, Tensor) and other in self.values), "a difference")
+        require(not self.follows_images(other), "a difference")
         return self.affine(y, x, 1, -other)
 
     def on_mul(self, y: Tensor, x: Tensor, other: Any) -> Value:
         return self.affine(y, x, other, 0)
 
     def on_div(self, y: Tensor, x: Tensor, other: Any) -> Value:
-        require(not (isinstance(other, Tensor) and other in self.values), "a quotient")
+        require(not self.follows_images(other), "a quotient")
         return self.affine(y, x, 1 / other, 0)
 
     def on_addcmul(self, y: Tensor, shift: Tensor, x: Tensor, scale: Tensor) -> Value:

@@ -52,6 +52,10 @@ class Float32(nn.Module):
             return self.layer(x.float())
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def record(model: nn.Module, images: Tensor) -> tuple[dict[nn.Module, list[Call]], Counter[object]]:
     """The calls of each childless layer without hooks, in order, and each node's users."""
     calls: dict[nn.Module, list[Call]] = defaultdict(list)
@@ -60,9 +64,7 @@ def record(model: nn.Module, images: Tensor) -> tuple[dict[nn.Module, list[Call]
         nodes = (getattr(value, "grad_fn", None) for value in (next(iter(inputs), None), output))
         calls[layer].append(Call(*nodes))
 
-    layers = [
-        m for m in model.modules() if not (m._modules or m._forward_hooks or m._forward_pre_hooks)
-    ]
+    layers = [m for m in model.modules() if not (m._modules or has_hooks(m))]
     hooks = [layer.register_forward_hook(note) for layer in layers]
     with torch.enable_grad():
         pending = [model(images.detach().requires_grad_().clone()).grad_fn]

@@ -10,7 +10,7 @@ from robfast._core import INSTRUCTION_SETS
 from robfast.core.errors import first_line
 from robfast.model.batching import BatchSize, is_out_of_memory
 from robfast.model.precision import NO_TF32, Tf32
-from robfast.model.view import PLAIN, Viewed
+from robfast.model.view import Viewed
 from robfast.tuning.lowering import NotFusible
 from robfast.tuning.options import FUSED, Tuning, keeps_float32, parse_tuning, reduced_precisions
 from robfast.tuning.search_copy import Copy, new_copy
@@ -32,7 +32,7 @@ class Tuner:
     def __init__(self, tune: str) -> None:
         self.pinned, self.keeps_float32 = parse_tuning(tune), keeps_float32(tune)
         self.copy: Copy | None = None
-        self.view, self.error = PLAIN, 0.0
+        self.error = 0.0
         self.permitted = self.tf32 = NO_TF32  # by the caller; by the trial too
         self.is_settled = False  # a trial has chosen, and `copy` is None if the model itself won
         self.skipped: list[str] = []
@@ -67,7 +67,7 @@ class Tuner:
     ) -> None:
         """`images` is up to a batch. The job is thought to take so many `passes` and `seconds`."""
         self.skipped, self.forwards, self.backwards, self.tf32 = [], 0, 0, NO_TF32
-        self.viewed, self.view, self.device, self.batch = viewed, viewed.view, device, batch
+        self.viewed, self.device, self.batch = viewed, device, batch
         self.images, self.labels, self.eps, self.seconds = images, labels, eps, seconds
         self.rows, self.trials = max(passes // PASSES_PER_TRIAL_ROW, 2), dict[int, Trial]()
         is_short = seconds < SHORTEST_TUNED_JOB or passes < FEWEST_TUNED_PASSES
@@ -133,7 +133,7 @@ class Tuner:
         if tuning & (Tuning.COMPILE | Tuning.GRAPHS):
             images = self.tiled(self.images, self.batch.rows)
         with self.tf32.allowed():
-            copy = new_copy(model, images, tuning, self.view)
+            copy = new_copy(model, images, tuning, self.viewed.view)
             self.forwards += 2 * tuning.recordings
             error, share = trial.check(copy, self.is_reduced(tuning)), 1.0
             if saving is not None:
@@ -146,7 +146,7 @@ class Tuner:
             self.copy = None
             with self.skipping("the kept copy"):
                 trial = self.trial(kept.tuning, is_timed=False)
-                kept.refresh(model, images := self.tiled(self.images, 2), self.view)
+                kept.refresh(model, images := self.tiled(self.images, 2), self.viewed.view)
                 self.forwards += len(images) * kept.tuning.recordings
                 with self.tf32.allowed():
                     self.error, self.copy = trial.check(kept, self.is_reduced(kept.tuning)), kept
