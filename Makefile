@@ -3,7 +3,7 @@ PYTHON ?= python3
 PY ?= .venv/bin/python
 ARGS ?=
 
-SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*)
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*.*)
 READY := $(if $(filter .venv/%,$(PY)),.venv/installed,extension)
 
 # ninja cannot join make's job server, and would say so.
@@ -15,6 +15,7 @@ run: $(READY)
 	$(PY) -m robfast evaluate $(ARGS)
 
 # Two workers take a core each. Where a test asks for more threads, idle ones must sleep.
+# `make test ARGS=--slow` adds the tests that are marked slow.
 test: $(READY)
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(PY) -m pytest -n 2 --dist=worksteal -p no:benchmark $(ARGS)
 
@@ -40,12 +41,12 @@ bench: $(READY)
 	$(PY) -m pytest benchmarks $(ARGS)
 
 # The most telling checks come first, and each part has a limit: nine minutes in all.
-GPU_TEST = $(PY) -m pytest --device=cuda $(ARGS)
+GPU_TEST = $(PY) -m pytest --slow --device=cuda $(ARGS)
 gpu-check: $(READY)
 	failed=0; part() { timeout "$$@" || { failed=1; echo "FAILED or out of time: $$*"; }; }; \
 	part 50 $(PY) -m robfast selftest; \
 	part 110 $(GPU_TEST) tests/engine tests/tuning/test_search_copy.py -k "not compile"; \
-	part 100 $(GPU_TEST) tests/kernels/test_step.py tests/model/test_soft_gradients.py tests/test_perturb.py; \
+	part 100 $(GPU_TEST) tests/kernels/test_step.py tests/model/test_soft_gradients.py tests/test_perturbation.py; \
 	part 130 $(GPU_TEST) benchmarks/test_evaluations.py -k "on_a_gpu or by_precision"; \
 	part 70 $(GPU_TEST) benchmarks/test_step.py benchmarks/test_passes.py::test_gradient_pass; \
 	part 70 $(GPU_TEST) tests/tuning/test_search_copy.py -k compile; \

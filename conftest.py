@@ -11,6 +11,7 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where models and kernels run")
+    parser.addoption("--slow", action="store_true", help="run the tests that are marked slow too")
     parser.addoption("--testbed", type=Path, help="folder of published models and peers' figures")
     parser.addoption("--cr-code", type=Path, help="a clone of fzjcdt/constraint-relaxation-attack")
     parser.addoption("--autoattack-code", type=Path, help="a clone of fra31/auto-attack")
@@ -25,6 +26,13 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
     elif not torch.cuda.is_available():
         raise pytest.UsageError("--device names a GPU, but torch finds none")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,8 @@ plugins:
             heading_level: 3
             show_root_heading: true
             show_source: false
+            docstring_options: {warn_missing_types: false}
+            extensions: [scripts/option_docs.py]
             show_bases: false
             members_order: source
             filters: ["!^_"]

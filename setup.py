@@ -27,8 +27,9 @@ if sys.platform == "darwin":  # Apple's clang has no OpenMP runtime
 else:
     COMPILE, LINK = [*COMPILE, "-fopenmp"], ["-fopenmp"]
 
-# csrc/layers/ is compiled for each. The linker keeps the first copy of a shared inline function,
-# so the baseline goes first.
+# The layers are compiled once for each instruction set. The linker keeps the first copy of a shared
+# inline function, so the baseline goes first.
+LAYERS = Path("csrc/cpu/layers/run.cpp")
 INSTRUCTION_SETS = {"baseline": ""}
 if sys.platform == "linux" and platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": "-mavx2 -mfma", "avx512": "-mavx512f -mfma"}
@@ -52,7 +53,7 @@ class NinjaBuild(build_ext):
             objects = {f"{source.stem}.o": (source, "") for source in sources}
             for name, flags in INSTRUCTION_SETS.items():
                 extra = f"-ffp-contract=fast -DISA={name} {flags}"
-                objects[f"{name}.o"] = Path("csrc/layers/run.cpp").resolve(), extra
+                objects[f"{name}.o"] = LAYERS.resolve(), extra
             for target, (source, extra) in objects.items():
                 writer.build(target, "compile", str(source), variables={"extra": extra})
             library = Path(self.get_ext_fullpath(ext.name)).resolve()
@@ -60,7 +61,8 @@ class NinjaBuild(build_ext):
         subprocess.run([Path(ninja.BIN_DIR) / "ninja", "--quiet", "-C", folder], check=True)
 
 
+SOURCES = set(Path("csrc").rglob("*.cpp")) - {LAYERS}
 setup(
-    ext_modules=[Extension("robfast._core", sorted(map(str, Path("csrc").glob("*.cpp"))))],
+    ext_modules=[Extension("robfast._core", sorted(map(str, SOURCES)))],
     cmdclass={"build_ext": NinjaBuild},
 )

@@ -22,14 +22,14 @@ from benchmarks.peers import CASES
 from robfast import ACG, CR
 from robfast.attacks import cascade
 from robfast.data.sources import TensorSource
-from robfast.studies import ablations, paths
+from robfast.studies import acg
+from robfast.studies.cr import OTHER_SEEDS
 from robfast.studies.lab import Lab, float32_tuning
-from robfast.studies.relaxation import OTHER_SEEDS
 from robfast.studies.variants import Baseline, RelaxedAPGD, ToACG, ToAPGD
 
 AUTOATTACK = cascade("autoattack")
 ATTACKS = {
-    **{name: [attack] for name, attack in ablations.BETAS.items()},
+    **{name: [attack] for name, attack in acg.BETAS.items()},
     **{part.name: [part] for part in AUTOATTACK},
     "APGD": [Baseline()],
     "ACG × 1": [ACG(runs=1)],
@@ -59,16 +59,16 @@ def measure(lab):
         found["seconds", name] = np.array([(time.process_time() - started) / steps])
     for name, parts in ATTACKS.items():
         found["fallen", name], found["passes", name] = lab.tally(*parts)
-    for name, attack in (paths.PAIR | {"clamped": ACG(runs=1, clamp=True)}).items():
+    for name, attack in (acg.PAIR | {"clamped": ACG(runs=1, clamp=True)}).items():
         steps = lab.steps(attack)
-        found["diversity", name] = paths.mean_diversity(steps)
-        found["changes", name] = paths.target_changes(steps)
+        found["diversity", name] = acg.mean_diversity(steps)
+        found["changes", name] = acg.target_changes(steps)
         found["moved", name], found["cut", name] = (
             steps[k][:, :-1].mean(1) for k in ("moved", "cut")
         )
         found["late gain", name] = steps["best_loss"][:, -1] - steps["best_loss"][:, 22]
-    found["clamped", "ACG"] = ablations.clamped_share(lab, ACG(clamp=True))
-    found |= {("apart", group): flags for group, flags in paths.ends_apart(lab).items()}
+    found["clamped", "ACG"] = acg.clamped_share(lab, ACG(clamp=True))
+    found |= {("apart", group): flags for group, flags in acg.ends_apart(lab).items()}
     extra = found["fallen", "CR"] & ~found["fallen", "AutoAttack"]
     found["again", "AutoAttack"] = lab.other_seeds(AUTOATTACK, extra, OTHER_SEEDS) / OTHER_SEEDS
     return found

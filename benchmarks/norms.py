@@ -22,7 +22,7 @@ from robfast.compat import AutoAttack
 SEEDS = 3
 COMPARED = 100  # the peers' distances are of a case's first images
 LINEAR_RADII = {"L2": 1.4, "L1": 12}
-# No constant was chosen on the first. The second is why a model without kinks gets random starts.
+# No constant was chosen on the first. The second is why a model without ReLUs gets random starts.
 HELD_OUT = {"100-class": {"L2": 1.0, "L1": 6}, "transformer": {"L2": 0.8, "L1": 5}}
 SETTINGS = {"batch_size": 64, "tune": "channels-last+native"}
 

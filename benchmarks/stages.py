@@ -5,12 +5,14 @@ from collections import Counter
 
 import robfast
 from robfast.engine import loop, pool
-from robfast.pipeline import search
+from robfast.model.runner import ModelRunner
+from robfast.pipeline.stages import Stages
 
 NEARLY_EMPTY = 16  # rows
 TIMED = {
-    "clean pass": (search, "classify"),
-    "survey and tuning": (search.Search, "prepare"),
+    "clean pass": (ModelRunner, "clean_pass"),
+    "calibration": (Stages, "calibrate"),
+    "tuning": (Stages, "tune"),
     "search passes": (loop, "fused_pass"),
     "steps": (pool.Pool, "step"),
     "attacks' Python": (loop.Engine, "catch_up"),

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from robfast.core.timing import timings
-from robfast.kernels.convolution import Convolution
+from robfast.kernels.cpu.layers import Convolution
 
 # channels in and out, size, stride, image side, batch size
 LAYERS = [

@@ -7,7 +7,7 @@ import pytest
 import robfast
 from benchmarks.peers import CASES, seconds
 from robfast.data.sources import TensorSource
-from robfast.model.behaviour import checked
+from robfast.model.runner import prepare
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -16,7 +16,8 @@ def test_checks_and_traces(report, testbed, device, case):
     tuning = robfast.evaluate(model.to(device), images, labels, eps).tuning
 
     def check():
-        with checked(model, source := TensorSource(images, labels), device, None):
+        with prepare(model, source := TensorSource(images, labels), device) as runner:
+            runner.check()
             source.checksum()
 
     def timed(trace):

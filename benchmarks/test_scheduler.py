@@ -5,7 +5,7 @@ import pytest
 
 import robfast
 from benchmarks.peers import seconds
-from robfast._core import Norm, Problem, Scheduler, Tick
+from robfast._core import BatchKind, Norm, Problem, Scheduler
 
 SLOTS, STEPS = 256, 100
 
@@ -24,12 +24,12 @@ def test_scheduler(benchmark, report, classes):
         scheduler = Scheduler(
             SLOTS, SLOTS, 1, Problem(classes, 32, 32, Norm.LINF, 0.03, 0, 1, 1, 0, 0)
         )
-        for seat in range(SLOTS):
-            scheduler.admit(seat, seat, 0)
-            scheduler.begin(seat, [run])
+        for slot in range(SLOTS):
+            scheduler.admit(slot, slot, 0)
+            scheduler.begin(slot, [run])
         scheduler.start_runs()
         for step_losses in losses:
-            scheduler.select(Tick.GRADIENT, SLOTS)
+            scheduler.select(BatchKind.GRADIENT, SLOTS)
             scheduler.observe(logits, step_losses)
 
     benchmark(whole_runs)

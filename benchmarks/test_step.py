@@ -8,7 +8,7 @@ import torch
 from robfast._core import Norm
 from robfast.core.timing import timings
 from robfast.kernels import available_backends, dispatch
-from robfast.kernels.comparison import hs_workload
+from robfast.kernels.steps.comparison import hs_workload
 
 
 def formula(g, h, s, x, clean):

@@ -11,8 +11,8 @@
 #include <cmath>
 #include <stdexcept>
 
-#include "scheduler.h"
-#include "step.h"
+#include "scheduler/scheduler.h"
+#include "step/step.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -59,7 +59,7 @@ void bind_layout(nb::module_& m) {
   }
 #define JUDGES(X) X(NONE) X(MARGIN) X(TARGET)
 #define BOUNDARIES(X) X(NONE) X(TARGET) X(NEAREST)
-#define TICKS(X) X(GRADIENT) X(FORWARD) X(EXACT_GRADIENT) X(EXACT_FORWARD) X(VERIFY)
+#define BATCH_KINDS(X) X(GRADIENT) X(FORWARD) X(EXACT_GRADIENT) X(EXACT_FORWARD) X(VERIFY)
   BIND_ENUM(Plane, ROBFAST_PLANES)
   BIND_ENUM(Norm, ROBFAST_NORMS)
   BIND_ENUM(Move, ROBFAST_MOVES)
@@ -68,7 +68,7 @@ void bind_layout(nb::module_& m) {
   BIND_ENUM(Measure, ROBFAST_MEASURES)
   BIND_ENUM(Boundary, BOUNDARIES)
   BIND_ENUM(Judge, JUDGES)
-  BIND_ENUM(Tick, TICKS)
+  BIND_ENUM(BatchKind, BATCH_KINDS)
 
   enum class FlagMask : int32_t {};
   nb::enum_<FlagMask> flags(m, "Flag", nb::is_arithmetic(), nb::is_flag());
@@ -163,23 +163,23 @@ void bind_scheduler(nb::module_& m) {
           "stats"_a.noconvert())
       .def("admit", &Scheduler::admit)
       .def("begin",
-           [](Scheduler& self, int seat, const std::vector<RunFields>& fields) {
+           [](Scheduler& self, int sample_slot, const std::vector<RunFields>& fields) {
              std::vector<Run> runs;
              for (const auto& [plan, loss, target, shelf, origin, beat, radius] : fields)
                runs.push_back({plan, loss, target, shelf, origin, beat, radius});
-             self.begin(seat, std::move(runs));
+             self.begin(sample_slot, std::move(runs));
            })
       .def("start_runs", [](Scheduler& self) { return to_table(self.start_runs()); })
       .def("spare_slots", &Scheduler::spare_slots)
       .def("put_back", &Scheduler::put_back)
       .def("waiting", &Scheduler::waiting)
       .def("select",
-           [](Scheduler& self, Tick tick, size_t limit, bool shares) {
-             Batch batch = self.select(tick, limit, shares);
+           [](Scheduler& self, BatchKind kind, size_t limit, bool shares) {
+             Batch batch = self.select(kind, limit, shares);
              const size_t n = batch.table.size() / 4;
              return nb::make_tuple(to_numpy<int64_t>(std::move(batch.table), 4, n), batch.losses);
            },
-           "tick"_a, "limit"_a, "shares"_a = false)
+           "kind"_a, "limit"_a, "shares"_a = false)
       .def("widths",
            [](const Scheduler& self) {
              std::vector<float> widths = self.widths();

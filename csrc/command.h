@@ -1,4 +1,4 @@
-// The command table: what the scheduler tells the step kernel to do with each slot.
+// The command table: what the scheduler tells the step kernel to do with each run slot.
 // Python and Triton read this layout from the extension, so it is defined here alone.
 #pragma once
 
@@ -6,8 +6,9 @@
 
 namespace robfast {
 
-// The state is float32 [plane, slot, element]. Shelves, which hold best points, come last, one
-// after another. They and CLEAN belong to a sample, not to a run, and are indexed by `seat`.
+// The state is float32 [plane, run slot, element]. A shelf stores a best point, for the sample's
+// later runs to start from. Shelves come last, one after another. They and CLEAN belong to a
+// sample, not to a run, and are indexed by the sample slot, which a command calls `seat`.
 #define ROBFAST_PLANES(X) \
   X(CLEAN)          /* the centre of the ball */ \
   X(POINT)          /* the iterate, which may be outside the ball while it is relaxed */ \
@@ -67,16 +68,16 @@ namespace robfast {
 #define ROBFAST_MEASURES(X) X(SLOPE) X(SUPPORT) X(LENGTH)
 
 #define ROBFAST_COMMAND_FIELDS(X) \
-  X(int32_t, slot) \
-  X(int32_t, seat) \
+  X(int32_t, slot)       /* the run slot */ \
+  X(int32_t, seat)       /* the sample slot */ \
   X(int32_t, row)        /* of the gradient batch */ \
   X(int32_t, move) \
   X(int32_t, flags) \
   X(int32_t, rule) \
   X(int32_t, shelf) \
   X(int32_t, origin) \
-  X(int32_t, seats)      /* the rows that each shelf takes; 0 for a whole plane */ \
-  X(int32_t, sample)     /* these three count the noise */ \
+  X(int32_t, seats)      /* sample slots, and so rows in a shelf; 0 for a whole plane */ \
+  X(int32_t, sample)     /* these three are the noise's Philox counter */ \
   X(int32_t, run) \
   X(int32_t, step) \
   X(int32_t, height)     /* of a channel; only SQUARE and STRIPES see a row as an image */ \

@@ -2,17 +2,22 @@
 
 import os
 import warnings
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from robfast import _core
 from robfast._core import Stat, check_commands
 from robfast.core.errors import InputError, RobfastWarning, first_line
-from robfast.kernels.comparison import Backend, compare
-from robfast.kernels.table import COMMAND, Commands, as_words, takes_thresholds
+from robfast.kernels.steps import eager_step
+from robfast.kernels.steps.comparison import Backend, compare
+from robfast.kernels.steps.eager_moves import Geometry, ThreatMoves
+from robfast.kernels.table import COLUMNS, COMMAND, Commands, as_words, takes_thresholds
 
 # A row longer than this takes Triton's two-launch path, which a shorter trial would not check.
 LONGEST_TRIAL = 2**18
@@ -27,9 +32,25 @@ def available_backends(device: torch.device | str = "cpu") -> list[str]:
     return ["triton", "eager"] if kind == "cuda" and has_triton else ["eager"]
 
 
+def cpp_step(state: Tensor, gradient: Tensor, commands: Commands, seed: int) -> Tensor:
+    """csrc/step/, on torch's CPU threads."""
+    stats = np.empty((len(commands), COLUMNS), np.float32)
+    threads = torch.get_num_threads()
+    _core.step(state.numpy(), gradient.numpy(), as_words(commands), seed, threads, stats)
+    return torch.from_numpy(stats)
+
+
 def load(name: str) -> Backend:
-    backend: Backend = import_module(f"robfast.kernels.{name}_step").step
+    if name == "cpp":
+        return cpp_step
+    backend: Backend = import_module(f"robfast.kernels.steps.{name}_step").step
     return backend
+
+
+def for_threat(threat: Geometry, shape: Sequence[int]) -> Backend:
+    """The eager step for a threat with no fused kernel, on images of this shape. Give its commands
+    the norm LINF: their sizes and radii are then plain lengths in the threat's own distance."""
+    return partial(eager_step.step, moves=ThreatMoves(threat, shape))
 
 
 def checked(name: str, device: torch.device, length: int, thresholds: bool = False) -> str:
@@ -69,7 +90,7 @@ def step(
     seed: int = 0,
     backend: str | None = None,
 ) -> Tensor:
-    """Apply each command to its slot of `state`, in place, and return a row of `Stat` for each.
+    """Apply each command to its run slot of `state`, in place, and return a row of `Stat` for each.
 
     `gradient` has a row per ascending command, of any shape and layout, or is None if none ascends.
     """

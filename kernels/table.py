@@ -27,12 +27,13 @@ def takes_thresholds(commands: Commands) -> NDArray[np.bool_]:
 def new_state(
     slots: int, length: int, shelves: int = 1, device: torch.device | str = "cpu"
 ) -> Tensor:
-    """Uninitialised [plane, slot, element] memory, so that unused planes cost nothing on a CPU."""
+    """Uninitialised [plane, run slot, element] memory, so unused planes cost nothing on a CPU."""
     return torch.empty(Plane.SHELF + shelves, slots, length, dtype=torch.float32, device=device)
 
 
 def new_commands(count: int, **fields: ArrayLike) -> Commands:
-    """A value or an array per field. Slots, seats and gradient rows count from 0 by default."""
+    """A value or an array per field. The run slot (`slot`), the sample slot (`seat`) and the
+    gradient's `row` count from 0 by default."""
     defaults: dict[str, ArrayLike] = {
         "slot": np.arange(count),
         "seat": fields.get("slot", np.arange(count)),

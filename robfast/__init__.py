@@ -11,6 +11,8 @@ from robfast.attacks.pgd import FGSM, PGD
 from robfast.attacks.race import Race
 from robfast.attacks.square import Square
 from robfast.core.errors import InputError, RobfastError, RobfastWarning
+from robfast.core.objective import Objective
+from robfast.core.threat import Threat
 from robfast.curves import curve
 from robfast.evaluation import Evaluator, evaluate
 from robfast.perturbation import perturb
@@ -31,11 +33,13 @@ __all__ = [
     "Curve",
     "Evaluator",
     "InputError",
+    "Objective",
     "Race",
     "Result",
     "RobfastError",
     "RobfastWarning",
     "Square",
+    "Threat",
     "curve",
     "evaluate",
     "kernels",

@@ -18,10 +18,10 @@ from robfast.core.verdict import Model
 from robfast.data.checks import as_tensor
 from robfast.data.sources import TensorSource
 from robfast.kernels import dispatch
-from robfast.kernels.comparison import hs_workload
+from robfast.kernels.steps.comparison import hs_workload
 from robfast.model.borrowing import device_of
-from robfast.model.interface import adapted
-from robfast.model.passes import Objective, forward_pass, gradient_pass
+from robfast.model.passes import Losses, forward_pass, gradient_pass
+from robfast.model.runner import prepare
 from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.lowering import NotFusible
 from robfast.tuning.options import FUSED, Tuning, parse_tuning, reduced_precisions
@@ -85,17 +85,17 @@ def measure(model: Model, batch: Tensor, tuning: Tuning, repeats: int) -> Cost:
         model = new_copy(model, batch, tuning)
     rows, length, device = len(batch), batch[0].numel(), batch.device
     labels = torch.zeros(rows, dtype=torch.long, device=device)
-    goal = Objective([(losses.targeted_margin, rows)], labels, labels + 1)
+    margin = Losses([(losses.targeted_margin, rows)], labels, labels + 1)
 
     def gradient() -> Tensor:
-        return gradient_pass(model, batch.detach(), goal)[2]()
+        return gradient_pass(model, batch.detach(), margin)[2]()
 
     def summary(work: Callable[[], object]) -> tuple[float, float]:
         seconds = timings(work, device, repeats)
         low, _, high = quantiles(seconds, method="inclusive")
         return median(seconds) / rows, (high - low) / median(seconds)
 
-    forward, both = summary(lambda: forward_pass(model, batch, goal)), summary(gradient)
+    forward, both = summary(lambda: forward_pass(model, batch, margin)), summary(gradient)
     kernel = dispatch.load(dispatch.resolve(None, device, length))
     step, _ = summary(hs_workload(kernel, device, rows, length))
     memory = peak_bytes(gradient, device)
@@ -142,12 +142,12 @@ def profile(
     if None in chosen or not chosen or not sizes:
         raise InputError("give at least one batch size and one tuning, and no tuning of 'auto'")
     costs, skipped = [], []
-    with adapted(model, source, place, None, has_labels=False) as (probe, _):
+    with prepare(model, source, place, has_labels=False) as runner:
         for tuning in (tuning for tuning in chosen if tuning is not None):
             for size in sizes:
                 try:
                     batch = source.read(row % len(source) for row in range(size)).to(place)
-                    costs.append(measure(probe.adapter.as_given(), batch, tuning, repeats))
+                    costs.append(measure(runner.judge, batch, tuning, repeats))
                 except Exception as error:  # one setting that fails must not lose the others
                     if isinstance(error, NotFusible) and tunings is None:
                         break

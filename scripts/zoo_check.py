@@ -20,13 +20,14 @@ import robfast
 from robfast.catalog import published, timm_hub, zoo
 from robfast.catalog.published import Member
 from robfast.core.errors import InputError, one_line, require_extra
-from robfast.core.threat import parse_eps
+from robfast.core.norms import parse_eps
 from robfast.data.vision import torchvision
 
 AWKWARD = ("*MixedNUTS", "*MeanSparse*", "Kang2021*", "Chen2020Adv*", "Pang2020*", "Peng2023*")
 TUNING = "channels-last+native"
 
 
+@zoo.building()
 def architecture(member: Member) -> Any:
     listing = zoo.listing(member)
     if listing["gdrive_id"] is None:
@@ -110,7 +111,7 @@ def check(member: Member) -> str:
 def main(patterns: list[str]) -> int:
     named = [member for pattern in patterns for member in published.matching(pattern, None)]
     failures = 0
-    with redirect_stdout(StringIO()), zoo.building():  # some architectures print
+    with redirect_stdout(StringIO()):  # some architectures print
         for member in named or representatives():
             try:
                 outcome = check(member)

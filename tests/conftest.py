@@ -3,6 +3,7 @@ import pickle
 import shlex
 import sys
 import tempfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,11 +16,25 @@ from robfast.tuning import tuner
 from tests import toys
 
 
-@pytest.fixture(autouse=True)
-def untimed(request, monkeypatch):
-    """What `tune="auto"` picks depends on timings. Only tests that ask for it should."""
-    if "testbed" not in request.fixturenames:
-        monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", float("inf"))
+@pytest.fixture
+def untuned(monkeypatch):
+    """Whether `tune="auto"` tunes a job depends on measured seconds, and tuning changes the count
+    of passes and the last bits. With this it never does, for a test that compares either."""
+    monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", float("inf"))
+
+
+@pytest.fixture
+def tuned(monkeypatch):
+    """`tune="auto"` tunes each job of enough passes, however fast the machine is."""
+    monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", 0)
+
+
+@pytest.fixture
+def quick_compiler(monkeypatch, device):
+    """On a CPU, `torch.compile` traces both passes and guards them, but builds no C++, which takes
+    most of its time. tuning/test_search_copy.py runs the whole compiler."""
+    if device.type == "cpu":
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ def record(model, image, label, eps, attack, backend, fault=None):
     runs, run_in_slot = defaultdict(deque), {}
     kernel, gather = (
         dispatch.load(dispatch.resolve(backend, image.device, image.numel())),
-        Pool.gather,
+        Pool.images,
     )
 
     def spy_step(state, gradient, commands, seed):
@@ -39,8 +39,8 @@ def record(model, image, label, eps, attack, backend, fault=None):
                 last.g, last.beta = gradient[command["row"]].cpu().double().numpy(), row[Stat.BETA]
         return stats
 
-    def spy_gather(pool, rows):
-        images = gather(pool, rows)
+    def spy_gather(pool, slots, rows):
+        images = gather(pool, slots, rows)
         for row, x in zip(rows.tolist(), images.flatten(1).cpu().double().numpy(), strict=True):
             plane, slot = divmod(row, pool.state.shape[1])
             if plane in (Plane.POINT, Plane.PROBE):
@@ -50,7 +50,7 @@ def record(model, image, label, eps, attack, backend, fault=None):
 
     with (
         patch.object(dispatch, "load", lambda _: spy_step),
-        patch.object(Pool, "gather", spy_gather),
+        patch.object(Pool, "images", spy_gather),
     ):
         result = robfast.evaluate(
             model, image[None], [label], eps, attack, SEED, backend=backend, tune="off"

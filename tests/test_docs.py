@@ -36,6 +36,7 @@ def blocks(page):
     return re.findall(r'```(\w+)(?: title="(.*?)")?\n(.*?)```', text, re.S)
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_as_written(run, capsys):
     for language, title, code in blocks("tutorial.md"):
         if title:
@@ -64,6 +65,7 @@ def recipe(title):
     return names
 
 
+@pytest.mark.slow
 def test_the_training_recipe(capsys):
     recipe("loop.py")
     assert [int(share) > 50 for share in re.findall(r"(\d+)%", capsys.readouterr().out)] == [
@@ -71,6 +73,7 @@ def test_the_training_recipe(capsys):
     ] * 2
 
 
+@pytest.mark.slow
 def test_the_defence_recipe():
     result = recipe("defence.py")["result"]
     assert "round" in result.bridges[0]
@@ -83,6 +86,7 @@ def test_the_curve_recipe(tmp_path, monkeypatch):
     assert Path("curve.png").exists()
 
 
+@pytest.mark.slow
 def test_the_clip_recipe_is_clips_own_classifier():
     transformers = pytest.importorskip("transformers")
     size = {
@@ -103,6 +107,7 @@ def test_the_clip_recipe_is_clips_own_classifier():
     assert robfast.evaluate(model, images, logits.argmax(1), 0.5).robust_accuracy < 1
 
 
+@pytest.mark.slow
 def test_the_cluster_recipe(run):
     (code,) = (code for kind, title, code in blocks("recipes.md") if kind == "sh" and not title)
     launch, verify = code.splitlines()

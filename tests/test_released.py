@@ -1,5 +1,5 @@
-"""A program written against a release keeps working. released.json lists what 35912e5 had, as
-`described` and `flags` gave it there. Add to it at a release, and never take from it."""
+"""A program written against a release keeps working. released.json lists what 35912e5 and e75a28c
+had, as `described` and `flags` gave it there. Add to it at a release, and never take from it."""
 
 import inspect
 import json
@@ -73,6 +73,16 @@ def test_a_released_command_has_its_flags_and_defaults(command):
 
 def test_a_summary_has_its_released_keys():
     assert robfast.evaluate(*toys.wavy(), 0.02).summary().keys() >= set(RELEASED["summary"])
+
+
+def test_a_curves_summary_has_its_released_keys():
+    assert robfast.curve(*toys.wavy(4)).summary().keys() >= set(RELEASED["curve_summary"])
+
+
+def test_the_program_has_its_released_flags():
+    assert set(RELEASED["program"]) <= {
+        flag for p in typer.main.get_command(cli.app).params for flag in p.opts
+    }
 
 
 def test_the_wheel_lists_every_package():

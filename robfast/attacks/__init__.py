@@ -6,13 +6,16 @@ from typing import TypeAlias
 
 from robfast.attacks.acg import ACG
 from robfast.attacks.apgd import APGD
+from robfast.attacks.closest import Closest
 from robfast.attacks.cr import CR
 from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.pgd import FGSM, PGD
 from robfast.attacks.race import Race
+from robfast.attacks.race.masking import LastResort
 from robfast.attacks.run import Attack
 from robfast.attacks.square import Square
 from robfast.core.errors import InputError
+from robfast.core.norms import NORMS
 from robfast.core.settings import choose
 
 AttackSpec: TypeAlias = str | Attack | Sequence[str | Attack]
@@ -49,7 +52,7 @@ def cascade(spec: AttackSpec, effort: str | None = None, norm: str = "Linf") -> 
     for part in chain(*(part.split(",") if isinstance(part, str) else [part] for part in parts)):
         attacks += [part] if isinstance(part, Attack) else choose("attack", str(part), by_name)
     for attack in attacks:
-        if norm not in attack.norms:
+        if norm not in attack.norms and (norm in NORMS or set(attack.norms) != set(NORMS)):
             raise InputError(
                 f"the attack {attack.name} has no {norm} form, only {' and '.join(attack.norms)}; "
                 "use another, such as the default"
@@ -59,3 +62,17 @@ def cascade(spec: AttackSpec, effort: str | None = None, norm: str = "Linf") -> 
     if not any(isinstance(attack, Race) for attack in attacks):
         raise InputError("effort is a setting of the race attack; leave it out, or add 'race'")
     return [Race(effort=effort) if isinstance(attack, Race) else attack for attack in attacks]
+
+
+def without_gradients(attacks: Sequence[Attack]) -> list[Attack]:
+    """The race turns to Square by itself, and FAB cannot start without a slope."""
+    kept = [attack for attack in attacks if not isinstance(attack, FAB | UntargetedFAB)]
+    if any(isinstance(attack, Race | Closest) for attack in kept):
+        return kept
+    if any(isinstance(attack, Square) for attack in kept):
+        needs_none = all(isinstance(attack, Square) for attack in attacks)
+        return [
+            LastResort(queries=a.queries) if isinstance(a, Square) and not needs_none else a
+            for a in kept
+        ]
+    return [*kept, LastResort()]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from robfast.attacks.checkpoints import checkpointed_steps
+from robfast.attacks.apgd import checkpointed_steps
 from robfast.attacks.run import Attack, Move, Plan, Rule, Run, Sample, Search
 from robfast.core import losses
 from robfast.core.settings import check_counts, choose

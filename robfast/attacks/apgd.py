@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from robfast.attacks.checkpoints import checkpointed_steps
 from robfast.attacks.run import (
     USUAL_DRAWS,
     Attack,
@@ -21,6 +20,17 @@ from robfast.core.settings import check_counts, choose
 
 INERTIA = 0.25
 TARGETED = {"dlr-t": losses.targeted_dlr, "margin-t": losses.targeted_margin}
+
+
+def checkpointed_steps(count: int) -> list[Step]:
+    """Steps of 2ε, with checkpoints at shrinking gaps: for 100 steps, after 22, 41, 57, 70, …"""
+    gap, shrink, shortest = (max(count * percent // 100, 1) for percent in (22, 3, 6))
+    checkpoints, at = set(), gap
+    while at < count:
+        checkpoints.add(at)
+        gap = max(gap - shrink, shortest)
+        at += gap
+    return judged_to_the_end([Step(2.0, checkpoint=i in checkpoints) for i in range(count)])
 
 
 @dataclass(frozen=True, kw_only=True)

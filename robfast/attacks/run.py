@@ -18,8 +18,8 @@ from robfast._core import Outcome as Outcome
 from robfast._core import Rule as Rule
 from robfast.core.errors import InputError
 from robfast.core.losses import Loss
+from robfast.core.norms import NORMS
 from robfast.core.record import Note as Note
-from robfast.core.threat import NORMS
 
 USUAL_DRAWS = 20
 
@@ -68,9 +68,7 @@ class Plan:
     switch: Switch = NEVER
     unsquashed: bool = False  # the loss is given the model's scores, in place of its outputs
     boundary: Boundary = Boundary.NONE  # FAB's steps in place of ascents; see attacks/fab.py
-    sparse: bool = (
-        False  # in L1, APGD's steps: a few pixels share `size`, and checkpoints pick them
-    )
+    sparse: bool = False  # APGD's steps in L1: a few pixels share `size`
     quiet: bool = False  # no point is offered for verification, so a success ends nothing
 
     @cached_property
@@ -122,14 +120,14 @@ class Sample(NamedTuple):
     logits: list[float]  # of the clean image
     seed: int
     notes: set[Note]
-    # A survey finds the rest. Without one, they are the logits, ones and False.
+    # Calibration finds the rest. Without it, they are the logits, ones and False.
     scores: Sequence[float] = ()  # the logits, from before any last squash such as a sigmoid
     spreads: Sequence[float] = ()  # how far noise moves the margin to each class, on other images
-    has_kinks: bool = False  # so a soft step differs from a true one
+    has_kinks: bool = False  # piecewise-linear activations, so a soft step differs from a true one
     norm: str = "Linf"
-    typical_radius: float = 1.0  # in units of ε: the one that the survey's noise stood for
-    has_goal: bool = False  # other than any wrong class; the logits are then as the goal sees them
-    is_obstructed: bool = False  # the gradient is bridged, a surrogate's, or partly hidden
+    typical_radius: float = 1.0  # in units of ε: the one that the calibration's noise stood for
+    has_goal: bool = False  # the objective is not any wrong class; `logits` are then its scores
+    is_obstructed: bool = False  # the gradient is bridged, a surrogate's, or partly masked
     noise: float | None = None  # how far the margin of a random model's scores varies by itself
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
@@ -170,12 +168,12 @@ class Attack(ABC):
 
     @property
     def needs_survey(self) -> bool:
-        """Whether to measure the model first, in about 80 passes, for soft steps and scores."""
+        """Whether to calibrate the model first, in about 80 passes, for soft steps and scores."""
         return False
 
     @property
     def norms(self) -> Collection[str]:
-        """Those in which its steps make sense."""
+        """Those in which its steps make sense. With all three it takes any `Threat`."""
         return NORMS
 
     @property

@@ -1,4 +1,4 @@
-"""Builds a model from the user's own file or module."""
+"""Loads the user's own model: from a file, a module, or a `torch.export` program."""
 
 import sys
 from importlib import import_module, util
@@ -6,11 +6,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, first_line
 from robfast.core.verdict import Model
 from robfast.data.files import require_file
+from robfast.tuning.search_copy import padded
 
 
 def import_source(source: str) -> ModuleType:
@@ -51,3 +54,39 @@ def build(spec: str) -> Model:
     if not callable(model):
         raise InputError(f"{spec} must return a model, not {type(model).__name__}")
     return model
+
+
+EXPORT_SUFFIX = ".pt2"
+
+
+class FixedBatch(nn.Module):
+    """Runs any batch through a program that was exported for one batch size."""
+
+    def __init__(self, program: nn.Module, rows: int) -> None:
+        super().__init__()
+        self.program, self.rows = program, rows
+
+    def forward(self, images: Tensor) -> Any:
+        whole = padded(images, len(images) + -len(images) % self.rows)
+        parts = [self.program(part) for part in torch.split(whole, self.rows)]
+        return tree_map(lambda *rows: torch.cat(rows)[: len(images)], *parts)
+
+
+def load_exported(path: Path) -> nn.Module:
+    """Loading unpickles, and so may run code."""
+    require_file(path)
+    try:
+        with path.open("rb") as file:
+            program = torch.export.load(file)
+    except Exception as error:  # from the archive, the pickles or the graph
+        raise InputError(
+            f"{path} cannot be loaded ({first_line(error)}); write it with torch.export.save, in a "
+            f"torch no newer than {torch.__version__}"
+        ) from None
+    names = program.graph_signature.user_inputs
+    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
+    if len(inputs) != 1:
+        raise InputError(f"{path} takes {len(inputs)} tensors; export it with the images alone")
+    network = program.module()
+    rows = inputs[0].shape[0]
+    return FixedBatch(network, rows) if isinstance(rows, int) else network

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,17 +10,20 @@ from typing import Any, NamedTuple
 import torch
 
 from robfast import bundled
-from robfast.catalog.layout import fitting
 from robfast.catalog.published import SAMPLES
 from robfast.catalog.recipe import BUNDLED, ModelRecipe
 from robfast.core.errors import InputError, first_line
+from robfast.core.norms import THREATS, parse_eps
+from robfast.core.settings import Normalisation
 from robfast.core.text import radius_text
-from robfast.core.threat import Threat, parse_eps
+from robfast.core.threat import Threat
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.recipe import DataRecipe
 from robfast.data.sources import Source
 from robfast.evaluation import Evaluator
+from robfast.model.independence import differ
+from robfast.model.runner import prepare
 from robfast.results.folder import write_json
 
 VERSION = 1
@@ -45,8 +49,9 @@ class Entry:
     norm: str = "Linf"
 
     def at(self, eps: float | str | None, n: int | None = None, norm: str | None = None) -> "Entry":
-        """With another threat or number of samples, and without the figures that then lapse."""
-        entry, norm = self, norm or self.norm
+        """With another threat or sample count. Published figures that no longer apply go."""
+        entry = self
+        norm = norm or self.norm
         if eps is None and norm != self.norm:
             raise InputError(f"{self.name} has no radius of its own in {norm}; give eps (--eps)")
         radius = self.eps if eps is None else parse_eps(eps, self.data.pixel_range, norm)
@@ -59,7 +64,7 @@ class Entry:
     def load(self, device: torch.device, workers: Workers) -> tuple[Model, Source]:
         readings = self.data.readings(workers)
         model = workers.first_then_all(self.model.load)  # which may download it
-        return model, fitting(readings, model, device, self.model.normalisation)
+        return model, fitting_source(readings, model, device, self.model.normalisation)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -70,21 +75,22 @@ class Entry:
 
     @property
     def threat(self) -> Threat:
-        return Threat(self.eps, self.data.pixel_range, self.norm)
+        return THREATS[self.norm](self.eps, self.data.pixel_range)
 
     def command(self, arguments: list[str]) -> str:
-        """That evaluates it."""
+        """The command line that evaluates this entry."""
         radius = radius_text(self.eps, exact=True) if self.norm == "Linf" else repr(self.eps)
         return shlex.join(["robfast", "evaluate", *self.arguments(), "--eps", radius, *arguments])
 
     def arguments(self) -> list[str]:
-        """That name its model, data and norm."""
+        """The command-line arguments that name its model, data and norm."""
         words = [*self.model.arguments(self.norm), *self.data.arguments()]
         is_implied = self.norm == "Linf" and (not (own := self.model.member) or own.norm == "Linf")
         return words if is_implied else [*words, "--norm", self.norm]
 
     def provenance(self, arguments: list[str]) -> dict[str, Any]:
-        model, command = asdict(self.model), self.command(arguments)
+        model = asdict(self.model)
+        command = self.command(arguments)
         return {"model": model.pop("name"), **model, "data": asdict(self.data), "command": command}
 
     def curve_provenance(self, arguments: list[str]) -> dict[str, Any]:
@@ -132,3 +138,40 @@ def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
         Published(member.clean, member.autoattack, member.best_known) if is_same else Published()
     )
     return Entry(model.title, model, data, parse_eps(member.eps), figures, norm=member.norm)
+
+
+def fitting_source(
+    readings: Mapping[str, Source],
+    model: Model,
+    device: torch.device,
+    normalisation: Normalisation | None,
+) -> Source:
+    """Chooses the axis order or class numbering that fits the model.
+
+    Among a file's `readings`, the likeliest comes last.
+    """
+    if len(readings) == 1:
+        return next(iter(readings.values()))
+    if numberings := {name: s.class_folders for name, s in readings.items() if s.class_folders}:
+        with prepare(model, readings["with pictures"], device, normalisation) as runner:
+            counts_empty_folders = (
+                numberings["with pictures"].are_named
+                and len(numberings["all"].labels) <= runner.classes
+            )
+        return readings["all" if counts_empty_folders else "with pictures"]
+    logits = {}
+    for name, source in readings.items():
+        try:
+            with prepare(model, source, device, normalisation) as runner:
+                logits[name] = runner.outputs(runner.probe.pair)
+        except InputError as error:
+            failure = error
+    if not logits:
+        raise failure
+    first, last = next(iter(logits)), next(reversed(logits))
+    if logits[first].shape != logits[last].shape or differ(logits[first], logits[last]):
+        raise InputError(
+            f"the model takes these images both as stored and with their channels first; "
+            f"say which they are with --layout {first} or --layout {last}"
+        )
+    return readings[last]

@@ -10,9 +10,7 @@ from robfast.core.errors import InputError
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.sources import Source
-from robfast.model.batching import BatchSize, first_batch_size
-from robfast.model.classify import classify
-from robfast.model.interface import adapted
+from robfast.model.runner import prepare
 from robfast.results.result import Result
 
 CLEAN_TOLERANCE = 0.3  # points: published figures are rounded, and picture decoders differ
@@ -30,11 +28,8 @@ def check_clean(
     if (published := entry.published.clean) is None:
         return
     mine = workers.share(range(len(source)))
-    size = BatchSize(first_batch_size(source.shape.numel()))
-    with adapted(model, source, device, entry.model.normalisation) as (probe, _):
-        counts = workers.gather(
-            lambda: int(classify(probe.adapter, source, mine, device, size).correct.sum())
-        )
+    with prepare(model, source, device, entry.model.normalisation) as runner:
+        counts = workers.gather(lambda: int(runner.clean_pass(mine).correct.sum()))
     if abs((measured := 100 * sum(counts) / len(source)) - published) > tolerance + ROUNDED:
         raise InputError(
             f"{entry.name}'s clean accuracy is {measured:.2f}%, and {published:.2f}% was "
@@ -42,9 +37,12 @@ def check_clean(
         )
 
 
-def weakness(entry: Entry, result: Result, folder: Path | None, has_images: bool) -> list[str]:
+def weakness_warnings(
+    entry: Entry, result: Result, folder: Path | None, has_images: bool
+) -> list[str]:
     """A warning, if the published AutoAttack run found more than this one."""
-    published, measured = entry.published.autoattack, 100 * result.robust_accuracy
+    published = entry.published.autoattack
+    measured = 100 * result.robust_accuracy
     if published is None or measured <= published + ROUNDED:
         return []
     summary = result.summary()

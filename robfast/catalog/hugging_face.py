@@ -54,7 +54,7 @@ def processed(name: str, picture: Image.Image) -> Tensor:
 
 
 def normalisation(name: str) -> Normalise:
-    """From what the processor makes of black and white, since its options differ by model."""
+    """Inferred from the processor's output for black and white, as its options vary by model."""
     black, white, red = (
         processed(name, Image.new("RGB", (256, 256), colour))[:, 0, 0].double()
         for colour in ("black", "white", "red")
@@ -66,7 +66,8 @@ def normalisation(name: str) -> Normalise:
 
 
 def guessed_sizing(processor: Any) -> Sizing:
-    size, kind = dict(processor.size), Image.Resampling(processor.resample).name.lower()
+    size = dict(processor.size)
+    kind = Image.Resampling(processor.resample).name.lower()
     side = size.get("shortest_edge") or size["height"]
     if share := getattr(processor, "crop_pct", None):
         if side < WARPED_FROM:
@@ -80,8 +81,8 @@ def sizing(name: str) -> Sizing:
     """Checked against the processor itself, on a picture of coloured blocks."""
     blocks = np.random.default_rng(0).integers(256, size=(15, 20, 3), dtype=np.uint8)
     picture = Image.fromarray(blocks).resize((503, 375), Image.Resampling.BILINEAR)
-    theirs, normalise = processed(name, picture), normalisation(name)
-    theirs = theirs * normalise.std[:, None, None] + normalise.mean[:, None, None]
+    normalise = normalisation(name)
+    theirs = processed(name, picture) * normalise.std[:, None, None] + normalise.mean[:, None, None]
     with suppress(AttributeError, KeyError, TypeError, ValueError):
         found = guessed_sizing(processor_of(name))
         ours = found.transform(grey=False)(picture) / 255

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from robfast.core.errors import InputError
 
 TABLE = Path(__file__).with_suffix(".csv")
-SAMPLES = {"cifar10": 10_000, "cifar100": 10_000, "imagenet": 5_000}  # behind each figure
+SAMPLES = {"cifar10": 10_000, "cifar100": 10_000, "imagenet": 5_000}  # images per published figure
 ZOOS = ["linf", "l2"]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from robfast.catalog import code, exported, hugging_face, published, timm_hub, zoo
+from robfast.catalog import code, hugging_face, published, timm_hub, zoo
 from robfast.catalog.weights import load_weights
 from robfast.core.errors import InputError
 from robfast.core.settings import Normalisation, parse_normalisation
@@ -28,7 +28,7 @@ def full_name(
     if name.startswith(HF):
         is_folder = (base / Path(own := name.removeprefix(HF)).expanduser()).is_dir()
         return HF + (absolute(own, base) if is_folder else own)
-    if name.lower().endswith(exported.SUFFIX):
+    if name.lower().endswith(code.EXPORT_SUFFIX):
         return absolute(name, base)
     if not source:
         return published.member(name, dataset, norm).full_name
@@ -58,7 +58,7 @@ class ModelRecipe:
 
     @property
     def is_exported(self) -> bool:
-        return self.name.lower().endswith(exported.SUFFIX)
+        return self.name.lower().endswith(code.EXPORT_SUFFIX)
 
     def trusted(self, trust: bool) -> "ModelRecipe":
         if self.is_exported and not trust:
@@ -95,7 +95,7 @@ class ModelRecipe:
             return timm_hub.load(self.name.removeprefix(TIMM), weights, self.weights_key)
         if self.name.startswith(HF):
             return hugging_face.load(self.name.removeprefix(HF), weights, self.weights_key)
-        model = exported.load(Path(self.name)) if self.is_exported else code.build(self.name)
+        model = code.load_exported(Path(self.name)) if self.is_exported else code.build(self.name)
         if weights:
             load_weights(model, weights, self.weights_key)
         return model

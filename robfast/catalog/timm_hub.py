@@ -44,7 +44,8 @@ def unloadable(name: str, error: Exception) -> str:
 
 
 def load(name: str, weights: Path | None, key: str | None = None) -> nn.Module:
-    timm, found = require_extra("timm", "timm", "a timm model"), settings(name)
+    timm = require_extra("timm", "timm", "a timm model")
+    found = settings(name)
     try:
         with weights_only():
             network = timm.create_model(name, pretrained=weights is None)

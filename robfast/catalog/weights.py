@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from torch import Tensor, nn
 
@@ -23,13 +22,18 @@ State = Mapping[str, Any]
 
 @contextmanager
 def weights_only() -> Iterator[None]:
-    """Holds other packages' calls of torch.load to plain weights, whatever they ask for."""
-    with patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
-        os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
+    """Makes other packages' calls of torch.load refuse all but weights, whatever they ask for."""
+    force, forbid = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+    before = {name: os.environ.pop(name) for name in (force, forbid) if name in os.environ}
+    os.environ[force] = "1"
+    try:
         yield
+    finally:
+        os.environ.pop(force, None)
+        os.environ.update(before)
 
 
-def bare(key: str) -> str:
+def unwrapped_key(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in WRAPPERS)
 
 
@@ -38,13 +42,13 @@ def state_dicts(stored: Any, name: str = "") -> Iterator[tuple[str, State]]:
     if isinstance(stored, Mapping):
         named = {key: value for key, value in stored.items() if isinstance(key, str)}
         if any(isinstance(value, Tensor) for value in named.values()):
-            yield name, {bare(key): value for key, value in named.items()}
+            yield name, {unwrapped_key(key): value for key, value in named.items()}
         for key, value in named.items():
             yield from state_dicts(value, f"{name}{key}.")
 
 
-def parts(state: State, wanted: State) -> dict[str, State]:
-    """By prefix, for each that has the whole model, as Lightning's `model.` does."""
+def by_model_prefix(state: State, wanted: State) -> dict[str, State]:
+    """The tensors under each key prefix that holds a whole model, such as Lightning's `model.`."""
     needed = [key for key in wanted if not key.endswith("num_batches_tracked")]
     ends = (key for key in state if needed and f".{key}".endswith(f".{needed[0]}"))
     found = (key.removesuffix(needed[0]) for key in ends)
@@ -58,7 +62,7 @@ def parts(state: State, wanted: State) -> dict[str, State]:
 
 
 def chosen(path: Path, names: list[str], key: str | None) -> str:
-    """`key` is a name, or its end."""
+    """The one set of weights whose dotted name is `key` or ends with it."""
     found = [name for name in names if key is None or name == key]
     found = found or [name for name in names if f".{name}".endswith(f".{key}")]
     if len(found) != 1:
@@ -74,33 +78,35 @@ def misfit(path: Path, error: Exception) -> str:
 def load_weights(model: Model, path: Path, key: str | None = None) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"weights need an nn.Module to go into, not {type(model).__name__}")
-    own, states = model.state_dict(), dict(state_dicts(read_tensors(path, "weights")))
+    own = model.state_dict()
+    states = dict(state_dicts(read_tensors(path, "weights")))
     if not states:
         raise InputError(f"{path} holds no state dict; save model.state_dict()")
-    full_keys, wanted = {bare(k): k for k in own}, {bare(k): value for k, value in own.items()}
+    full_keys = {unwrapped_key(key): key for key in own}
+    wanted = {unwrapped_key(key): value for key, value in own.items()}
     fitting = {
         (name + prefix).removesuffix(".") or "(top)": (
             part,
             [k for k in state if not k.startswith(prefix)],
         )
         for name, state in states.items()
-        for prefix, part in parts(state, wanted).items()
+        for prefix, part in by_model_prefix(state, wanted).items()
     }
     if fitting:
-        state, beside = fitting[chosen(path, list(fitting), key)]
-    else:  # torch says what is wrong with the nearest, or its own hooks adapt it
+        state, left_out = fitting[chosen(path, list(fitting), key)]
+    else:  # try the closest match: the model's hooks may adapt it, or torch says what is wrong
         shared = {
             n.removesuffix(".") or "(top)": (len(s.keys() & wanted.keys()), s)
             for n, s in states.items()
         }
         most = max(count for count, _ in shared.values())
         names = [name for name in shared if shared[name][0] == most]
-        state, beside = shared[chosen(path, names, key) if most else names[0]][1], []
+        state, left_out = shared[chosen(path, names, key) if most else names[0]][1], []
     kept = {full_keys.get(k, k): v for k, v in state.items() if k in wanted or k not in COUNTERS}
     try:
         model.load_state_dict(kept)
     except RuntimeError as error:
         raise InputError(f"{misfit(path, error)}; give this architecture's weights") from None
-    if beside:  # one may be a normalisation that the model needs
-        note = f"left out {len(beside)} tensors of {path.name}, such as {beside[0]}"
+    if left_out:  # one may be a normalisation that the model needs
+        note = f"left out {len(left_out)} tensors of {path.name}, such as {left_out[0]}"
         print(f"note: {printable(note)}", file=sys.stderr)

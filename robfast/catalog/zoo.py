@@ -1,24 +1,24 @@
-"""Loads RobustBench's models through its own package, with its silent failures closed off."""
+"""Loads RobustBench's models through its own package, with checks for its silent failures."""
 
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module, util
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from robfast.catalog import timm_hub
 from robfast.catalog.published import Member
 from robfast.catalog.weights import misfit, weights_only
 from robfast.core.errors import InputError, first_line
-from robfast.data.files import read_tensors
+from robfast.data.files import STAND_INS, read_tensors
 from robfast.data.vision import PREPROCESSINGS, Sizing
 
 # Checkpoints may lack these: the architecture sets its normalisation, and the count is unused.
@@ -54,7 +54,7 @@ def listing(member: Member) -> dict[str, Any]:
 
 
 def timm_name(member: Member) -> str:
-    """Under which the package registers the members that have no file on Google Drive."""
+    """The name in timm's registry of a member that has no file on Google Drive."""
     return f"{member.name.lower().replace('-', '_')}_{member.dataset}_{member.norm.lower()}"
 
 
@@ -78,7 +78,7 @@ def remedy(path: Path, drive_id: str) -> str:
 
 
 def download(path: Path, drive_id: str) -> None:
-    """Through a draft, so that Drive's quota page never takes the checkpoint's place."""
+    """Checks a temporary copy first, since Drive may send its quota page in place of the file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=path.parent) as scratch:
@@ -91,50 +91,94 @@ def download(path: Path, drive_id: str) -> None:
         ) from None
 
 
+class StayOnCpu(TorchFunctionMode):
+    """Makes `Tensor.cuda` do nothing. Bai2023's constructor calls it even without a GPU."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return args[0] if func is torch.Tensor.cuda else func(*args, **(kwargs or {}))
+
+
 @contextmanager
 def building() -> Iterator[None]:
-    with weights_only(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
-        if not torch.cuda.is_available():  # Bai2023's constructor moves constants to a GPU
-            stack.enter_context(patch.object(torch.Tensor, "cuda", lambda tensor: tensor))
+    """Lets the package build and load a model on any machine, without running a file's code."""
+    with (
+        weights_only(),
+        torch.serialization.safe_globals(STAND_INS),
+        warnings.catch_warnings(action="ignore"),
+        nullcontext() if torch.cuda.is_available() else StayOnCpu(),
+    ):
         yield
 
 
+@contextmanager
+def recording_missing_keys(missing: dict[nn.Module, list[str]]) -> Iterator[None]:
+    """Adds an item to `missing` for each network that is built and given a state dict here.
+
+    The package retries some checkpoints with `strict=False`, which leaves random weights in place.
+    """
+
+    def record(layer: nn.Module, keys: Any) -> None:
+        # One `load_state_dict` passes the same growing list to all its layers' hooks.
+        if not any(keys.missing_keys is known for known in missing.values()):
+            missing[layer] = keys.missing_keys
+
+    def watch(layer: nn.Module, *_: object) -> None:
+        hooks.enter_context(layer.register_load_state_dict_post_hook(record))  # type: ignore[no-untyped-call]
+
+    with ExitStack() as hooks, register_module_parameter_registration_hook(watch):
+        yield
+
+
+@contextmanager
+def folder_with(member: Member, weights: Path) -> Iterator[Path]:
+    """A temporary model folder in which `weights` is the member's checkpoint."""
+    with TemporaryDirectory() as folder:
+        (path,) = drive_files(member, Path(folder))
+        path.parent.mkdir(parents=True)
+        if weights.suffix.lower() == ".safetensors":
+            torch.save(read_tensors(weights, "weights"), path)
+        else:
+            path.symlink_to(weights.resolve())
+        yield Path(folder)
+
+
 def load(member: Member, model_dir: Path, weights: Path | None) -> nn.Module:
-    """`weights` stands in for the member's one checkpoint."""
-    utils, files = package(), drive_files(member, model_dir)
+    """`weights` replaces the member's one checkpoint."""
+    utils = package()
+    files = drive_files(member, model_dir)
     if weights and len(files) != 1:
         raise InputError(f"{member.name} does not load from one file, so it takes no --weights")
-    for path, drive_id in files.items():
+
+    def refusal(index: int, error: Exception) -> InputError:
+        path, drive_id = list(files.items())[min(index, len(files) - 1)]
+        cause = str(error) if isinstance(error, InputError) else misfit(weights or path, error)
+        return InputError(f"{cause.partition('; ')[0]}; {remedy(weights or path, drive_id)}")
+
+    for index, (path, drive_id) in enumerate(files.items()):
         if not (weights or path.is_file()):
             download(path, drive_id)
-    opened: list[Path] = []
-    tolerant = utils._safe_load_state_dict
-
-    def read(path: str | Path, **_: Any) -> Any:
-        opened.append(Path(path))
-        return read_tensors(weights or Path(path), "weights")
-
-    def strict(model: nn.Module, name: str, state: Mapping[str, Any], dataset: Any) -> Any:
-        absent = (key for key in model.state_dict() if key not in state)
-        if missing := [key for key in absent if key.rpartition(".")[2] not in CONSTANTS]:
-            raise RuntimeError(f"it lacks {len(missing)} tensors, such as {missing[0]}")
-        return tolerant(model, name, state, dataset)
-
-    ours = {
-        "torch": SimpleNamespace(load=read, device=torch.device),
-        "os": SimpleNamespace(path=SimpleNamespace(exists=bool, isfile=bool)),  # we have looked
-        "_safe_load_state_dict": strict,
-    }
-    try:
-        with patch.dict(vars(utils), ours), building():
-            model: nn.Module = utils.load_model(member.name, model_dir, member.dataset, member.norm)
-    except Exception as error:  # a foreign checkpoint can trip the package's key renaming anywhere
-        if not files:
-            raise InputError(timm_hub.unloadable(member.name, error)) from error
-        if not opened:
-            raise
-        path = weights or opened[-1]
-        cause = str(error) if isinstance(error, InputError) else misfit(path, error)
-        cause = cause.partition("; ")[0]
-        raise InputError(f"{cause}; {remedy(path, files[opened[-1]])}") from error
+        try:
+            read_tensors(weights or path, "weights")  # its errors say what is wrong with a file
+        except InputError as error:
+            raise refusal(index, error) from error
+    missing: dict[nn.Module, list[str]] = {}
+    failure = None
+    source = folder_with(member, weights) if weights else nullcontext(model_dir)
+    with source as folder, building(), recording_missing_keys(missing):
+        try:
+            model: nn.Module = utils.load_model(member.name, folder, member.dataset, member.norm)
+        except Exception as error:  # a foreign checkpoint can fail the key renaming in any way
+            if not files:
+                raise InputError(timm_hub.unloadable(member.name, error)) from error
+            failure = error
+    for index, keys in enumerate(missing.values() if files else ()):
+        if absent := [key for key in keys if key.rpartition(".")[2] not in CONSTANTS]:
+            lack = RuntimeError(f"it lacks {len(absent)} tensors, such as {absent[0]}")
+            raise refusal(index, lack) from failure
+    if failure:
+        # A RuntimeError is from the last state dict loaded; any other is from renaming the next.
+        index = max(len(missing) - isinstance(failure, RuntimeError), 0)
+        raise refusal(index, failure) from failure
     return model

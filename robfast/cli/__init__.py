@@ -2,27 +2,49 @@
 
 import sys
 import warnings
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
 import typer
 
-from robfast.cli.compare import compare
+from robfast.cli.analyses import study, transfer
 from robfast.cli.curve import curve
+from robfast.cli.diagnostics import profile, selftest
 from robfast.cli.evaluate import evaluate
-from robfast.cli.export import export
-from robfast.cli.groups import with_groups
-from robfast.cli.leaderboard import leaderboard
-from robfast.cli.models import models
+from robfast.cli.leaderboard import leaderboard, models, report
 from robfast.cli.paper import paper
-from robfast.cli.profile import profile
-from robfast.cli.report import report
-from robfast.cli.selftest import selftest
-from robfast.cli.study import study
-from robfast.cli.transfer import transfer
+from robfast.cli.stored import compare, export
 from robfast.cli.verify import verify
 from robfast.core.errors import RobfastError, one_line
 from robfast.core.text import printable
 from robfast.results.identity import installed
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces each dataclass parameter by its fields, since Typer has no groups of options."""
+    parameters = signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in parameters if is_dataclass(p.annotation)
+    }
+
+    @wraps(command)
+    def flattened(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    flat = [
+        part.replace(kind=Parameter.KEYWORD_ONLY)
+        for p in parameters
+        for part in (signature(groups[p.name]).parameters.values() if p.name in groups else [p])
+    ]
+    vars(flattened)["__signature__"] = Signature(flat)
+    flattened.__annotations__ = {p.name: p.annotation for p in flat}
+    return flattened
+
 
 app = typer.Typer(
     help="Fast, verified adversarial robustness evaluation of PyTorch image classifiers.",

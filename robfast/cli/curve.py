@@ -13,7 +13,8 @@ from robfast.attacks.closest import Closest
 from robfast.catalog import guards
 from robfast.cli import options, summaries
 from robfast.core.errors import InputError, writing
-from robfast.core.threat import NORMS, Threat, parse_eps
+from robfast.core.norms import NORMS, parse_eps
+from robfast.core.threat import Threat
 from robfast.core.workers import launched_workers
 from robfast.curves import CurveEvaluator
 from robfast.results.curve import Curve
@@ -45,7 +46,7 @@ def curve(
     ] = None,
     search: options.EffortOptions,
     goal: options.GoalOptions,
-    guide: options.SurrogateOptions,
+    surrogate_options: options.SurrogateOptions,
     out: options.Out = None,
     plot: options.Plot = None,
     device: options.Device = None,
@@ -68,13 +69,11 @@ def curve(
     settings |= search.settings() | entry.settings
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
-    words = [*(["--max-eps", max_eps] if max_eps else []), *search.arguments()]
-    recipe, words = (
-        guide.recipe(entry, weights.trust),
-        words + guide.arguments(entry) + goal.arguments(),
-    )
+    arguments = [*(["--max-eps", max_eps] if max_eps else []), *search.arguments()]
+    recipe = surrogate_options.recipe(entry, weights.trust)
+    arguments += surrogate_options.arguments(entry) + goal.arguments()
     settings |= goal.settings()
-    provenance = entry.curve_provenance(words)
+    provenance = entry.curve_provenance(arguments)
     place = options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         network, source = entry.load(place, workers)

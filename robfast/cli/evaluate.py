@@ -15,6 +15,7 @@ from typer import Option
 from robfast.catalog import guards
 from robfast.catalog.entry import Published
 from robfast.cli import options, summaries
+from robfast.core.config import HELP
 from robfast.core.errors import writing
 from robfast.core.text import printable
 from robfast.core.workers import launched_workers
@@ -22,7 +23,7 @@ from robfast.core.workers import launched_workers
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """It stays if the job is cut short."""
+    """A temporary results folder, which is kept if an interrupted job has finished samples."""
     path = Path(mkdtemp(prefix="robfast-"))
     try:
         yield path
@@ -47,8 +48,8 @@ def evaluate(
     ] = None,
     search: options.SearchOptions,
     goal: options.GoalOptions,
-    levels: Annotated[int | None, Option(help="256 allows only 8-bit examples.")] = None,
-    guide: options.SurrogateOptions,
+    levels: Annotated[int | None, Option(help=HELP["levels"])] = None,
+    surrogate_options: options.SurrogateOptions,
     out: options.Out = None,
     earlier: Annotated[
         Path | None, Option("--from", help="Attack only the survivors in this results folder.")
@@ -64,61 +65,64 @@ def evaluate(
 ) -> None:
     """Measure a model's clean and robust accuracy."""
     first = data.entry(model, weights, n, norm)
-    if narrowing := goal.arguments() + [f"--levels={levels}"] * (levels is not None):
+    if constraints := goal.arguments() + [f"--levels={levels}"] * (levels is not None):
         first = replace(first, published=Published(first.published.clean))
     threat = first.data.pixel_range, norm or first.norm
     radii: Sequence[float | None] = [None] if eps is None else options.parse_radii(eps, *threat)
-    entries, is_curve = [first.at(radius, norm=norm) for radius in radii], len(radii) > 1
+    entries = [first.at(radius, norm=norm) for radius in radii]
+    has_several_radii = len(radii) > 1
     settings = search.settings_for(entries) | {"backend": backend, "progress": True}
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
-    recipe, words = (
-        guide.recipe(first, weights.trust),
-        search.arguments() + guide.arguments(first) + narrowing,
-    )
+    recipe = surrogate_options.recipe(first, weights.trust)
+    arguments = search.arguments() + surrogate_options.arguments(first) + constraints
     settings |= goal.settings() | {"levels": levels}
-    place, results = options.use_device(device), []
+    place = options.use_device(device)
+    results = []
     # The user's model may print.
     with redirect_stdout(sys.stderr), launched_workers() as workers, ExitStack() as stack:
         network, source = first.load(place, workers)
         surrogate = recipe.load() if recipe else None
         guards.check_clean(first, network, source, place, workers, search.clean_tolerance)
-        folders, keeps = [out], not search.no_images and (out is not None or not is_curve)
-        if is_curve:  # each radius takes its survivors from the folder of the one before
+        folders = [out]
+        keeps_images = not search.no_images and (out is not None or not has_several_radii)
+        if has_several_radii:  # each radius attacks the survivors of the one before
             root = out or stack.enter_context(scratch_folder())
             folders = [root / f"eps-{e.threat.radius.replace('/', '_')}" for e in entries]
         for entry, folder, before in zip(entries, folders, [earlier, *folders], strict=False):
             result = entry.evaluator(source, device=place, **settings)(
                 network,
                 out=folder,
-                keep_images=keeps,
+                keep_images=keeps_images,
                 survivors_of=before,
-                provenance=entry.provenance(words),
+                provenance=entry.provenance(arguments),
                 surrogate=surrogate,
             )
             results.append(result)
             if workers.rank == 0:
                 if folder:
                     entry.save(folder)
-                for warning in guards.weakness(entry, result, out and folder, keeps):
+                for warning in guards.weakness_warnings(
+                    entry, result, out and folder, keeps_images
+                ):
                     result.warnings.append(warning)
                     print(f"warning: {printable(warning)}")
     if workers.rank > 0:
         return
-    if plot := plot or (out / "curve.png" if out and is_curve else None):
+    if plot := plot or (out / "curve.png" if out and has_several_radii else None):
         from robfast.reports.plots import radius_curve  # matplotlib is slow to import
 
         with writing(plot):
-            (radius_curve(results) if is_curve else results[0].plot()).savefig(plot)
+            (radius_curve(results) if has_several_radii else results[0].plot()).savefig(plot)
     if as_json:
-        curve = {"curve": [result.summary() for result in results]} if is_curve else {}
+        curve = {"curve": [result.summary() for result in results]} if has_several_radii else {}
         print(json.dumps(results[-1].summary() | curve, indent=2))
         return
     rows = {"model": model or summaries.BUNDLED, "attack": " → ".join(search.names)}
-    if is_curve:
+    if has_several_radii:
         rows |= summaries.curve_rows(results)
     else:
-        rows["attack"] += f" at {entries[0].threat} {' '.join(narrowing)}".rstrip()
+        rows["attack"] += f" at {entries[0].threat} {' '.join(constraints)}".rstrip()
         rows |= summaries.summary_rows(results[0], verbose)
         rows |= summaries.published_rows(entries[0])
     summaries.print_rows(

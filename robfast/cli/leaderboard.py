@@ -1,17 +1,44 @@
-"""`robfast leaderboard`."""
+"""`robfast models`, `leaderboard` and `report`: list models, rank them, and show the ranking."""
 
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from rich.table import Column
+from typer import Argument, Option
 
+from robfast.catalog import published
 from robfast.cli import options
-from robfast.cli.report import report
-from robfast.core.errors import RobfastError
+from robfast.cli.summaries import print_json
+from robfast.core.errors import InputError, RobfastError
+from robfast.core.settings import choose
 from robfast.core.workers import launched_workers
-from robfast.leaderboard.board import Board
+from robfast.data.recipe import DATASETS
+from robfast.reports.leaderboard import Leaderboard
+from robfast.reports.rows import read_report
+from robfast.reports.terminal import TIGHT, print_report, print_table, right_aligned
+
+
+def models(
+    pattern: Annotated[str, Argument(help="A name, with wildcards.")] = "*",
+    dataset: options.Dataset = None,
+    norm: options.Norm = "Linf",
+    as_json: options.Json = False,
+) -> None:
+    """List RobustBench's L∞ or L2 zoo, with its published accuracies."""
+    members = published.matching(pattern, dataset and choose("dataset", dataset, DATASETS), norm)
+    if norm not in (None, members[0].norm):
+        raise InputError(f"no such model is in an {norm} zoo; leave out --norm")
+    if as_json:
+        print_json({"models": [member._asdict() for member in members]})
+        return
+    figures = right_aligned("ε", "clean", "Auto-\nAttack", "best\nknown", no_wrap=True)
+    rows = (
+        [m.full_name, m.eps, *(f"{figure:.2f}" for figure in (m.clean, m.autoattack, m.best_known))]
+        for m in members
+    )
+    print_table([Column("model", overflow="fold"), *figures], rows, padding=TIGHT)
 
 
 def leaderboard(
@@ -30,10 +57,11 @@ def leaderboard(
 ) -> None:
     """Evaluate many models, compare them with their published figures, and write the reports."""
     entries = data.entries(models, weights, eps, norm, n)
-    settings, place = search.settings_for(entries), options.use_device(device)
+    settings = search.settings_for(entries)
+    place = options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         settings["progress"] = workers.count == 1
-        board = Board(
+        board = Leaderboard(
             out, settings, search.arguments(), place, not search.no_images, search.clean_tolerance
         )
         outcomes = board.run(entries, workers)
@@ -46,3 +74,16 @@ def leaderboard(
             "the report says why" if all(o.is_saved for o in failed) else "the lines above say why"
         )
         raise RobfastError(f"{len(failed)} of {len(outcomes)} models failed; {why}")
+
+
+def report(
+    results: Annotated[Path, Argument(help="A leaderboard's folder, or a results folder.")],
+) -> None:
+    """Show stored results, and write them as HTML, Markdown, LaTeX, CSV and JSON."""
+    from robfast.reports.files import write_all  # matplotlib is slow to import
+
+    found = read_report(results)
+    print_report(found)
+    first, *others = write_all(found, results)
+    names = (path.suffix if path.stem == first.stem else path.name for path in others)
+    print(f"wrote {first}, {', '.join(names)}")

@@ -15,13 +15,16 @@ from robfast.catalog import code
 from robfast.catalog.entry import Entry, new_entry
 from robfast.catalog.guards import CLEAN_TOLERANCE
 from robfast.catalog.recipe import BUNDLED, ModelRecipe, absolute, full_name
+from robfast.core.classification import parse_objective
+from robfast.core.config import HELP, Config
 from robfast.core.errors import InputError
-from robfast.core.goal import Goal, parse_goal
+from robfast.core.norms import parse_bounds, parse_eps, parse_norm
+from robfast.core.objective import Objective
 from robfast.core.settings import check_seed, choose, parse_device, parse_normalisation
-from robfast.core.threat import Bounds, parse_bounds, parse_eps, parse_norm
+from robfast.core.threat import Bounds
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
-from robfast.leaderboard.board import distinct
-from robfast.leaderboard.lists import Defaults, entries_of
+from robfast.reports.leaderboard import distinct
+from robfast.reports.model_lists import Defaults, entries_of
 from robfast.results.folder import Folder
 from robfast.tuning.options import parse_tuning
 
@@ -64,9 +67,9 @@ Radius = Annotated[str | None, Option(help="Default: the model's own, or else 8/
 Norm = Annotated[
     str | None, Option(callback=given_norm, help="Linf, L2 or L1. A zoo's model has its own.")
 ]
-Out = Annotated[Path | None, Option(help="A results folder. The same command resumes it.")]
-Backend = Annotated[str | None, Option(help="triton, cpp or eager.")]
-BatchSize = Annotated[int | None, Option(min=1, help="Default: what suits the model and device.")]
+Out = Annotated[Path | None, Option(help=HELP["out"])]
+Backend = Annotated[str | None, Option(help=HELP["backend"])]
+BatchSize = Annotated[int | None, Option(min=1, help=HELP["batch_size"])]
 Device = Annotated[str | None, Option(help="Default: cuda if there is one, else cpu.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
 Verbose = Annotated[bool, Option("--verbose", help="Also say how the search was sped up.")]
@@ -139,14 +142,10 @@ class DataOptions(SampleOptions):
     ] = None
     mean: Annotated[
         str | None,
-        data_option(
-            help="For a model that expects (pixels − mean) / std. Per channel, with commas."
-        ),
+        data_option(help=HELP["mean"]),
     ] = None
-    std: Annotated[str | None, data_option(help="As --mean.")] = None
-    bounds: Annotated[
-        str | None, data_option(help="The pixels' range, if it is not 0,1. ε is in its units.")
-    ] = None
+    std: Annotated[str | None, data_option(help=HELP["std"])] = None
+    bounds: Annotated[str | None, data_option(help=HELP["bounds"])] = None
 
     def recipe(self) -> DataRecipe:
         layout = self.layout and choose("layout", self.layout, LAYOUTS)
@@ -185,15 +184,13 @@ class DataOptions(SampleOptions):
 
 @dataclass(frozen=True)
 class MarginOption:
-    margin: Annotated[
-        str | None, goal_option(help="file.py:function of logits and labels. Below 0 is a success.")
-    ] = None
+    margin: Annotated[str | None, goal_option(help=f"{HELP['margin']} As file.py:function.")] = None
 
-    def of(self, folder: Folder) -> Goal:
+    def of(self, folder: Folder) -> Objective:
         """A folder cannot hold a function."""
         if not self.margin:
-            return folder.goal
-        goal = parse_goal(folder.count, margin=code.find(self.margin))
+            return folder.objective
+        goal = parse_objective(folder.count, margin=code.find(self.margin))
         if goal.stored() != folder.identity["goal"]:
             raise InputError(f"{folder.path} was not made with the {goal}; leave out --margin")
         return goal
@@ -201,13 +198,13 @@ class MarginOption:
 
 @dataclass(frozen=True)
 class GoalOptions(MarginOption):
-    target: Annotated[int | None, goal_option(min=0, help="The class to reach.")] = None
-    top: Annotated[int | None, goal_option(min=1, help="The label must leave the top k.")] = None
-    reject: Annotated[int | None, goal_option(min=0, help="A class that is no success.")] = None
+    target: Annotated[int | None, goal_option(min=0, help=HELP["target"])] = None
+    top: Annotated[int | None, goal_option(min=1, help=HELP["top"])] = None
+    reject: Annotated[int | None, goal_option(min=0, help=HELP["reject"])] = None
 
     def settings(self) -> dict[str, Any]:
         settings = asdict(self) | {"margin": code.find(self.margin) if self.margin else None}
-        parse_goal(0, **settings)
+        parse_objective(0, **settings)
         return settings
 
     def arguments(self) -> list[str]:
@@ -238,15 +235,13 @@ class SurrogateOptions:
 
 @dataclass(frozen=True)
 class EffortOptions:
-    effort: Annotated[str | None, Option(help="fast, standard (the default) or thorough.")] = None
-    seed: Annotated[int, Option(help="Decides all the attack's random choices.")] = 0
+    effort: Annotated[str | None, Option(help=HELP["effort"])] = None
+    seed: Annotated[int, Option(help=HELP["seed"])] = Config.seed
     no_images: Annotated[bool, Option("--no-images", help="Store no adversarial images.")] = False
     clean_tolerance: Annotated[
         float, Option(min=0, help="Points by which clean accuracy may miss its published figure.")
     ] = CLEAN_TOLERANCE
-    tune: Annotated[str, Option(help="auto, float32, off, or a tuning that --verbose printed.")] = (
-        "auto"
-    )
+    tune: Annotated[str, Option(help=HELP["tune"])] = Config.tune
     batch_size: BatchSize = None
 
     def settings(self) -> dict[str, Any]:

@@ -8,30 +8,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
 from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from rich.table import Column
 from typer import Option
 
 from robfast.catalog.entry import Entry
 from robfast.cli import options
 from robfast.core.errors import RobfastError
+from robfast.core.norms import parse_norm
 from robfast.core.text import printable
-from robfast.core.threat import parse_norm
 from robfast.core.workers import Workers, launched_workers
-from robfast.leaderboard.board import Board, CurveBoard, folder_name
+from robfast.reports.leaderboard import CurveLeaderboard, Leaderboard, folder_name
 from robfast.reports.rows import read_row
+from robfast.reports.terminal import plain_console, print_table, right_aligned
 from robfast.results.curve import Curve
 from robfast.results.stored import load
 
 if TYPE_CHECKING:
     from robfast.reports.paper import Paper
 
-CURVE_REACH = 1.5  # times a norm's largest radius
+CURVE_EXTENT = 1.5  # a curve ends at this multiple of its norm's largest radius
 
 
 def parse_threats(given: list[str]) -> list[tuple[str, str]]:
-    """Norms and radii. A norm holds until the next, within one option."""
+    """`4/255,8/255,L2:0.5,1` means L∞ at 4/255 and 8/255, and L2 at 0.5 and 1."""
     threats = []
     for text in given:
         norm = "Linf"
@@ -54,8 +53,8 @@ def by_threat(entries: list[Entry], threats: list[tuple[str, str]]) -> dict[str,
     return columns
 
 
-def finished(board: Board, entries: dict[str, Entry], workers: Workers) -> dict[str, Path]:
-    """The folders of those that did not fail."""
+def run_board(board: Leaderboard, entries: dict[str, Entry], workers: Workers) -> dict[str, Path]:
+    """Evaluates the entries, and returns the folders of those that did not fail."""
     print(f"{board.root.name}:", file=sys.stderr)
     named = [replace(entry, name=name) for name, entry in entries.items()]
     outcomes = board.run(named, workers)
@@ -66,14 +65,12 @@ def finished(board: Board, entries: dict[str, Entry], workers: Workers) -> dict[
     }
 
 
-def show(found: "Paper") -> None:
-    console, rows = Console(highlight=False, markup=False, emoji=False), found.grid()
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for name in rows[0]:
-        table.add_column(name, justify="left" if name == "model" else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(text)) for text in row.values()))
-    console.print(table)
+def print_paper(found: "Paper") -> None:
+    grid = found.grid()
+    model, *figures = grid[0]
+    columns = [Column(model, overflow="fold"), *right_aligned(*figures, overflow="fold")]
+    print_table(columns, (map(printable, row.values()) for row in grid), box=box.SIMPLE_HEAD)
+    console = plain_console()
     console.print(found.caption(), style="dim")
     for remark in found.remarks():
         console.print(printable(f"* {remark}"), style="yellow", soft_wrap=True)
@@ -103,22 +100,24 @@ def paper(
     from robfast.reports.paper import Cell, Paper, write_paper  # matplotlib is slow to import
 
     own = data.entries(models, weights, None, None, n)
-    columns, place = by_threat(own, parse_threats(threats or [])), options.use_device(device)
+    columns = by_threat(own, parse_threats(threats or []))
+    place = options.use_device(device)
     entries = [(name, entry) for column in columns.values() for name, entry in column.items()]
-    found, failures = Paper({name: {} for name, _ in entries}, threats=list(columns)), 0
-    rest = place, not search.no_images, search.clean_tolerance
+    found = Paper({name: {} for name, _ in entries}, threats=list(columns))
+    failures = 0
+    board_options = place, not search.no_images, search.clean_tolerance
     each_seed = [replace(search, seed=search.seed + number) for number in range(seeds)]
     settings = [one.settings_for([entry for _, entry in entries]) for one in each_seed]
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         progress = {"progress": workers.count == 1}
         for title, column in columns.items():
-            threat, runs = next(iter(column.values())).threat, []
+            threat = next(iter(column.values())).threat
+            runs = []
             stem = f"{threat.norm}-{threat.radius.replace('/', '_')}"
-            for one, its in zip(each_seed, settings, strict=True):
+            for one, seed_settings in zip(each_seed, settings, strict=True):
                 root = out / "runs" / f"{stem}-seed-{one.seed}"
-                runs.append(
-                    finished(Board(root, its | progress, one.arguments(), *rest), column, workers)
-                )
+                board = Leaderboard(root, seed_settings | progress, one.arguments(), *board_options)
+                runs.append(run_board(board, column, workers))
             for name, entry in column.items():
                 if all(name in run for run in runs):
                     found.cells[name][title] = Cell(
@@ -127,23 +126,23 @@ def paper(
                 else:
                     failures += 1
         for norm in dict.fromkeys(entry.norm for _, entry in entries) if curves else ():
-            reach = CURVE_REACH * max(entry.eps for _, entry in entries if entry.norm == norm)
+            end = CURVE_EXTENT * max(entry.eps for _, entry in entries if entry.norm == norm)
             column = {
-                name: entry.at(min(reach, entry.threat.bounds.span if norm == "Linf" else reach))
+                name: entry.at(min(end, entry.threat.bounds.span if norm == "Linf" else end))
                 for name, entry in entries
-                if entry.norm == norm and found.cells[name] and reach > 0
+                if entry.norm == norm and found.cells[name] and end > 0
             }
-            root = out / "runs" / f"{norm}-curve-to-{reach:.4g}-seed-{search.seed}"
+            root = out / "runs" / f"{norm}-curve-to-{end:.4g}-seed-{search.seed}"
             arguments = options.EffortOptions.arguments(search)
-            board = CurveBoard(root, search.settings() | progress, arguments, *rest)
-            folders = finished(board, column, workers)
+            board = CurveLeaderboard(root, search.settings() | progress, arguments, *board_options)
+            folders = run_board(board, column, workers)
             failures += len(column) - len(folders)
             for name, folder in folders.items():
                 found.curves.setdefault(name, {})[norm] = cast(Curve, load(folder))
     if workers.rank > 0:
         return
     if found.all_cells:
-        show(found)
+        print_paper(found)
         first, *others = write_paper(found, out)
         print(f"wrote {first}, {', '.join(path.name for path in others)}")
     if failures:

@@ -1,14 +1,15 @@
 """Results on a terminal."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
+from rich.table import Column
 from rich.text import Text
 
 from robfast.catalog.entry import Entry
 from robfast.core.text import printable
+from robfast.reports.terminal import print_table
 from robfast.results.expected import Estimate
 from robfast.results.result import Result
 from robfast.results.statistics import wilson
@@ -26,23 +27,23 @@ def drawn(found: Estimate) -> str:
 
 
 def accuracies(result: Result) -> list[str]:
-    """Clean, and robust."""
+    """The clean and the robust accuracy, each with its interval."""
     if result.expected:
         return list(map(drawn, result.expected))
     return [share(int(flags.sum()), len(flags)) for flags in (result.clean, result.robust)]
 
 
 def print_rows(rows: Mapping[str, str]) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True)
-    table.add_column(overflow="fold")
+    columns = Column(no_wrap=True), Column(overflow="fold")
+    lines = []
     for name, value in rows.items():
-        table.add_row(
-            Text(name),
-            Text(printable(value)),
-            style="bold" if name.startswith("robust a") else None,
-        )
-    Console().print(table)
+        style = "bold" if name.startswith("robust a") else ""
+        lines.append((Text(name, style), Text(printable(value), style)))
+    print_table(columns, lines, show_header=False, padding=(0, 2), collapse_padding=True)
+
+
+def print_json(fields: Mapping[str, Any]) -> None:
+    print(json.dumps({"version": 1, **fields}, indent=2))
 
 
 def summary_rows(result: Result, verbose: bool) -> dict[str, str]:

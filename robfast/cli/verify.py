@@ -12,22 +12,23 @@ from torch import Tensor
 from typer import Argument, Option
 
 from robfast.cli import options, summaries
-from robfast.cli.stored_model import model_of
+from robfast.cli.stored import model_of
+from robfast.core.classification import parse_objective
 from robfast.core.errors import InputError, RobfastError
-from robfast.core.goal import parse_goal
+from robfast.core.norms import NORMS
 from robfast.core.randomness import seed_generators
-from robfast.core.threat import NORMS, Threat
+from robfast.core.threat import Threat
 from robfast.core.workers import Workers
 from robfast.data.files import read_examples
 from robfast.model.batching import BatchSize
-from robfast.model.interface import adapted
+from robfast.model.runner import prepare
+from robfast.results import verification
 from robfast.results.expected import expected_of
 from robfast.results.folder import Folder, finished_folder
 from robfast.results.stored import source_of
-from robfast.results.verification import Verification, Verifier
+from robfast.results.verification import Verification
 
 BATCH = 32
-ROUNDING = {"Linf": "1e-7", "L2": "1e-5", "L1": "1e-3"}  # other tools' examples overshoot by less
 
 
 def compare_draws(folder: Folder, found: Verification, as_json: bool) -> None:
@@ -115,25 +116,25 @@ def verify(
             network = model_of(folder, model, weights, recipe.dataset)
             source, examples = source_of(folder, recipe), folder.examples
             threat, normalisation = folder.threat, folder.normalisation
-        if tolerance > (most := 10 * float(ROUNDING[threat.norm])) * 1.001:
+        if tolerance > (most := 10 * threat.overshoot) * 1.001:
             raise InputError(f"--tolerance is for rounding: in {threat.norm}, {most:.0e} at most")
-        rows = min(BATCH, folder.fact("batch_size")) if folder else BATCH
-        with adapted(network, source, place, normalisation) as (probe, classes):
-            aim = goal.of(folder) if folder else parse_goal(len(source), **goal.settings())
-            aim.classes(classes)
-            verifier = Verifier(probe.adapter, source, place, BatchSize(rows), aim)
+        batch = BatchSize(min(BATCH, folder.fact("batch_size")) if folder else BATCH)
+        objective = goal.of(folder) if folder else parse_objective(len(source), **goal.settings())
+        given = network, source, place, normalisation
+        with prepare(*given, threat=threat, objective=objective, batch=batch) as runner:
+            objective.classes_left(runner.classes)
             if folder:
-                verifier.check_fingerprint(folder)
+                verification.check_fingerprint(folder, runner)
             seed_generators(place, "verify")  # so a random model's draws are not the search's
             ids, records = range(len(source)), folder.records if folder else {}
-            found = verifier.verify(ids, threat.widened(tolerance), examples, records)
+            found = verification.verify(runner, ids, threat.widened(tolerance), examples, records)
     if folder and found.expected:
         compare_draws(folder, found, as_json)
         return
     show(found, folder, threat, as_json)
     if found.failures:
         hint = (
-            f"; --tolerance {ROUNDING[threat.norm]} allows for float32 rounding"
+            f"; --tolerance {threat.overshoot:.0e} allows for float32 rounding".replace("e-0", "e-")
             if results.is_file() and not tolerance
             else ""
         )

@@ -16,11 +16,12 @@ from robfast.attacks.race import Race
 from robfast.attacks.run import USUAL_DRAWS, Attack
 from robfast.attacks.square import Square
 from robfast.compat.strict import FIXES, Logger, Strict, log_precision
+from robfast.core.config import FolderName
 from robfast.core.errors import InputError, advising
+from robfast.core.norms import parse_norm
 from robfast.core.settings import choose
-from robfast.core.threat import parse_norm
 from robfast.core.verdict import Model
-from robfast.evaluation import FolderName, evaluate
+from robfast.evaluation import evaluate
 from robfast.results.result import Result
 
 VERSIONS = {

@@ -5,9 +5,10 @@ from torch import Tensor
 from robfast.attacks.cr import CR
 from robfast.compat.autoattack import like
 from robfast.compat.strict import FIXES, Logger, Strict, log_precision
+from robfast.core.config import FolderName
 from robfast.core.errors import advising
 from robfast.core.verdict import Model
-from robfast.evaluation import FolderName, evaluate
+from robfast.evaluation import evaluate
 from robfast.results.result import Result
 
 

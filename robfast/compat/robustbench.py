@@ -11,15 +11,15 @@ import torch
 from robfast.catalog import published, zoo
 from robfast.compat.autoattack import AutoAttack
 from robfast.compat.strict import FIXES
+from robfast.core.config import FolderName
 from robfast.core.errors import InputError, advising
+from robfast.core.norms import parse_norm
 from robfast.core.settings import check_whole, choose
-from robfast.core.threat import parse_norm
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data import vision
 from robfast.data.recipe import DATASETS, DataRecipe
 from robfast.data.sources import DatasetSource, Source
-from robfast.evaluation import FolderName
 
 Preprocessing = str | Callable[[Any], Any] | None
 

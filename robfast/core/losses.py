@@ -50,3 +50,4 @@ def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
 
 BY_NAME: dict[str, Loss] = {"ce": cross_entropy, "margin": margin, "dlr": dlr}
 CLASSES_NEEDED: dict[Loss, int] = {dlr: 3, targeted_dlr: 4}
+AS_MARGINS: dict[Loss, Loss] = {cross_entropy: margin, dlr: margin, targeted_dlr: targeted_margin}

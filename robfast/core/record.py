@@ -1,10 +1,9 @@
 """What is known of one sample. Each stage of a job adds to it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -21,15 +20,21 @@ class Note(Enum):
     MISLEADING_GRADIENT = auto()
     NONFINITE_OUTPUT = auto()
     RANDOM_MODEL = auto()
-    IN_DOUBT = auto()  # it would fall, if the hidden part of the gradient gained like the rest
+    IN_DOUBT = auto()  # it would fall, if the masked part of the gradient gained like the rest
 
 
-class Passes(NamedTuple):
+@dataclass
+class Passes:
+    """A running count."""
+
     forwards: int = 0
     backwards: int = 0
 
-    def plus(self, forwards: int, backwards: int) -> "Passes":
-        return Passes(self.forwards + forwards, self.backwards + backwards)
+    def add(self, forwards: int, backwards: int = 0) -> None:
+        self.forwards, self.backwards = self.forwards + forwards, self.backwards + backwards
+
+    def __iter__(self) -> Iterator[int]:
+        return iter((self.forwards, self.backwards))
 
 
 @dataclass(slots=True)
@@ -71,16 +76,16 @@ class Record:
         self,
         point: Tensor,
         verdict: int,
-        seen: list[float],
+        scores: list[float],
         distance: float,
         chosen: int,
         attack: str,
     ) -> None:
-        """Keep a point of the ball as the adversarial example, if it reached the goal on the user's
-        model. `seen` is the logits as the goal sees them."""
+        """Keep a point of the ball as the adversarial example, if it is a success on the user's
+        model. `scores` are the objective's."""
         if verdict in FOOLED:
             self.adversarial, self.verdict = point.clone(), Verdict(verdict).name.lower()
             self.attack, self.target, self.distance = attack, chosen, distance
-            self.margin = seen[self.label] - max(seen)
+            self.margin = scores[self.label] - max(scores)
         elif verdict == Verdict.INVALID:
             self.notes.add(Note.NONFINITE_OUTPUT)

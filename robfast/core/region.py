@@ -29,6 +29,10 @@ class Region:
     high: Tensor | None = None
     levels: int | None = None  # evenly spaced over the whole pixel range
 
+    @property
+    def is_by_element(self) -> bool:
+        return self.radii is not None or self.low is not None
+
     def check(self, shape: torch.Size) -> None:
         per_channel = (shape[0], *[1] * len(shape[1:]))
         for name, part in (("eps", self.radii), ("bounds", self.low), ("bounds", self.high)):
@@ -52,12 +56,12 @@ class Region:
                 high.minimum(self.high.to(low).maximum(centre)),
             )
         if self.levels:
-            gap, slack = (most - least) / (self.levels - 1), OFF_GRID * max(map(abs, bounds))
+            spacing, slack = (most - least) / (self.levels - 1), OFF_GRID * max(map(abs, bounds))
             first, last = (
-                ((low - slack - least) / gap).ceil(),
-                ((high + slack - least) / gap).floor(),
+                ((low - slack - least) / spacing).ceil(),
+                ((high + slack - least) / spacing).floor(),
             )
-            ends = ((least + gap * n).float().double().clamp(low, high) for n in (first, last))
+            ends = ((least + spacing * n).float().double().clamp(low, high) for n in (first, last))
             low, high = ends
         return inward(low, torch.inf), inward(high, -torch.inf)
 

@@ -19,14 +19,13 @@ LEAST_MASK, MASK_RATIO = 1000, 100
 
 def without_masks(logits: Tensor) -> Tensor:
     """With 0 for −∞ or a mask, which says nothing of the others' size or rounding."""
-    limit = (MASK_RATIO * logits.topk(2).values.nan_to_num(neginf=0).abs().amax(1, True)).clamp(
-        min=LEAST_MASK
-    )
+    highest = logits.topk(min(logits.shape[1], 2)).values.nan_to_num(neginf=0)
+    limit = (MASK_RATIO * highest.abs().amax(1, True)).clamp(min=LEAST_MASK)
     return logits.masked_fill(logits <= -limit, 0)
 
 
 def size_of(logits: Sequence[float]) -> float:
-    """The largest of one row, by the same rule."""
+    """The largest magnitude in one row, masks aside."""
     limit = max(LEAST_MASK, *(MASK_RATIO * abs(z) for z in nlargest(2, logits) if z > -math.inf))
     return max(abs(z) for z in logits if z > -limit)
 

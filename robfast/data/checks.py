@@ -115,3 +115,15 @@ def check_labels(values: Any, count: int) -> Tensor:
     if labels.is_floating_point() and (broken := labels.frac() != 0).any():
         raise InputError(f"labels must be whole class numbers, not {labels[broken][0]:g}")
     return labels.to(torch.long, copy=True)
+
+
+def check_annotations(values: Any, count: int) -> Tensor:
+    """Labels of any shape, for a model that is no classifier."""
+    if values is None:
+        return torch.zeros(count, device="cpu")
+    if (labels := as_tensor("labels", values)).shape[:1] != (count,):
+        raise InputError(
+            f"there are {count} images and labels of shape {tuple(labels.shape)}; the labels need "
+            "a row for each image"
+        )
+    return labels

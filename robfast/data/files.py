@@ -4,6 +4,7 @@ import math
 import re
 import warnings
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,58 @@ from robfast.core.errors import InputError, first_line
 from robfast.core.limits import UNPACKED_BYTES, check_limit, check_size
 from robfast.core.threat import Bounds
 from robfast.data.checks import as_pixels, as_tensor
-from robfast.data.pickles import STAND_INS, Bystander
+
+
+# Training scripts save other objects beside the weights. The types listed here are unpickled as
+# inert stand-ins, and torch's `weights_only` loader refuses every other type.
+class Placeholder:
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+class AsDictionary:
+    """The loader fills only exact dictionaries."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+def as_list(*_: object) -> list[object]:
+    return []
+
+
+BUILTINS = "bool bytes dict float frozenset int list range slice str tuple".split()  # noqa: SIM905
+PATHS = "Path", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"
+IGNORED_TYPES = {
+    "argparse": ["Namespace"],
+    "builtins": BUILTINS,
+    "datetime": ["date", "datetime", "timedelta", "timezone"],
+    "numpy": ["dtype", "ndarray"],
+    "numpy._core.multiarray": ["_reconstruct", "scalar"],
+    "numpy.core.multiarray": ["_reconstruct", "scalar"],
+    "pathlib": PATHS,
+    "pathlib._local": PATHS,
+    "types": ["SimpleNamespace"],
+}
+DICTIONARIES = (
+    "collections.defaultdict",
+    "easydict.EasyDict",
+    "lightning.fabric.utilities.data.AttributeDict",
+    "lightning_fabric.utilities.data.AttributeDict",
+    "pytorch_lightning.utilities.parsing.AttributeDict",
+)
+STAND_INS: list[Any] = [
+    *(
+        (Placeholder, f"{module}.{name}")
+        for module, names in IGNORED_TYPES.items()
+        for name in names
+    ),
+    *((AsDictionary, name) for name in DICTIONARIES),
+    (as_list, "collections.deque"),
+]
 
 
 def require_file(path: Path) -> None:
@@ -56,9 +108,8 @@ def read_npz(path: Path) -> tuple[Tensor, Tensor]:
                 )
             for key in ("images", "labels"):
                 check_header(arrays.zip, f"{names[key]}.npy", path)
-            return as_tensor("images", arrays[names["images"]]), as_tensor(
-                "labels", arrays[names["labels"]]
-            )
+            images, labels = (as_tensor(key, arrays[names[key]]) for key in ("images", "labels"))
+            return images, labels
     except InputError:
         raise
     except MemoryError:
@@ -70,7 +121,7 @@ def read_npz(path: Path) -> tuple[Tensor, Tensor]:
 
 
 def is_mappable(path: Path) -> bool:
-    """Then it need not fit in memory. torch.save writes a zip file without compression."""
+    """Whether it is an uncompressed zip, as torch.save writes, and so need not fit in memory."""
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
@@ -114,7 +165,7 @@ def read_arrays(path: Path) -> tuple[Tensor, Tensor]:
         return read_npz(path)
     match read_tensors(path, "tensors"):
         case {"images": Tensor() as images, "labels": labels} | [Tensor() as images, labels]:
-            if not isinstance(labels, Bystander):
+            if not isinstance(labels, Placeholder):
                 return images, labels
     raise InputError(
         f"{path} must hold a pair of images and labels, or a dictionary of the two, as tensors"

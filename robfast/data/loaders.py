@@ -1,20 +1,99 @@
-"""A `DataLoader`'s samples are what iterating it gives. Only a shuffle is undone."""
+"""Reads a `Dataset` or a `DataLoader`.
 
-from collections.abc import Iterator
+A data set is decoded in worker processes where that is known to be safe. A loader's samples are
+what iterating it gives, except that a shuffle is undone.
+"""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
-from itertools import islice
+from itertools import chain, islice
+from multiprocessing import current_process
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils import data
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Subset
 
-from robfast.core.errors import InputError, writing
+from robfast.core.errors import InputError, RobfastError, writing
 from robfast.core.limits import SAMPLES, UNPACKED_BYTES, check_limit, check_size
 from robfast.core.randomness import generators_kept
 from robfast.data.checks import as_pair, check_labels
+
+T = TypeVar("T")
+
+DECODED_AHEAD = 32
+FILES_PER_WORKER, MOST_WORKERS = 256, 16  # fewer files would not repay a process
+FILES_PER_BATCH = 8
+
+
+def reads_files(dataset: object) -> bool:
+    """Whether each sample is its own file. Other data sets may share a handle, or hold state."""
+    if type(dataset) is Subset:
+        return reads_files(dataset.dataset)
+    return f"{type(dataset).__module__}.{type(dataset).__name__}" in (
+        "robfast.data.vision.Pictures",
+        "torchvision.datasets.folder.ImageFolder",
+        "torchvision.datasets.imagenet.ImageNet",
+    )
+
+
+def usable_workers(dataset: object, samples: int) -> int:
+    """0 unless processes can be forked: spawning reruns the script and pickles the data set."""
+    if sys.platform != "linux" or current_process().daemon or not reads_files(dataset):
+        return 0
+    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(cores, samples // FILES_PER_WORKER, MOST_WORKERS)
+
+
+class Decoding(Dataset[T | RobfastError], Generic[T]):
+    """Our errors travel as values: a loader would put its traceback in their message."""
+
+    def __init__(self, decode: Callable[[int], T]) -> None:
+        self.decode = decode
+
+    def __getitem__(self, index: int) -> T | RobfastError:
+        try:
+            return self.decode(index)
+        except RobfastError as error:
+            return error
+
+
+def in_workers(
+    decode: Callable[[int], T], ids: Sequence[int], workers: int
+) -> Iterator[tuple[int, T]]:
+    loader: DataLoader[Any] = DataLoader(
+        Decoding(decode),
+        FILES_PER_BATCH,
+        sampler=ids,
+        num_workers=workers,
+        collate_fn=list,
+        multiprocessing_context="fork",
+        generator=torch.Generator(torch.get_default_device()),  # to leave the global one alone
+    )
+    for index, sample in zip(ids, chain.from_iterable(loader), strict=True):
+        if isinstance(sample, RobfastError):
+            raise sample
+        yield index, sample
+
+
+def in_a_thread(decode: Callable[[int], T], ids: Iterable[int]) -> Iterator[tuple[int, T]]:
+    waiting = iter(ids)
+    ahead: deque[tuple[int, Future[T]]] = deque()
+    with ThreadPoolExecutor(1) as pool:
+        while True:
+            more = islice(waiting, DECODED_AHEAD - len(ahead))
+            ahead.extend((index, pool.submit(decode, index)) for index in more)
+            if not ahead:
+                return
+            index, future = ahead.popleft()
+            yield index, future.result()
+
 
 COMPARED_BATCHES = 3  # are read twice, to see whether the loader is random
 
@@ -77,7 +156,9 @@ def read_whole(loader: DataLoader[Any]) -> tuple[Tensor, Tensor]:
     with generators_kept(), NamedTemporaryFile(prefix="robfast-") as file:
         if not (trial := list(islice(batches_of(loader), COMPARED_BATCHES))):
             raise InputError("the DataLoader is empty")
-        first, labels, count = trial[0][0], list[Tensor](), 0
+        first = trial[0][0]
+        labels: list[Tensor] = []
+        count = 0
         check_room([max(length - 1, 1) * len(first), *first.shape[1:]], first.itemsize)
         for number, (images, batch_labels) in enumerate(batches_of(loader)):
             before = trial[number][0] if number < len(trial) else images

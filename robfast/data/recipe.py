@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from robfast.core.errors import InputError
+from robfast.core.norms import parse_bounds
 from robfast.core.text import printable
-from robfast.core.threat import Bounds, parse_bounds
+from robfast.core.threat import Bounds
 from robfast.core.workers import Workers
-from robfast.data import folders, vision
+from robfast.data import vision
 from robfast.data.checks import check_labels
 from robfast.data.files import read_arrays
 from robfast.data.sources import DatasetSource, Source, TensorSource
@@ -79,8 +80,9 @@ class DataRecipe:
         return next(iter(self.readings(workers).values()))
 
     def readings(self, workers: Workers) -> dict[str, Source]:
-        """The plainest first, and then any other way that a file or a folder may be meant."""
-        path, name, sizing = Path(self.path or "."), self.dataset, self.sizing
+        """A source for each possible axis order or class numbering, the literal one first."""
+        path = Path(self.path or ".")
+        name, sizing = self.dataset, self.sizing
         if self.layout and (name or self.has_pictures):
             raise InputError("--layout is for files of arrays only")
         if name == "imagenet":
@@ -123,8 +125,9 @@ class DataRecipe:
         return vision.Pictures(files[: self.n], sizing.transform(self.grey))
 
     def folder(self, path: Path, workers: Workers) -> dict[str, Source]:
-        (pictures, skipped), readings = folders.listed(path), dict[str, Source]()
-        for name, classes in folders.numberings(pictures).items():
+        pictures, skipped = vision.list_pictures(path)
+        readings: dict[str, Source] = {}
+        for name, classes in vision.numberings(pictures).items():
             files = [
                 (file, label) for key, label in classes.labels.items() for file in pictures[key]
             ]

@@ -19,10 +19,25 @@ from robfast.core.limits import check_size
 from robfast.core.randomness import generators_kept
 from robfast.core.threat import UNIT, Bounds
 from robfast.core.workers import Workers
-from robfast.data.checks import CHUNK, as_pair, as_pixels, as_tensor, check_labels, check_pixels
-from robfast.data.decoding import in_a_thread, in_workers, reads_files, usable_workers
-from robfast.data.folders import ClassFolders
-from robfast.data.loaders import is_plain, read_whole, unshuffled
+from robfast.data.checks import (
+    CHUNK,
+    as_pair,
+    as_pixels,
+    as_tensor,
+    check_annotations,
+    check_labels,
+    check_pixels,
+)
+from robfast.data.loaders import (
+    in_a_thread,
+    in_workers,
+    is_plain,
+    read_whole,
+    reads_files,
+    unshuffled,
+    usable_workers,
+)
+from robfast.data.vision import ClassFolders
 
 KEPT_BYTES = 2**30  # of decoded pictures: 7,000 of ImageNet's
 
@@ -36,6 +51,7 @@ class Source(ABC):
     bounds: Bounds
     device = torch.device("cpu")
     class_folders: ClassFolders | None = None
+    annotations: Tensor | None = None  # labels that are not classes; `labels` are then all 0
 
     @property
     @abstractmethod
@@ -62,6 +78,9 @@ class Source(ABC):
     def read(self, ids: Iterable[int]) -> Tensor:
         return torch.stack([image for _, image in self.stream(ids)])
 
+    def whole(self) -> Tensor:
+        return self.read(range(len(self)))
+
     def batches(self, ids: Iterable[int], size: int) -> Iterator[tuple[list[int], Tensor]]:
         samples = self.stream(ids)
         while batch := list(islice(samples, size)):
@@ -74,15 +93,22 @@ class Source(ABC):
     def digest(self) -> str:
         """Of the pixels and labels, whatever they were read from."""
         labels = self.labels.numpy().astype("<i8").tobytes()
+        if self.annotations is not None:
+            labels = digest_of(self.annotations.double())
         return sha256(b"".join(self.image_digests()) + labels).hexdigest()
 
 
 class TensorSource(Source):
     """Converts images as they are read, so that it takes no memory of its own."""
 
-    def __init__(self, images: Any, labels: Any, bounds: Bounds = UNIT) -> None:
+    def __init__(
+        self, images: Any, labels: Any, bounds: Bounds = UNIT, has_classes: bool = True
+    ) -> None:
         self.images, self.bounds = as_tensor("images", images), bounds
         self._rounding = check_pixels(self.images, bounds)
+        if not has_classes:
+            self.annotations = check_annotations(labels, len(self.images))
+            labels = torch.zeros(len(self.images), device="cpu")
         self._labels = check_labels(labels, len(self.images))
         self.shape, self.device = self.images.shape[1:], self.images.device
 
@@ -98,6 +124,9 @@ class TensorSource(Source):
         if self.images.dtype == torch.float32 and not self.rounding:
             return ((index, self.images[index]) for index in ids)
         return ((index, as_pixels(self.images[index], self.bounds)) for index in ids)
+
+    def whole(self) -> Tensor:
+        return as_pixels(self.images, self.bounds)
 
     def image_digests(self) -> Iterable[bytes]:
         return (digest_of(image) for _, image in self.stream(range(len(self))))
@@ -219,13 +248,17 @@ def unchanged(source: Source, checksum: int) -> Source:
     return source
 
 
-def as_source(images: Any, labels: Any, workers: Workers, bounds: Bounds = UNIT) -> Source:
+def as_source(
+    images: Any, labels: Any, workers: Workers, bounds: Bounds = UNIT, has_classes: bool = True
+) -> Source:
     if isinstance(images, Source):
         return images
     if isinstance(images, Iterator | IterableDataset):
         raise InputError(
             "samples are read more than once: pass a Dataset or a DataLoader, not an iterator"
         )
+    if not has_classes:
+        return TensorSource(images, labels, bounds, has_classes)
     is_array = isinstance(images, Tensor | np.ndarray)
     is_radius = isinstance(labels, str) or (isinstance(labels, float) and 0 < labels < 1)
     if (is_radius and not is_array) or (

@@ -1,6 +1,7 @@
-"""CIFAR, ImageNet and pictures, through torchvision's readers."""
+"""CIFAR, ImageNet and folders of pictures, through torchvision's readers."""
 
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -107,7 +108,8 @@ def imagenet_classes() -> dict[str, int]:
 
 
 def imagenet_files(folder: Path, n: int | None) -> list[tuple[Path, int]]:
-    names, classes = robustbench_file("imagenet_test_image_ids.txt").split()[:n], imagenet_classes()
+    names = robustbench_file("imagenet_test_image_ids.txt").split()[:n]
+    classes = imagenet_classes()
     files = [(folder / "val" / name, classes[name.partition("/")[0]]) for name in names]
     if missing := [path for path, _ in files if not path.is_file()]:
         raise InputError(
@@ -115,3 +117,54 @@ def imagenet_files(folder: Path, n: int | None) -> list[tuple[Path, int]]:
             "put the validation set there, or name val's parent with --data-dir"
         )
     return files
+
+
+MORE_FORMATS = ".gif", ".jfif", ".avif"  # torchvision would pass over these in silence
+
+
+class ClassFolders(NamedTuple):
+    labels: dict[str, int]
+    are_named: bool  # False if the names are class numbers or WordNet ids
+    empty: list[str]  # those that have no picture
+
+
+def is_hidden(path: Path) -> bool:
+    """What notebooks, macOS and file servers leave among pictures."""
+    return any(part.startswith((".", "__MACOSX", "@eaDir")) for part in path.parts)
+
+
+def list_pictures(folder: Path) -> tuple[dict[str, list[Path]], list[Path]]:
+    """Each subfolder's pictures in torchvision's order, and the other files."""
+    readers = torchvision().datasets.folder
+    visible = [path for path in sorted(folder.iterdir()) if not is_hidden(Path(path.name))]
+    names = [path.name for path in visible if path.is_dir()]
+    skipped = [path for path in visible if not path.is_dir()]
+    pictures: dict[str, list[Path]] = {name: [] for name in names}
+    numbers = {name: number for number, name in enumerate(names)}
+    files = readers.make_dataset(folder, numbers, None, bool, allow_empty=True) if names else ()
+    for file, number in files:
+        if not is_hidden(Path(file).relative_to(folder)):
+            is_picture = file.lower().endswith((*readers.IMG_EXTENSIONS, *MORE_FORMATS))
+            (pictures[names[number]] if is_picture else skipped).append(Path(file))
+    if not any(pictures.values()):
+        raise InputError(f"{folder} must have a subfolder of pictures for each class")
+    return pictures, skipped
+
+
+def numbered(names: list[str], empty: list[str]) -> ClassFolders:
+    """Numbers and WordNet ids keep their meaning in a subset."""
+    if all(name.isdecimal() for name in names):
+        return ClassFolders({name: int(name) for name in names}, False, empty)
+    if len(names) < 1000 and all(re.fullmatch(r"n\d{8}", name) for name in names):
+        classes = imagenet_classes()
+        if unknown := set(names) - set(classes):
+            raise InputError(f"{min(unknown)} is not an ImageNet class; number the folders instead")
+        return ClassFolders({name: classes[name] for name in names}, False, empty)
+    return ClassFolders({name: number for number, name in enumerate(names)}, True, empty)
+
+
+def numberings(pictures: dict[str, list[Path]]) -> dict[str, ClassFolders]:
+    """Labels without and with the empty subfolders, which may be clutter or real classes."""
+    empty = [name for name in pictures if not pictures[name]]
+    found = {"with pictures": numbered([name for name in pictures if pictures[name]], [])}
+    return found | ({"all": numbered(list(pictures), empty)} if empty else {})

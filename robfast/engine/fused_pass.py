@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from robfast.core.losses import Loss, targeted_margin
-from robfast.kernels.network import Floats, Network
-from robfast.model.passes import Objective
+from robfast.kernels.cpu.network import Floats, Network
+from robfast.model.passes import Losses
 
 
 def fused_pass(
@@ -31,8 +31,8 @@ def fused_pass(
             losses = logits[each, targets] - logits[each, labels]
         slopes[each, targets], slopes[each, labels] = 1, -1
     else:
-        objective = Objective(groups, torch.from_numpy(labels), torch.from_numpy(targets))
+        climbed = Losses(groups, torch.from_numpy(labels), torch.from_numpy(targets))
         if widths is None:
-            return logits, objective.values(torch.from_numpy(logits)).numpy(), None
-        losses, slopes = (t.numpy() for t in objective.with_slopes(torch.from_numpy(logits)))
+            return logits, climbed.values(torch.from_numpy(logits)).numpy(), None
+        losses, slopes = (t.numpy() for t in climbed.with_slopes(torch.from_numpy(logits)))
     return logits, losses, None if widths is None else pullback(slopes)

@@ -1,4 +1,4 @@
-"""The slots' tensors, and the step kernel that moves them."""
+"""The device's memory for the samples and runs under way, and the step that moves it."""
 
 from typing import NamedTuple
 
@@ -7,47 +7,55 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from robfast.kernels import Plane, dispatch, new_state
+from robfast.engine.ball import ball_of
+from robfast.engine.job import Job
+from robfast.kernels import Plane, new_state
 from robfast.kernels.table import COMMAND, upload
 
-SHELVES_PER_ROW = 32  # an attack with more gets fewer seats
+SHELVES_PER_ROW = 32  # an attack with more gets fewer sample slots
 
 
 class PoolSize(NamedTuple):
-    slots: int  # one for each run under way
-    seats: int  # one for each sample under way
-    shelves: int  # that each seat has
+    run_slots: int
+    sample_slots: int
+    shelves: int  # places for best points, in each sample slot
 
 
 def pool_size(rows: int, shelves: int, samples: int) -> PoolSize:
     """To keep so many `rows` busy. Memory follows the rows plus the shelves, not their product."""
-    slots = max(min(samples * shelves, rows), shelves)
-    return PoolSize(slots, min(max(SHELVES_PER_ROW * rows // shelves, 1), slots, samples), shelves)
+    runs = max(min(samples * shelves, rows), shelves)
+    return PoolSize(runs, min(max(SHELVES_PER_ROW * rows // shelves, 1), runs, samples), shelves)
 
 
 class Pool:
     def __init__(
-        self, size: PoolSize, shape: torch.Size, device: torch.device, backend: str, seed: int
+        self, job: Job, size: PoolSize, shape: torch.Size, device: torch.device, backend: str
     ) -> None:
-        planes = -(-size.seats * size.shelves // size.slots)
-        self.state = new_state(size.slots, shape.numel(), planes, device)
-        self.images = self.state.view(-1, *shape)
-        self.size, self.device = size, device
+        planes = -(-size.sample_slots * size.shelves // size.run_slots)
+        self.state = new_state(size.run_slots, shape.numel(), planes, device)
+        self.points = self.state.view(-1, *shape)
+        self.ball = ball_of(job.threat, size.sample_slots, shape, device, backend)
+        self.size, self.device, self.seed = size, device, job.seed
         self.no_gradient = self.state[0, :0]
-        self.kernel = dispatch.load(backend)
-        self.seed = seed
 
-    def load(self, seats: list[int], images: Tensor) -> None:
-        places = upload(np.array(seats, np.int64), self.device)
-        self.state[Plane.CLEAN].index_copy_(0, places, upload(images.flatten(1), self.device))
+    def load(self, slots: list[int], images: Tensor) -> None:
+        places = upload(np.array(slots, np.int64), self.device)
+        centres = self.ball.load(places, upload(images, self.device))
+        self.state[Plane.CLEAN].index_copy_(0, places, centres.flatten(1))
 
-    def gather(self, rows: Tensor) -> Tensor:
-        """A new batch of images. A seat's clean image is in the row of its own number."""
-        return self.images.index_select(0, rows)
+    def images(self, slots: Tensor, rows: Tensor) -> Tensor:
+        """A new batch, from these rows of the state, which belong to these sample slots."""
+        return self.ball.images(slots, self.points.index_select(0, rows))
 
-    def shelved(self, seat: int, shelf: int) -> Tensor:
-        return self.images[Plane.SHELF * self.size.slots + shelf * self.size.seats + seat]
+    def clean_images(self, slots: Tensor) -> Tensor:
+        return self.ball.clean_images(slots, self.points.index_select(0, slots))
+
+    def copy(self, slot: int, shelf: int | None) -> Tensor:
+        """The image on a shelf, or else the clean one."""
+        first = Plane.SHELF * self.size.run_slots
+        row = slot if shelf is None else first + shelf * self.size.sample_slots + slot
+        return self.images(*upload(np.array([[slot], [row]], np.int64), self.device))[0]
 
     def step(self, words: NDArray[np.int32], gradient: Tensor | None = None) -> Tensor:
         rows = self.no_gradient if gradient is None else gradient.flatten(1).contiguous()
-        return self.kernel(self.state, rows, words.view(COMMAND)[:, 0], self.seed)
+        return self.ball.step(self.state, rows, words.view(COMMAND)[:, 0], self.seed)

@@ -29,9 +29,9 @@ def in_order(parts: list[Trace]) -> Trace:
 
 
 class Seen(NamedTuple):
-    """A tick's batch, and what the model made of it."""
+    """An engine step's batch, and what the model made of it."""
 
-    rows: Tensor  # of the pool's images
+    rows: NDArray[np.int64]  # of the pool's points
     labels: NDArray[np.int64]
     logits: NDArray[np.float32]
     losses: NDArray[np.float32]
@@ -66,7 +66,7 @@ class Tracer:
         with np.errstate(invalid="ignore"):  # the model's output may be infinite
             rows["margin"] = logits[each, labels] - wrong.max(1)
 
-        points = self.pool.gather(places).flatten(1)
+        points = self.pool.points[places.tolist()].flatten(1)
         low, high = self.box(commands, "eps")
         rows["diversity"] = self.recent.add(
             torch.tensor(slots, device="cpu"), points, (high - low).norm(dim=1)
@@ -101,7 +101,7 @@ class Tracer:
         free["shelf"] = free["origin"] = free["seats"] = 0
         free["radius"], free["low"], free["high"] = FAR, -FAR, FAR
         free["inertia"] = free["noise"] = 0
-        self.pool.kernel(copy, gradient.flatten(1).contiguous(), free, self.pool.seed)
+        self.pool.ball.step(copy, gradient.flatten(1).contiguous(), free, self.pool.seed)
         unclipped = copy[Plane.POINT]
         outside = unclipped - unclipped.clamp(*self.box(commands, "radius"))
         return outside.square().sum(1).sqrt().cpu()

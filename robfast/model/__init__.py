@@ -1,1 +1,1 @@
-"""The user's model: borrowed, checked, and surveyed for the search."""
+"""The user's model: borrowed, checked, and calibrated for the search. Start at runner.py."""

@@ -1,5 +1,6 @@
 """The user's model as the engine calls it: float32 pixels in, logits out."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from robfast.core.verdict import Model
+from robfast.model.bpda import Bridges, Bridging
 from robfast.model.heads import Head
 
 
@@ -40,20 +42,18 @@ class Adapter(nn.Module):
         self.head = Head()
         self.workarounds: tuple[Callable[[], AbstractContextManager[object]], ...] = ()
         self.copies_input = self.pairs_lone_images = self.detaches = False
+        self.bridges: Bridges = {}
 
-    def around(self, model: Model) -> "Adapter":
-        """The same settings, for this model."""
-        other = Adapter(model, self.normalise)
-        flags = "copies_input", "pairs_lone_images", "detaches"
-        for name in ("dtype", "head", "workarounds", *flags):
-            setattr(other, name, getattr(self, name))
+    def with_bridges(self, bridges: Bridges) -> "Adapter":
+        other = copy.copy(self)
+        other.bridges = bridges
         return other
 
     def prepared(self, x: Tensor) -> Tensor:
         return (self.normalise(x) if self.normalise else x).to(self.dtype, copy=self.copies_input)
 
-    def output(self, x: Tensor) -> object:
-        if self.detaches:
+    def output(self, x: Tensor, may_detach: bool = True) -> object:
+        if self.detaches and may_detach:
             with torch.no_grad():
                 return self.model(self.prepared(x.detach()))
         if not (self.workarounds and x.requires_grad):
@@ -63,11 +63,20 @@ class Adapter(nn.Module):
                 stack.enter_context(workaround())
             return self.model(self.prepared(x))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor, may_detach: bool = True) -> Tensor:
         if self.pairs_lone_images and len(x) == 1:
-            return self.forward(torch.cat([x, x]))[:1]
-        logits: Tensor = self.head.logits(self.output(x))
+            return self.logits(torch.cat([x, x]), may_detach)[:1]
+        logits: Tensor = self.head.logits(self.output(x, may_detach))
         return logits
+
+    def bridged(self, x: Tensor, bridging: Bridging) -> Tensor:
+        with bridging:
+            return bridging.reconnected(self.logits(x, may_detach=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bridges and x.requires_grad:
+            return self.bridged(x, Bridging(self.bridges))
+        return self.logits(x)
 
     def as_given(self) -> Model:
         """A function stays a function: its layers can be neither seen nor copied."""

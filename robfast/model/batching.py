@@ -1,8 +1,9 @@
 """The batch size: chosen for the model and the device, and halved when memory runs out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -10,12 +11,15 @@ from torch import nn
 from robfast.core.errors import RobfastError
 from robfast.core.verdict import Model
 
+T = TypeVar("T")
+
 CPU_CACHE = 2**22  # bytes of activations per thread that a batch may take and still be fast
 CPU_MEMORY = 2**31  # that it may take at all
 CPU_SIZES = 32, 256  # below the first, each operation's fixed cost outweighs the cache
 GPU_SIZE, GPU_SHARE = 1024, 1 / 3  # of free memory: CUDA graphs take as much again
 ROWS_PER_SAMPLE = 2  # that a job keeps busy for long
 POOL_IMAGES = 3 * 24  # that the pool holds per row of a batch
+NO_MEMORY = "out of memory even for one image; free some, or change device"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -41,15 +45,17 @@ class BatchSize:
             (length, layer_bytes, samples), self.needs = self.needs, None
             self.rows = max(best_batch_size(length, layer_bytes // 2, device, samples), self.rows)
 
-    def halve(self, error: BaseException, tried: int) -> None:
-        """Raises the error again, unless it is a lack of memory that a smaller batch may cure."""
-        if not is_out_of_memory(error):
-            raise error
-        if tried <= 1:
-            raise RobfastError(
-                "out of memory even for one image; free some, or change device"
-            ) from error
-        self.rows, self.needs = tried // 2, None
+    def fitting(self, work: Callable[[int], T], most: int | None = None) -> T:
+        """Does work of up to `most` rows at this size, and halves the size until memory lasts."""
+        while True:
+            try:
+                return work(self.rows)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if (tried := min(self.rows, most or self.rows)) == 1:
+                    raise RobfastError(NO_MEMORY) from error
+                self.rows, self.needs = tried // 2, None
 
 
 def first_batch_size(length: int) -> int:
@@ -58,7 +64,7 @@ def first_batch_size(length: int) -> int:
 
 
 @contextmanager
-def activations(model: Model) -> Iterator[list[int]]:
+def layer_sizes(model: Model | None) -> Iterator[list[int]]:
     """Collects the bytes that the model's layers put out."""
     sizes: list[int] = []
     modules = model.modules() if isinstance(model, nn.Module) else ()

@@ -77,20 +77,27 @@ def callees_in_eval_mode(until: ExitStack) -> Iterator[None]:
         yield
 
 
+def callers_autocast(device: torch.device) -> torch.autocast:
+    """Without its cache of cast weights. In torch 2.9, a pass under `no_grad` leaves detached
+    ones there, and the caller's next backward pass then reaches no weight."""
+    kind = device.type
+    dtype, is_enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, dtype, is_enabled, cache_enabled=False)
+
+
 @contextmanager
 def borrowed(
-    model: Model, device: torch.device, is_exact: bool = True
+    model: Model, device: torch.device, for_verdicts: bool = True
 ) -> Iterator[Callable[[], AbstractContextManager[None]]]:
-    """Eval mode and, if `is_exact`, full precision whatever the caller has switched on. A random
-    model's draws do not advance the global generators. Make the first call in the context that
-    it yields."""
-    with (
-        torch.inference_mode(False),
-        torch.autocast(device.type, enabled=False) if is_exact else nullcontext(),
-        generators_kept(device),
-        full_precision() if is_exact else nullcontext(),
-        ExitStack() as undo,
-    ):
+    """Eval mode. For verdicts, also full precision, and no change to the global generators. Make
+    the first call in the context that it yields."""
+    with torch.inference_mode(False), ExitStack() as undo:
+        if for_verdicts:
+            undo.enter_context(torch.autocast(device.type, enabled=False))
+            undo.enter_context(generators_kept(device))
+            undo.enter_context(full_precision())
+        else:
+            undo.enter_context(callers_autocast(device))
         if isinstance(owner := getattr(model, "__self__", model), nn.Module):  # of a method
             undo.enter_context(eval_mode(owner))
         yield nullcontext if isinstance(owner, nn.Module) else lambda: callees_in_eval_mode(undo)
@@ -106,8 +113,8 @@ def device_behind(function: Model, images: Tensor) -> torch.device:
             devices.extend(filter(None, [device_of(module)]))
 
     with (
-        borrowed(function, images.device) as borrowing_callees,
-        borrowing_callees(),
+        borrowed(function, images.device) as first_call,
+        first_call(),
         nn.modules.module.register_module_forward_pre_hook(note),
         torch.no_grad(),
     ):

@@ -3,19 +3,18 @@
 import copy
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import NamedTuple
-from unittest.mock import patch
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from robfast.core.errors import first_line
+from robfast.core.errors import RobfastError, first_line
 from robfast.model.adapter import Adapter
-from robfast.model.batching import BatchSize, is_out_of_memory
+from robfast.model.batching import NO_MEMORY, is_out_of_memory
 from robfast.model.borrowing import tensors_of
-from robfast.model.gaps import Bridging
-from robfast.model.interface import FAILURES, Probe
+from robfast.model.bpda import Bridging
+from robfast.model.probing import FAILURES, Probe
 
 NO_DERIVATIVE = r"derivative for .* not implemented|must implement either the backward"
 
@@ -25,12 +24,19 @@ class GradientCheck(NamedTuple):
     error: str | None = None  # torch's own words
     is_fault: bool = False  # the model has a gradient, and its backward pass fails
     has_slope: bool = False  # it is not zero on the first image
-    has_gaps: bool = True  # calls that may lose a part of it
+    may_be_partial: bool = True  # the model calls non-differentiable operations
 
 
-def without_reentrant_checkpoints() -> AbstractContextManager[object]:
-    """They refuse to give the input's gradient alone. Calling through them only costs memory."""
-    return patch.object(CheckpointFunction, "apply", lambda function, _, *args: function(*args))
+@contextmanager
+def without_reentrant_checkpoints() -> Iterator[None]:
+    """They refuse to give the input's gradient alone, and torch has no switch for them. Calling
+    the checkpointed function directly only costs memory."""
+    function: Any = CheckpointFunction
+    function.apply = staticmethod(lambda run, _, *arguments: run(*arguments))
+    try:
+        yield
+    finally:
+        del function.apply  # which it inherits
 
 
 @contextmanager
@@ -46,7 +52,7 @@ def without_cudnn() -> Iterator[None]:
 WORKAROUNDS = {"use_reentrant": without_reentrant_checkpoints, "cudnn RNN": without_cudnn}
 
 
-def for_gradients(probe: Probe) -> Adapter:
+def in_float32(probe: Probe) -> Adapter:
     """Half precision loses small gradients, and autograd refuses weights from inference mode."""
     adapter = probe.adapter
     weights = [tensor for tensor in tensors_of(adapter.model) if tensor.is_floating_point()]
@@ -54,7 +60,7 @@ def for_gradients(probe: Probe) -> Adapter:
         with suppress(*FAILURES):  # it cannot be copied, or it casts to a type of its own
             other = copy.deepcopy(adapter).float()
             other.dtype = torch.float32
-            probe.forwards += 1
+            probe.passes.add(1)
             with torch.no_grad():
                 other(probe.pair[:1].clone())
             return other
@@ -64,7 +70,7 @@ def for_gradients(probe: Probe) -> Adapter:
 def check_gradient(adapter: Adapter, probe: Probe) -> GradientCheck:
     """Gives the adapter the workarounds that it needs."""
     image, total = probe.pair[:1].clone().requires_grad_(), None
-    probe.forwards += 1
+    probe.passes.add(1)
     try:
         with torch.enable_grad():
             # Weighted, since probabilities have a constant sum.
@@ -72,16 +78,16 @@ def check_gradient(adapter: Adapter, probe: Probe) -> GradientCheck:
                 output = adapter(image)
             if not (total := output.cumsum(1).sum()).requires_grad:
                 return GradientCheck(False)
-            probe.backwards += 1
+            probe.passes.add(0, 1)
             (slope,) = torch.autograd.grad(total, image, allow_unused=True)
             return GradientCheck(
                 slope is not None,
                 has_slope=slope is not None and bool(slope.any()),
-                has_gaps=bool(watching.met),
+                may_be_partial=bool(watching.met),
             )
     except FAILURES as error:
         if is_out_of_memory(error):
-            BatchSize(1).halve(error, 1)  # which raises our own error
+            raise RobfastError(NO_MEMORY) from error
         for sign, workaround in WORKAROUNDS.items():
             if sign in str(error) and workaround not in adapter.workarounds:
                 adapter.workarounds += (workaround,)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from robfast.core.errors import InputError
+from robfast.core.threat import Threat
 from robfast.data.sources import Source
 from robfast.model.squash import keeps_order
 
 Place = int | str | None  # in the output: an index, a key or an attribute, or None for all of it
 
+OUTPUT_NAMES = "logits", "out"
 VOTERS = 32  # images between two counts of the vote
 CLEAR_EARLY, CLEAR_AT_THE_END = 4, 2  # standard deviations of a sign test
 PROBABILITY_SAMPLES, NOISE_IMAGES = 128, 8  # on which a logit would surely have left [0, 1]
@@ -22,13 +24,14 @@ PROBABILITY_SAMPLES, NOISE_IMAGES = 128, 8  # on which a logit would surely have
 class Head(NamedTuple):
     place: Place = None
     lone: Literal["logit", "probability"] | None = None  # class 1's, from a binary classifier
+    has_classes: bool = True  # if not, the output may have any shape, and is flattened
 
     def part(self, output: Any) -> Any:
         if self.place is not None:
             is_attribute = isinstance(self.place, str) and not isinstance(output, Mapping)
             output = getattr(output, str(self.place)) if is_attribute else output[self.place]
         part = torch.as_tensor(output, device="cpu") if isinstance(output, np.ndarray) else output
-        if isinstance(part, Tensor) and part.ndim not in (0, 2):
+        if self.has_classes and isinstance(part, Tensor) and part.ndim not in (0, 2):
             row = part.shape[1:]
             return (
                 part.reshape(len(part), row.numel()) if row.numel() == max(row, default=1) else part
@@ -37,6 +40,8 @@ class Head(NamedTuple):
 
     def logits(self, output: Any) -> Any:
         part = self.part(output)
+        if not self.has_classes:
+            return part.reshape(len(part), -1) if isinstance(part, Tensor) and part.ndim else part
         if self.lone:  # a tie goes to class 0, as under `p > 0.5`
             return torch.cat(
                 [1 - part if self.lone == "probability" else part.new_zeros(part.shape), part], 1
@@ -63,9 +68,25 @@ def heads_of(output: Any, rows: int) -> list[Head]:
     return [head for head in map(Head, places) if is_scores(head.part(output), rows)] or [Head()]
 
 
+def plain_head(output: Any) -> Head:
+    """Of a model that is no classifier."""
+    if isinstance(output, Tensor | np.ndarray):
+        return Head(has_classes=False)
+    for name in OUTPUT_NAMES:
+        if name in output if isinstance(output, Mapping) else hasattr(output, name):
+            return Head(name, has_classes=False)
+    if isinstance(output, Mapping | tuple | list) and len(output) == 1:
+        return Head(next(iter(output)) if isinstance(output, Mapping) else 0, has_classes=False)
+    raise InputError(
+        f"the model returns a {type(output).__name__}; return the tensor that you mean alone, or "
+        "under the key 'logits'"
+    )
+
+
 class HeadFinder(NamedTuple):
     run: Callable[[Tensor], object]
     source: Source
+    threat: Threat
     rows: int
 
     def outputs(self, count: int) -> Iterator[tuple[object, Tensor]]:
@@ -80,11 +101,12 @@ class HeadFinder(NamedTuple):
         """Of a head with one number for each image."""
         if not is_scores(part := head.part(output), self.rows) or part.shape[1] > 1:
             return head
-        (low, high), generator = self.source.bounds, torch.Generator().manual_seed(0)
+        low, high = self.threat.limits(self.source.read([0]).cpu())
+        generator = torch.Generator().manual_seed(0)
         noise = torch.rand(NOISE_IMAGES, *self.source.shape, generator=generator, device="cpu")
         outputs = chain(
             (found for found, _ in self.outputs(PROBABILITY_SAMPLES)),
-            map(self.run, torch.split(low + (high - low) * noise.round(), self.rows)),
+            map(self.run, torch.split(torch.where(noise > 0.5, high, low), self.rows)),
         )
         parts = map(head.part, outputs)
         is_probability = all(((p >= 0) & (p <= 1)).all() for p in parts)
@@ -102,7 +124,7 @@ class HeadFinder(NamedTuple):
         """The one that clearly matches the labels best."""
         wins = torch.zeros(len(heads), len(heads), device="cpu")  # row right, and column wrong
         count = 0
-        echoes = {
+        duplicates = {
             (i, j)
             for j, head in enumerate(heads)
             for i in range(j)
@@ -110,10 +132,10 @@ class HeadFinder(NamedTuple):
         }
         for output, labels in self.outputs(len(self.source)):
             logits = [head.logits(output).cpu() for head in heads]
-            # A tuple's later head, or a lone number, that ranks as another does is its squash.
-            echoes = {
+            # A later head or a lone number that ranks as another does is its softmax or sigmoid.
+            duplicates = {
                 (i, j)
-                for i, j in echoes
+                for i, j in duplicates
                 if logits[i].shape == logits[j].shape and keeps_order(logits[i], logits[j])
             }
             right = torch.stack([part.argmax(1) == labels for part in logits]).float()
@@ -121,7 +143,9 @@ class HeadFinder(NamedTuple):
             first = int((wins - wins.T).sum(1).argmax())
             leads = ((wins - wins.T) / (wins + wins.T).clamp(min=1).sqrt())[first].tolist()
             rivals = {
-                j: lead for j, lead in enumerate(leads) if j != first and (first, j) not in echoes
+                j: lead
+                for j, lead in enumerate(leads)
+                if j != first and (first, j) not in duplicates
             }
             if count >= VOTERS and all(lead >= CLEAR_EARLY for lead in rivals.values()):
                 break

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from robfast.core.errors import InputError, first_line
 from robfast.core.randomness import random_states
-from robfast.core.threat import Bounds
 from robfast.core.verdict import rounding, without_masks
-from robfast.model.interface import FAILURES, Probe
+from robfast.model.probing import FAILURES, Probe
 
+PLACES = 8  # in a batch, that one image is tried at
 REPEATS = 16  # a coin flip in the model goes unseen once in 65,536 times
 # Of the logits' spread. An ODE solver chooses its steps for the whole batch, and stays below it.
 LEAK = 3e-3
@@ -22,7 +22,7 @@ LEAK_BETWEEN_SIZES = 0.05  # other kernels round otherwise, which a quantised mo
 def differ(a: Tensor, b: Tensor, share: float = 0) -> bool:
     share = max(share, 4 * rounding(a.dtype))
     a, b = (without_masks(logits.double()).nan_to_num(0, 0, 0) for logits in (a, b))
-    spread = a.amax(1) - a.amin(1) + 0.01 * a.abs().amax(1)
+    spread = a.amax(1) - a.amin(1) + (0.01 if a.shape[1] > 1 else 1) * a.abs().amax(1)
     return bool(((a - b).abs().amax(1) > share * spread).any())
 
 
@@ -32,18 +32,14 @@ def varies(probe: Probe, images: Tensor, logits: Tensor, repeats: int) -> bool:
 
 def attributes(module: nn.Module) -> dict[str, tuple[Any, Any]]:
     """Each, and a copy of what may change in place."""
+
+    def content(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.detach().clone()
+        return value[:] if isinstance(value, list) else None
+
     held = {name: value for name, value in vars(module).items() if not name.startswith("_forward")}
-    return {
-        name: (
-            value,
-            value.detach().clone()
-            if isinstance(value, Tensor)
-            else value[:]
-            if isinstance(value, list)
-            else None,
-        )
-        for name, value in (held | dict(module._buffers)).items()
-    }
+    return {name: (value, content(value)) for name, value in (held | module._buffers).items()}
 
 
 def put_back(module: nn.Module, before: dict[str, tuple[Any, Any]]) -> Iterator[str]:
@@ -97,6 +93,12 @@ def dependence(model: object, on: str = "the others in its batch") -> InputError
     )
 
 
+def check_places(model: object, copies: Tensor, in_a_full_batch: Tensor) -> None:
+    """Of one image's outputs: at each of the first places, and at a full batch's last."""
+    if differ(copies.cpu(), in_a_full_batch, LEAK_BETWEEN_SIZES):
+        raise dependence(model, "its place in the batch, or the batch's size")
+
+
 def in_three(probe: Probe) -> Tensor:
     """The pair's logits from other places in a batch of another size."""
     try:
@@ -108,7 +110,7 @@ def in_three(probe: Probe) -> Tensor:
         ) from error
 
 
-def is_repeatable(probe: Probe, bounds: Bounds) -> bool:
+def is_repeatable(probe: Probe) -> bool:
     """Refuses a model with state, or whose rows affect each other, unless randomness hides it."""
     pair, device, model = probe.pair, probe.pair.device, probe.adapter.model
     states, logits = random_states(device), probe.logits(pair)
@@ -120,8 +122,10 @@ def is_repeatable(probe: Probe, bounds: Bounds) -> bool:
         in_three(probe)
         return False
 
-    def leaks(images: Tensor, ours: Tensor, theirs: Tensor, share: float, on: str) -> bool:
-        """True if it is only chance."""
+    def differs_by_chance(
+        images: Tensor, ours: Tensor, theirs: Tensor, share: float, on: str
+    ) -> bool:
+        """Raises if they differ, unless the model proves to be random."""
         if not differ(ours, theirs, share):
             return False
         if varies(probe, pair, logits, REPEATS) or varies(
@@ -133,13 +137,16 @@ def is_repeatable(probe: Probe, bounds: Bounds) -> bool:
     noise = torch.rand(pair.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
     for kept in (0, 1):
         mixed = pair.clone()
-        mixed[1 - kept] = bounds.low + bounds.span * noise
-        if leaks(
+        low, high = probe.threat.limits(pair[[kept]])
+        mixed[1 - kept] = low + (high - low) * noise.to(device)
+        if differs_by_chance(
             mixed, logits[[kept]], probe.logits(mixed)[[kept]], LEAK, "the others in its batch"
         ):
             return False
     swapped, place = probe.logits(pair.flip(0)).flip(0), "its place in the batch"
     return not (
-        leaks(pair, logits, swapped, LEAK, place)
-        or leaks(pair, logits, in_three(probe), LEAK_BETWEEN_SIZES, f"{place}, or the batch's size")
+        differs_by_chance(pair, logits, swapped, LEAK, place)
+        or differs_by_chance(
+            pair, logits, in_three(probe), LEAK_BETWEEN_SIZES, f"{place}, or the batch's size"
+        )
     )

@@ -26,7 +26,9 @@ def on_columns(columns: slice, loss: Loss) -> Loss:
     return lambda logits, labels, targets: loss(logits[:, columns], labels, targets)
 
 
-class Objective(NamedTuple):
+class Losses(NamedTuple):
+    """What each row of a batch climbs."""
+
     groups: Sequence[tuple[Loss, int]]  # each loss takes the next so many rows
     labels: Tensor
     targets: Tensor
@@ -50,23 +52,23 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
-def forward_pass(model: Model, images: Tensor, goal: Objective) -> tuple[Tensor, Tensor]:
+def forward_pass(model: Model, images: Tensor, losses: Losses) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         logits = model(images).float()
-        return logits, goal.values(logits)
+        return logits, losses.values(logits)
 
 
 def gradient_pass(
-    model: Model, images: Tensor, goal: Objective
+    model: Model, images: Tensor, losses: Losses
 ) -> tuple[Tensor, Tensor, Callable[[], Tensor]]:
-    """Logits, losses, and the backward pass, so that the first two can set off for the host first.
+    """Logits, losses, and the backward pass, so that the first two can be sent to the host first.
 
     Asking autograd for the images' gradient alone skips every weight gradient.
     """
     with torch.enable_grad():
         output = model(images.requires_grad_()).float()
     logits = output.detach()
-    values, slopes = goal.with_slopes(logits)
+    values, slopes = losses.with_slopes(logits)
 
     def backward() -> Tensor:
         if not output.requires_grad:
@@ -80,16 +82,16 @@ def gradient_pass(
 
 
 def mean_pass(
-    model: Model, images: Tensor, goal: Objective, draws: int, is_forward: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A random model's mean logits, losses and gradient. Each draw is a call of its own."""
+    model: Model, images: Tensor, losses: Losses, draws: int, is_forward: bool
+) -> tuple[Tensor, Tensor, Callable[[], Tensor] | None]:
+    """The mean of a random model's passes (EOT). Each draw is a call of its own."""
     totals: list[Tensor] = []
     for _ in range(draws):
         if is_forward:
-            parts = [*forward_pass(model, images.clone(), goal)]
+            parts = [*forward_pass(model, images.clone(), losses)]
         else:
-            logits, losses, backward = gradient_pass(model, images.detach().clone(), goal)
-            parts = [logits, losses, backward()]
+            logits, values, backward = gradient_pass(model, images.detach().clone(), losses)
+            parts = [logits, values, backward()]
         shares = [part / draws for part in parts]
         totals = [a + b for a, b in zip(totals, shares, strict=True)] if totals else shares
-    return totals[0], totals[1], None if is_forward else totals[2]
+    return totals[0], totals[1], None if is_forward else lambda: totals[2]

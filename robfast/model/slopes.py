@@ -1,4 +1,4 @@
-"""The kinds of kink. Each runs torch's own function forward, and has a smooth slope backward."""
+"""Piecewise-linear activations that run torch's own function forward, and a smooth one backward."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from robfast.kernels.slopes import Spread, Window, shared_gradient, sigmoid_slope
+from robfast.kernels.activation.slopes import Spread, Window, shared_gradient, sigmoid_slope
 
 Call: TypeAlias = Callable[[Tensor], Tensor]
 

@@ -1,4 +1,4 @@
-"""Scores that rank the classes as a model's outputs do, and are not flattened by a last squash.
+"""Logits from before a model's last softmax or sigmoid, which is called its squash here.
 
 Behind a sigmoid or a softmax, a margin's gradient follows whichever class is least saturated. So
 the search takes the tensor from before the squash, or else stretches the outputs at their bounds.

@@ -1,5 +1,5 @@
-"""Smooth functions whose slopes stand in for those of steps. None calls a kink, since kinks are
-numbered in the order of their calls."""
+"""Smooth functions whose gradients stand in for those of step functions. None calls a
+piecewise-linear activation, since calibration numbers those in the order of their calls."""
 
 from collections.abc import Callable
 from typing import Any

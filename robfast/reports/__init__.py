@@ -1,1 +1,1 @@
-"""Stored results as tables, pages and plots. See docs/leaderboard.md."""
+"""Leaderboards, and stored results as tables, pages and plots. See docs/leaderboard.md."""

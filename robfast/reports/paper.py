@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from robfast.core.errors import writing
 from robfast.core.text import as_csv
 from robfast.reports import plots
-from robfast.reports.markup import methods_files, rendered, tabular, write_texts
+from robfast.reports.files import methods_files, rendered, tabular, write_texts
 from robfast.reports.rows import Row
 from robfast.results.curve import Curve
 from robfast.results.methods import Paragraph, methods_of
@@ -34,7 +34,8 @@ class Cell:
         return list(dict.fromkeys(warning for run in self.runs for warning in run.warnings))
 
     def figures(self) -> dict[str, Any]:
-        each, threat = [run.figures() for run in self.runs], self.runs[0].folder.threat
+        each = [run.figures() for run in self.runs]
+        threat = self.runs[0].folder.threat
         means = (
             "clean",
             "robust",
@@ -55,7 +56,7 @@ class Cell:
 
 @dataclass
 class Paper:
-    """By model, then by threat or norm. What failed is left out."""
+    """Cells by model and threat, and curves by model and norm. Failed runs are left out."""
 
     cells: dict[str, dict[str, Cell]] = field(default_factory=dict)
     curves: dict[str, dict[str, Curve]] = field(default_factory=dict)
@@ -83,7 +84,7 @@ class Paper:
 
     def caption(self) -> str:
         figures = [cell.figures() for cell in self.all_cells]
-        reach = max(
+        half_width = max(
             max(f["robust_high"] - f["robust"], f["robust"] - f["robust_low"]) for f in figures
         )
         seeds = figures[0]["seeds"]
@@ -91,7 +92,7 @@ class Paper:
         is_incomplete = any(len(own) < len(self.threats) for own in self.cells.values())
         return (
             f"Clean and robust accuracy in per cent{spread * (seeds > 1)}. For the choice of test "
-            f"images, the 95% intervals reach up to {reach:.1f} points to either side."
+            f"images, the 95% intervals reach up to {half_width:.1f} points to either side."
             + " A * marks a figure with a warning." * bool(self.remarks())
             + f" A {MISSING} marks one that was not measured." * is_incomplete
         )
@@ -124,6 +125,10 @@ def write_paper(paper: Paper, root: Path) -> list[Path]:
     }
     figure = plots.overlaid(paper.curves, points)
     for path in (pictures := [root / "curves.pdf", root / "curves.png"]):
-        with writing(path), plots.any_name(), rc_context({"pdf.fonttype": 42}):  # no Type 3 fonts
+        with (
+            writing(path),
+            plots.missing_glyphs_allowed(),
+            rc_context({"pdf.fonttype": 42}),
+        ):  # no Type 3 fonts
             figure.savefig(path, dpi=150)
     return paths + pictures

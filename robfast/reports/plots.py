@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from matplotlib.figure import Figure
 
+from robfast.core.norms import NORMS
 from robfast.core.text import printable
-from robfast.core.threat import NORMS
 from robfast.reports.rows import Table
 from robfast.results.curve import Curve
 from robfast.results.picture import accuracy_steps
@@ -18,7 +18,7 @@ PUBLISHED = {"autoattack": ("AutoAttack", "x", "C1"), "best_known": ("best known
 
 
 @contextmanager
-def any_name() -> Iterator[None]:
+def missing_glyphs_allowed() -> Iterator[None]:
     """A font may lack a name's letters. The table has it in full."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
@@ -34,9 +34,8 @@ def ranking(table: Table) -> Figure:
     places = range(len(rows))
     figure = Figure(figsize=(10, 1.2 + 0.3 * len(rows)), layout="constrained")
     widths = [2, 1] if table.has_published else [1]
-    ax, *beside = figure.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)[
-        0
-    ]
+    panels = figure.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)
+    ax, *beside = panels[0]
     for kind, colour in (("clean", "0.55"), ("robust", "C0")):
         values = [row[kind] for row in rows]
         spans = [[abs(row[f"{kind}_{end}"] - row[kind]) for row in rows] for end in ("low", "high")]
@@ -60,7 +59,8 @@ def ranking(table: Table) -> Figure:
 def radius_curve(results: Sequence[Result]) -> Figure:
     points = {0.0: results[0].clean_accuracy} | {r.eps: r.robust_accuracy for r in results}
     figure = Figure(figsize=(6, 4), layout="constrained")
-    ax, threat = figure.subplots(), results[0]._threat
+    ax = figure.subplots()
+    threat = results[0]._threat
     ax.plot(list(points), [100 * accuracy for accuracy in points.values()], "o-", clip_on=False)
     ax.set(xlabel=f"{NORMS[threat.norm]} radius ε", ylabel="accuracy, %", ylim=(0, 100))
     ax.set_xticks(list(points), [replace(threat, eps=eps).radius for eps in points])
@@ -78,15 +78,9 @@ def overlaid(
     norms = [norm for norm in NORMS if any(norm in own for own in curves.values())]
     height = 2.7 + 0.2 * -(-len(curves) // 3)
     figure = Figure(figsize=(max(3.4 * len(norms), 4.5), height), layout="constrained")
-    axes = dict(
-        zip(
-            norms,
-            figure.subplots(
-                1, len(norms), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08}
-            )[0],
-            strict=True,
-        )
-    )
+    spacing = {"wspace": 0.08}
+    panels = figure.subplots(1, len(norms), sharey=True, squeeze=False, gridspec_kw=spacing)
+    axes = dict(zip(norms, panels[0], strict=True))
     lines = {}
     for number, (name, own) in enumerate(curves.items()):
         colour, dashes = f"C{number % 10}", ("-", "--", ":", "-.")[number // 10 % 4]

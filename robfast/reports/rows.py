@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from robfast.catalog.entry import FILE, Entry, Published, read_entry
-from robfast.catalog.guards import weakness
+from robfast.catalog.guards import weakness_warnings
 from robfast.core.errors import InputError, RobfastError
+from robfast.core.text import duration
 from robfast.data.sources import Source
 from robfast.results.folder import Folder, at_one_radius
 from robfast.results.methods import cascade_of
@@ -33,7 +34,7 @@ class Row:
     @property
     def warnings(self) -> list[str]:
         images = self.folder.identity["images"]
-        weak = weakness(self.entry, self.result, self.path, images) if self.entry else []
+        weak = weakness_warnings(self.entry, self.result, self.path, images) if self.entry else []
         return weak + self.result.warnings
 
     def figures(self) -> dict[str, Any]:
@@ -58,6 +59,22 @@ class Row:
             "norm": self.folder.threat.norm,
         }
 
+    def cells(self, has_published: bool) -> dict[str, str]:
+        """The figures as text, the same in every format."""
+        figures = self.figures()
+        cells = {"rank": str(self.rank), "model": self.name + (" *" if figures["warnings"] else "")}
+        for kind in ("clean", "robust"):
+            low, high = figures[f"{kind}_low"], figures[f"{kind}_high"]
+            cells[kind] = f"{figures[kind]:.2f} [{low:.1f}, {high:.1f}]"
+        if has_published:
+            for heading, kind in (("AutoAttack", "autoattack"), ("best known", "best_known")):
+                theirs, difference = figures[kind], figures[f"minus_{kind}"]
+                cells[heading] = "" if theirs is None else f"{theirs:.2f} ({difference:+.2f})"
+            change = self.rank_change
+            cells["change"] = "" if change is None else f"{change:+d}" if change else "0"
+        passes = f"{figures['forwards_per_image']:.1f} + {figures['backwards_per_image']:.1f}"
+        return cells | {"passes": passes, "time": duration(figures["seconds"])}
+
 
 @dataclass
 class Table:
@@ -79,11 +96,36 @@ class Table:
             if theirs is not None:
                 row.rank_change = sum((t > theirs) - (o > own) for o, t in both)
 
+    def grid(self) -> list[dict[str, str]]:
+        return [row.cells(self.has_published) for row in self.rows]
+
+    def attacks_line(self) -> str:
+        """The commonest attack, and the models that had another."""
+        attacks = [row.attack for row in self.rows]
+        usual = max(attacks, key=attacks.count)
+        others = [f"; for {row.name}, {row.attack}" for row in self.rows if row.attack != usual]
+        return f"Attack: {usual}{''.join(others)}."
+
+    def remarks(self) -> list[tuple[str, str]]:
+        return [(row.name, warning) for row in self.rows for warning in row.warnings]
+
 
 @dataclass
 class Report:
     tables: list[Table]
     failures: list[tuple[str, str]]  # names and errors
+
+    def legend(self) -> str:
+        """Explains only the columns and marks that the tables have."""
+        has_published = any(table.has_published for table in self.tables)
+        sentences = {
+            "Accuracies are in per cent, with 95% Wilson intervals for the choice of images.": True,
+            "After a published figure, in brackets, is ours minus it.": has_published,
+            "Change is the places gained against the order of best-known figures.": has_published,
+            "Passes are forward + backward, per image.": True,
+            "A * marks a model with a warning.": any(table.remarks() for table in self.tables),
+        }
+        return " ".join(text for text, applies in sentences.items() if applies and self.tables)
 
 
 def read_row(path: Path, entry: Entry | None, sources: dict[str, Source]) -> Row:
@@ -104,7 +146,7 @@ def read_row(path: Path, entry: Entry | None, sources: dict[str, Source]) -> Row
 
 
 def strongest(rows: list[Row]) -> list[Row]:
-    """A result made `--from` another at the same radius takes its place, name and figures."""
+    """A result made `--from` another at the same radius replaces it, under the same name."""
     replaced: list[Row] = []
     for row in sorted(rows, key=lambda row: len(row.attack)):
         for earlier in rows:
@@ -125,7 +167,8 @@ def read_report(root: Path) -> Report:
     marks = [] if is_single else [*root.glob("*/job.json"), *root.glob(f"*/{FILE}")]
     if not (paths := [root] if is_single else sorted({mark.parent for mark in marks})):
         raise InputError(f"{root} holds no results; give the --out of a leaderboard or evaluation")
-    rows, failures, sources = [], [], dict[str, Source]()
+    rows, failures = [], []
+    sources: dict[str, Source] = {}
     for path in paths:
         entry = None
         try:
@@ -141,9 +184,8 @@ def read_report(root: Path) -> Report:
         samples = "" if is_named else row.folder.identity["data"]
         n, threat = row.folder.count, row.folder.threat
         table = Table(f"{row.data}, {n:,} images, {row.folder.title}")
-        tables.setdefault(
-            (row.data, samples, n, threat.norm, threat.eps, table.title), table
-        ).rows.append(row)
+        key = row.data, samples, n, threat.norm, threat.eps, table.title
+        tables.setdefault(key, table).rows.append(row)
     for table in tables.values():
         table.rank()
     return Report([tables[key] for key in sorted(tables)], failures)

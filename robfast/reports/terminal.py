@@ -1,45 +1,68 @@
-"""A report on a terminal."""
+"""Tables and reports on a terminal."""
+
+from collections.abc import Iterable
+from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from robfast.core.text import printable
-from robfast.reports import cells
 from robfast.reports.rows import Report
 
 WIDE = 140  # columns; in fewer, a cell's second part goes on a line of its own
+TIGHT = (0, 1, 0, 0)  # padding that leaves one space between columns
 
 
-def show(report: Report) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+def plain_console() -> Console:
+    """Prints users' text as it is, even where it looks like Rich's markup."""
+    return Console(highlight=False, markup=False, emoji=False)
+
+
+def right_aligned(*headings: str, **options: Any) -> list[Column]:
+    return [Column(heading, justify="right", **options) for heading in headings]
+
+
+def print_table(
+    columns: Iterable[Column | str], rows: Iterable[Iterable[Text | str]], **style: Any
+) -> None:
+    """`style` is for Rich's `Table`. By default there are no borders."""
+    style.setdefault("box", None)
+    table = Table(*columns, pad_edge=False, show_edge=False, **style)
+    for row in rows:
+        table.add_row(*row)
+    plain_console().print(table)
+
+
+def cell_text(column: str, text: str, is_narrow: bool) -> str:
+    if column == "model":
+        return printable(text)
+    if is_narrow and column != "time":
+        text = text.replace(" ", "\n", 1)
+    return text.replace(", ", ",", 1)
+
+
+def print_report(report: Report) -> None:
+    console = plain_console()
+    is_narrow = console.width < WIDE
+    short_headings = {"rank": "#", "change": "±"} if is_narrow else {}
     for table in report.tables:
-        rows = cells.grid(table)
-        shown = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=0, show_edge=False)
-        for name in rows[0]:
-            heading = (
-                name if console.width >= WIDE else {"rank": "#", "change": "±"}.get(name, name)
-            )
-            if name == "model":
-                shown.add_column(heading, overflow="fold")
-            else:
-                shown.add_column(heading, justify="right", no_wrap=True)
-        for row in rows:
-            if console.width < WIDE:
-                row = {
-                    name: text if name in ("model", "time") else text.replace(" ", "\n", 1)
-                    for name, text in row.items()
-                }
-            row["model"] = printable(row["model"])
-            shown.add_row(*(Text(text.replace(", ", ",", n != "model")) for n, text in row.items()))
+        grid = table.grid()
+        columns = [
+            Column(name, overflow="fold")
+            if name == "model"
+            else Column(short_headings.get(name, name), justify="right", no_wrap=True)
+            for name in grid[0]
+        ]
+        rows = ([cell_text(name, text, is_narrow) for name, text in row.items()] for row in grid)
         console.print(printable(table.title), style="bold")
-        console.print(shown)
-        console.print(printable(cells.attacks_line(table)))
-        for name, warning in cells.remarks(table):
+        print_table(columns, rows, box=box.SIMPLE_HEAD, padding=0)
+        console.print(printable(table.attacks_line()))
+        for name, warning in table.remarks():
             console.print(printable(f"* {name}: {warning}"), style="yellow", soft_wrap=True)
         console.print()
     if report.tables:
-        console.print(cells.legend(report), style="dim")
+        console.print(report.legend(), style="dim")
     for name, error in report.failures:
         console.print(printable(f"No result for {name}: {error}"), style="red", soft_wrap=True)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from robfast.core.errors import InputError
-from robfast.core.threat import LARGEST_EPS, Bounds, Threat, parse_eps
+from robfast.core.norms import parse_eps
+from robfast.core.threat import LARGEST_EPS, Bounds
 from robfast.results.result import Result
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Curve:
 
     def robust_accuracy(self, eps: float | str) -> float:
         """The share of the samples with no example within `eps`."""
-        radius = parse_eps(eps, Bounds(0, LARGEST_EPS), self.norm)
+        radius = parse_eps(eps, Bounds(0, LARGEST_EPS), type(self._result._threat))
         if radius > self.max_eps:
             raise InputError(
                 f"this curve ends at {self.max_eps:g}, short of {radius:g}; raise max_eps"
@@ -99,7 +100,8 @@ class Curve:
         )
 
 
-def curve_of(result: Result, threat: Threat, length: int) -> Curve:
+def curve_of(result: Result, shape: torch.Size) -> Curve:
+    threat = result._threat
     distances = [record.smallest_distance for record in result._records]
     return Curve(
         distances=torch.tensor(distances, dtype=torch.float64, device="cpu"),
@@ -107,7 +109,7 @@ def curve_of(result: Result, threat: Threat, length: int) -> Curve:
         forwards=result.forwards,
         backwards=result.backwards,
         norm=threat.norm,
-        max_eps=threat.eps if threat.eps < threat.largest(length) else math.inf,
+        max_eps=threat.eps if threat.eps < threat.largest(shape) else math.inf,
         warnings=result.warnings,
         tuning=result.tuning,
         seconds=result.seconds,

@@ -1,16 +1,25 @@
-"""A result as a tensor file, or as a table with a row per sample."""
+"""Exports a result as a tensor file, a CSV with a row per sample, or 8-bit pictures."""
 
 import csv
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from robfast.core.errors import InputError
+from robfast.core.norms import Lp
 from robfast.core.record import Record
 from robfast.core.text import spreadsheet_text
+from robfast.core.threat import Threat
+from robfast.core.verdict import FOOLED
+from robfast.data.checks import as_pixels
 from robfast.data.sources import Source
+from robfast.model.runner import ModelRunner
 
 FIELDS = ("id", "verdict", "attack", "target", "margin", "forwards", "backwards")
 
@@ -39,3 +48,66 @@ def write_csv(path: Path, records: Mapping[int, Record], is_curve: bool = False)
             for i in sorted(records)
         )
         csv.writer(file).writerows([[*fields, "label"], *rows])
+
+
+def rounded_within(wanted: Tensor, centre: Tensor, radius: float, p: float) -> tuple[Tensor, bool]:
+    """Rounds towards the centre, then the worst-rounded pixels to nearest while in the ball."""
+    shape, wanted, centre = wanted.shape, wanted.flatten(), centre.flatten()
+    nearest = wanted.round()
+    below, above = wanted.floor(), wanted.ceil()
+    inner = torch.where((below - centre).abs() <= (above - centre).abs(), below, above)
+    costs = (inner - centre).abs() ** p
+    room = radius**p - costs.sum()
+    order = (inner - wanted).abs().argsort(descending=True)
+    taken = order[((nearest - centre).abs() ** p - costs)[order].cumsum(0) <= room]
+    inner[taken] = nearest[taken]
+    return inner.clamp(0, 255).byte().view(shape), bool(room >= 0)
+
+
+def nearest_levels(example: Tensor, clean: Tensor, threat: Threat) -> tuple[Tensor, bool]:
+    """The nearest 8-bit image in the ball, and whether the ball has one at all."""
+    eps, bounds = threat.eps, threat.bounds
+    centre, wanted = ((x.double() - bounds.low) * 255 / bounds.span for x in (clean, example))
+    # An 8-bit pixel is at its level exactly, and 8/255 is eight levels, whatever floats make of it.
+    centre = torch.where(as_pixels(centre.round().byte(), bounds) == clean, centre.round(), centre)
+    radius = eps * 255 / bounds.span
+    if isinstance(threat, Lp) and threat.order < math.inf:
+        return rounded_within(wanted, centre, radius, threat.order)
+    radius = round(radius) if math.isclose(radius, round(radius), rel_tol=1e-12) else radius
+    if threat.region:
+        ends = threat.region.box(clean, eps, bounds)
+        low, high = ((end.double() - bounds.low) * 255 / bounds.span for end in ends)
+        low, high = (low - 1e-3).ceil(), (high + 1e-3).floor()
+    else:
+        low, high = (centre - radius).ceil().clamp(min=0), (centre + radius).floor().clamp(max=255)
+    return wanted.round().clamp(low, high).byte(), bool((low <= high).all())
+
+
+def write_pictures(
+    folder: Path, model: ModelRunner, examples: Mapping[int, Tensor], threat: Threat
+) -> int:
+    """Writes a PNG for each example, and index.csv.
+
+    Rounding can undo an example, so each is classified again. Returns how many fool the model.
+    """
+    source = model.source
+    if len(shape := source.shape) < 2 or shape[:-2] not in ((), (1,), (3,)):
+        raise InputError(f"a PNG has one channel or three, and these samples are {tuple(shape)}")
+    folder.mkdir(exist_ok=True)
+    rows, fooling = [], 0
+    for index, clean in source.stream(examples):
+        levels, is_inside = nearest_levels(examples[index], clean, threat)
+        planes = levels.reshape(-1, *shape[-2:])
+        path = folder / f"{index}.png"
+        Image.fromarray(planes.permute(1, 2, 0).squeeze(2).numpy()).save(path)
+        with Image.open(path) as picture:
+            saved = torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)
+        logits = model.outputs(as_pixels(saved.reshape(1, *shape), source.bounds))
+        label = source.labels[index, None]
+        verdict = int(model.judged(logits, *model.whose([index]))[0])
+        fools = is_inside and verdict in FOOLED
+        fooling += fools
+        rows.append((path.name, int(label), int(logits.argmax()), int(is_inside), int(fools)))
+    with (folder / "index.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("file", "label", "prediction", "in_ball", "fools"), *rows])
+    return fooling

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from robfast.core.norms import Linf
 from robfast.core.record import Note, Record
 from robfast.core.text import printable
-from robfast.data.folders import ClassFolders
+from robfast.data.vision import ClassFolders
 from robfast.results.expected import expected_of
 from robfast.results.statistics import upper_bound
 from robfast.results.store import Store
@@ -159,7 +160,7 @@ def warnings_of(store: Store, audit: Audit) -> list[str]:
         Note.NO_GRADIENT in r.notes for r in records
     ):
         found.append(f"The model has no gradient because of this: {printable(error)}")
-    if store.threat.norm == "Linf" and high - low >= 10 and 0 < eps < (high - low) / 1000:
+    if isinstance(store.threat, Linf) and high - low >= 10 and 0 < eps < (high - low) / 1000:
         found.append(
             f"eps is in the pixels' units, and {eps:.3g} is a tiny part of [{low:g}, {high:g}]. "
             f"Did you mean {eps * (high - low):.3g}?"

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robfast.core.classification import stored_objective
 from robfast.core.errors import InputError, RobfastError, first_line, writing
-from robfast.core.goal import stored_goal
-from robfast.core.threat import NORMS
+from robfast.core.norms import THREATS
 from robfast.model.fingerprint import Fingerprint
 from robfast.results.format_1 import migrated, read_database
 from robfast.results.logs import read_log
@@ -90,8 +90,8 @@ class Folder(Store):
             if is_known := version in (1, VERSION):
                 identity = migrated(header["identity"])
                 self.count, self.shape = int(identity["n"]), torch.Size(identity["shape"])
-                is_known = identity["norm"] in NORMS and bool(
-                    stored_goal(identity["goal"], self.count)
+                is_known = identity["norm"] in THREATS and bool(
+                    stored_objective(identity["goal"], self.count)
                 )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is not a results folder: {first_line(error)}") from None

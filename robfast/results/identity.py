@@ -10,32 +10,44 @@ from typing import Any
 
 import torch
 
-from robfast.core.settings import Normalisation
+from robfast.core.errors import InputError
+from robfast.core.norms import THREATS
 from robfast.core.threat import UNIT
-from robfast.data.sources import Source
 from robfast.engine.job import Job
+from robfast.model.fingerprint import weights_digest
+from robfast.model.runner import ModelRunner
 
 PIXEL_KEYS = "mean", "std", "bounds"
 
 
-def settings_of(job: Job, normalisation: Normalisation | None) -> dict[str, Any]:
-    threat, attacks = job.threat, list(map(repr, job.attacks))
-    values = *(normalisation or (None, None)), None if threat.bounds == UNIT else threat.bounds
-    pixels = {key: value and list(value) for key, value in zip(PIXEL_KEYS, values, strict=True)}
-    settings = {"norm": threat.norm, "eps": threat.eps, "attacks": attacks, "seed": job.seed}
-    settings |= {"goal": job.goal.stored(), "region": threat.region and threat.region.stored()}
-    return settings | pixels | ({"curve": True} if job.is_curve else {})
+def settings_of(job: Job, model: ModelRunner) -> dict[str, Any]:
+    threat, attacks, surrogate = job.threat, list(map(repr, job.attacks)), model.surrogate
+    bounds = None if threat.bounds == UNIT else threat.bounds
+    values = *(model.normalisation or (None, None)), bounds
+    return {
+        **{"norm": threat.norm, "eps": threat.eps, "attacks": attacks, "seed": job.seed},
+        "goal": job.objective.stored() or str(job.objective),
+        "region": threat.region and threat.region.stored(),
+        **{key: value and list(value) for key, value in zip(PIXEL_KEYS, values, strict=True)},
+        "surrogate": surrogate and (weights_digest(surrogate.given) or "a function"),
+        **job.stop_rule.stored(),
+    }
 
 
-def stored_identity(
-    job: Job, weights: str | None, source: Source, keeps_images: bool
-) -> dict[str, Any]:
+def stored_identity(job: Job, model: ModelRunner, keeps_images: bool) -> dict[str, Any]:
     """The part of an identity that only a stored result needs."""
+    if type(job.threat) not in THREATS.values() or job.objective.stored() is None:
+        raise InputError(
+            "a results folder cannot hold the code of your own threat or objective; leave out "
+            "`out` and `survivors_of`, and pickle the result"
+        )
+    if (weights := weights_digest(model.given)) is None and model.is_random:
+        raise InputError("nothing identifies a random function; wrap it in an nn.Module")
     return {
         "weights": weights,
-        "data": source.digest(),
-        "n": len(source),
-        "shape": list(source.shape),
+        "data": model.source.digest(),
+        "n": len(model.source),
+        "shape": list(model.source.shape),
         "revision": math.prod(attack.revision for attack in job.attacks) % 2**53,
         "images": keeps_images,
     }

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from robfast.core.errors import InputError
 from robfast.core.limits import check_limit
+from robfast.core.norms import NORMS
 from robfast.core.record import Record
 from robfast.core.settings import check_whole
 from robfast.core.text import printable
-from robfast.core.threat import NORMS
 from robfast.data.sources import Source
 
 EXAMPLES, MOST_EXAMPLES = 5, 20
@@ -45,7 +45,8 @@ def draw_examples(
         except LookupError:
             raise InputError(f"class_names has no name for class {number}; give all") from None
 
-    axes, (low, high) = figure.subplots(3, len(examples), squeeze=False), source.bounds
+    axes = figure.subplots(3, len(examples), squeeze=False)
+    low, high = source.bounds
     for (top, middle, bottom), (record, found) in zip(axes.T, examples, strict=True):
         clean, label = source.read([record.id])[0].cpu(), int(source.labels[record.id])
         example = clean if found is None else found
@@ -66,10 +67,10 @@ def convergence(records: list[Record]) -> tuple[np.typing.NDArray[np.float64], .
     caps, ended = np.unique(np.append(passes, 1), return_counts=True)
     ended[caps == 1] -= 1
     spent = np.cumsum(caps * ended) + caps * (len(records) - np.cumsum(ended))
-    falls = np.sort(
+    broken_at = np.sort(
         [n if r.correct else 1 for n, r in zip(passes, records, strict=True) if not r.robust]
     )
-    return spent / len(records), 1 - np.searchsorted(falls, caps, "right") / len(records)
+    return spent / len(records), 1 - np.searchsorted(broken_at, caps, "right") / len(records)
 
 
 def draw_convergence(ax: Axes, records: list[Record]) -> None:
@@ -99,7 +100,8 @@ def picture(
     names: Names = None,
     samples: Iterable[int] | None = None,
 ) -> Figure:
-    figure, clean = Figure(figsize=(6, 4.2), layout="constrained"), None
+    figure = Figure(figsize=(6, 4.2), layout="constrained")
+    clean = None
     chosen = [*islice((index for index in sorted(found) if records[index].broken), EXAMPLES)]
     if samples is not None:
         chosen = [check_whole("a sample", i, 0, len(records) - 1) for i in samples]
@@ -127,7 +129,8 @@ def accuracy_steps(distances: Tensor, end: float) -> tuple[np.typing.NDArray[np.
 
 def curve_picture(distances: Tensor, norm: str, max_eps: float) -> Figure:
     figure = Figure(figsize=(6, 4), layout="constrained")
-    ax, furthest = figure.subplots(), float(distances.nan_to_num(posinf=0).max())
+    ax = figure.subplots()
+    furthest = float(distances.nan_to_num(posinf=0).max())
     end = max_eps if max_eps < np.inf else 1.05 * furthest
     ax.step(*accuracy_steps(distances, end), where="post", clip_on=False)
     ax.set(xlabel=f"{NORMS[norm]} radius ε", ylabel="robust accuracy, %")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from robfast.core.record import Note, Record
-from robfast.core.threat import Threat, parse_bounds
+from robfast.core.threat import Threat
 from robfast.data.sources import Source
 from robfast.engine.tracer import Trace
 from robfast.results.expected import Estimate, expected_of
@@ -79,7 +79,7 @@ class Result:
 
     @property
     def _threat(self) -> Threat:
-        return Threat(self.eps, parse_bounds(self._settings["bounds"]), self._settings["norm"])
+        return self._store.threat
 
     @property
     def clean_accuracy(self) -> float:
@@ -209,7 +209,7 @@ def result_of(store: Store, source: Callable[[], Source], trace: Trace | None = 
     settings["levels"] = (store.identity.get("region") or {}).get("levels")
     tensor = partial(torch.tensor, device="cpu")
     passes = tensor([(record.forwards, record.backwards) for record in records])
-    passes[0] += tensor(store.overhead)  # so that the sums are the whole job's
+    passes[0] += tensor(list(store.overhead))  # so that the sums are the whole job's
     forwards, backwards = passes.T.contiguous()
     audit = audit_of(records)
     return Result(

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from robfast.core.goal import UNTARGETED, Goal, stored_goal
+from robfast.core.classification import WRONG_CLASS, stored_objective
+from robfast.core.norms import THREATS, parse_bounds
+from robfast.core.objective import Objective
 from robfast.core.record import Passes, Record
 from robfast.core.region import stored_region
 from robfast.core.settings import Normalisation, parse_normalisation
-from robfast.core.threat import Threat, parse_bounds
+from robfast.core.threat import Threat
 
 
 @dataclass
@@ -21,22 +24,20 @@ class Store:
     # What each worker knew of the whole job, in each invocation of it. The latest comes last.
     facts: list[dict[str, Any]] = field(default_factory=list)
 
-    @property
+    @cached_property
     def threat(self) -> Threat:
         identity, region = self.identity, stored_region(self.identity.get("region"))
-        return Threat(identity["eps"], parse_bounds(identity["bounds"]), identity["norm"], region)
+        return THREATS[identity["norm"]](identity["eps"], parse_bounds(identity["bounds"]), region)
 
-    @property
-    def goal(self) -> Goal:
-        return (
-            stored_goal(self.identity["goal"], self.identity.get("n", len(self.records)))
-            or UNTARGETED
-        )
+    @cached_property
+    def objective(self) -> Objective:
+        count = self.identity.get("n", len(self.records))
+        return stored_objective(self.identity["goal"], count) or WRONG_CLASS
 
     @property
     def title(self) -> str:
-        """The threat, and any goal."""
-        return ", ".join(filter(None, map(str, (self.threat, self.goal))))
+        """The threat, and any objective but the usual one."""
+        return ", ".join(filter(None, map(str, (self.threat, self.objective))))
 
     @property
     def is_curve(self) -> bool:
@@ -49,8 +50,8 @@ class Store:
 
     @property
     def overhead(self) -> Passes:
-        """The passes of checks, the survey and tuning. A resumed job counts them once."""
-        return max((Passes(*facts["overhead"]) for facts in self.facts), default=Passes())
+        """The passes of checks, calibration and tuning. A resumed job counts them once."""
+        return Passes(*max((tuple(facts["overhead"]) for facts in self.facts), default=()))
 
     @property
     def seconds(self) -> float:

@@ -64,4 +64,4 @@ def load(folder: str | PathLike[str], images: Any = None, labels: Any = None) ->
     opened = finished_folder(Path(folder))
     given = None if images is None else as_source(images, labels, Workers(), opened.threat.bounds)
     result = result_of(opened, partial(source_of, opened, given))
-    return curve_of(result, opened.threat, opened.shape.numel()) if opened.is_curve else result
+    return curve_of(result, opened.shape) if opened.is_curve else result

@@ -3,21 +3,18 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from robfast.core.errors import InputError
-from robfast.core.goal import UNTARGETED, Goal
 from robfast.core.record import Record
 from robfast.core.threat import Threat
-from robfast.core.verdict import FOOLED, Model, Verdict, is_near_tie
-from robfast.data.sources import Source
-from robfast.model.batching import BatchSize
-from robfast.model.classify import outputs
+from robfast.core.verdict import FOOLED, Verdict, is_near_tie
+from robfast.model.draws import accuracy_draws
 from robfast.model.fingerprint import matches, responses
-from robfast.results.expected import Estimate, draw, estimate
+from robfast.model.runner import ModelRunner
+from robfast.results.expected import Estimate, estimate
 from robfast.results.folder import Folder
 
 
@@ -32,88 +29,95 @@ class Verification:
     expected: tuple[Estimate, Estimate] | None = None  # for a random model, in place of the counts
 
 
-class Verifier(NamedTuple):
-    model: Model
-    source: Source
-    device: torch.device
-    batch: BatchSize
-    goal: Goal = UNTARGETED
+def verdicts(model: ModelRunner, images: Tensor, ids: list[int]) -> dict[int, tuple[int, bool]]:
+    """And whether rounding could change each."""
+    found, scores = model.judged(model.outputs(images), *model.whose(ids))
+    pairs = zip(found.tolist(), is_near_tie(scores).tolist(), strict=True)
+    return dict(zip(ids, pairs, strict=True))
 
-    def verdicts(self, images: Tensor, ids: list[int]) -> dict[int, tuple[int, bool]]:
-        """And whether rounding could change each."""
-        logits = outputs(self.model, images, self.device, self.batch)
-        verdicts, seen = self.goal.judged(
-            logits, self.source.labels[ids], torch.tensor(ids, device="cpu")
-        )
-        ties = is_near_tie(seen)
-        return dict(zip(ids, zip(verdicts.tolist(), ties.tolist(), strict=True), strict=True))
 
-    def verify(
-        self,
-        ids: Iterable[int],
-        threat: Threat,
-        examples: Mapping[int, Tensor],
-        records: Mapping[int, Record],
-    ) -> Verification:
-        """Every example must be allowed, and the model must bear out every record."""
-        if any(record.hits for record in records.values()):
-            return self.draw_again(ids, threat, examples)
-        found = Verification()
-        for batch, images in self.source.batches(ids, self.batch.rows):
-            points = {i: point for i in batch if (point := examples.get(i)) is not None}
-            before = self.verdicts(images, batch)
-            after = self.verdicts(torch.stack([*points.values()]), [*points]) if points else {}
-            for index, clean in zip(batch, images.cpu(), strict=True):
-                (verdict, is_tie), record = before[index], records.get(index)
-                is_correct = verdict <= Verdict.TIED
-                found.n, found.correct = found.n + 1, found.correct + is_correct
-                if record and record.correct != is_correct:
-                    if is_tie:
-                        found.flipped.append(index)
-                    else:
-                        was = "correct" if record.correct else "wrong"
-                        found.failures[index] = f"was {was} when clean, and is not now"
-                if index not in points:
-                    continue
-                (verdict, is_tie), pair = after[index], (points[index][None], clean[None])
-                ball = threat
-                if record and record.distance is not None:  # the error of a sum, on another device
-                    ball = replace(threat, eps=min(record.distance * (1 + 1e-12), threat.eps))
-                if not ball.allows(*pair):
-                    excess = ball.distances(*pair).item() - ball.eps
-                    limits = threat if threat.region else threat.bounds
-                    outside = f"{excess:.3g} outside the ball" * (excess > 0)
-                    found.failures[index] = f"is {outside or f'not within {limits}'}"
-                elif verdict in FOOLED:
-                    found.broken += is_correct
-                    found.thin += [index] * (is_correct and verdict == Verdict.THIN)
-                elif record and record.verdict == "thin" and is_tie:
+def verify(
+    model: ModelRunner,
+    ids: Iterable[int],
+    threat: Threat,
+    examples: Mapping[int, Tensor],
+    records: Mapping[int, Record],
+) -> Verification:
+    """Every example must be allowed, and the model must bear out every record."""
+    if any(record.hits for record in records.values()):
+        return draw_again(model, ids, threat, examples)
+    found = Verification()
+    for batch, images in model.source.batches(ids, model.batch.rows):
+        points = {i: point for i in batch if (point := examples.get(i)) is not None}
+        before = verdicts(model, images, batch)
+        after = verdicts(model, torch.stack([*points.values()]), [*points]) if points else {}
+        for index, clean in zip(batch, images.cpu(), strict=True):
+            (verdict, is_tie), record = before[index], records.get(index)
+            is_correct = verdict <= Verdict.TIED
+            found.n, found.correct = found.n + 1, found.correct + is_correct
+            if record and record.correct != is_correct:
+                if is_tie:
                     found.flipped.append(index)
-                elif record:
-                    found.failures[index] = "does not fool the model"
-        return found
+                else:
+                    was = "correct" if record.correct else "wrong"
+                    found.failures[index] = f"was {was} when clean, and is not now"
+            if index not in points:
+                continue
+            (verdict, is_tie), pair = after[index], (points[index][None], clean[None])
+            ball = threat
+            if record and record.distance is not None:  # the error of a sum, on another device
+                ball = replace(threat, eps=min(record.distance * (1 + 1e-12), threat.eps))
+            if not ball.allows(*pair):
+                excess = ball.distances(*pair).item() - ball.eps
+                limits = threat if threat.region else threat.bounds
+                outside = f"{excess:.3g} outside the ball" * (excess > 0)
+                found.failures[index] = f"is {outside or f'not within {limits}'}"
+            elif verdict in FOOLED:
+                found.broken += is_correct
+                found.thin += [index] * (is_correct and verdict == Verdict.THIN)
+            elif record and record.verdict == "thin" and is_tie:
+                found.flipped.append(index)
+            elif record:
+                found.failures[index] = "does not fool the model"
+    return found
 
-    def draw_again(
-        self, ids: Iterable[int], threat: Threat, examples: Mapping[int, Tensor]
-    ) -> Verification:
-        """No one draw of a random model proves a record, so only the ball is held to each."""
-        found, hits = Verification(), (list[str](), list[str]())
-        for batch, images in self.source.batches(ids, self.batch.rows):
-            clean, labels = images.cpu(), self.source.labels[batch]
-            points = torch.stack([examples.get(i, x) for i, x in zip(batch, clean, strict=True)])
-            for index in compress(batch, (~threat.allows(points, clean)).tolist()):
-                found.failures[index] = "is outside the ball or the pixel range"
-            scene = labels, torch.tensor(batch, device="cpu"), self.goal, self.device, self.batch
-            for part, rows in zip(hits, (clean, points), strict=True):
-                part += draw(self.model, rows, *scene).hits
-            found.n += len(batch)
-        found.expected = (estimate(hits[0]), estimate(hits[1])) if found.n else None
-        return found
 
-    def check_fingerprint(self, folder: Folder) -> None:
-        stored = folder.fingerprint
-        if stored and not matches(responses(self.model, self.source, self.device), stored):
-            raise another_model(folder, "its outputs on the same images differ")
+def draw_again(
+    model: ModelRunner, ids: Iterable[int], threat: Threat, examples: Mapping[int, Tensor]
+) -> Verification:
+    """No one draw of a random model proves a record, so only the ball is held to each."""
+    found, hits = Verification(), (list[str](), list[str]())
+    for batch, images in model.source.batches(ids, model.batch.rows):
+        clean = images.cpu()
+        points = torch.stack([examples.get(i, x) for i, x in zip(batch, clean, strict=True)])
+        for index in compress(batch, (~threat.allows(points, clean)).tolist()):
+            found.failures[index] = "is outside the ball or the pixel range"
+        for part, rows in zip(hits, (clean, points), strict=True):
+            part += accuracy_draws(model, rows, batch).hits
+        found.n += len(batch)
+    found.expected = (estimate(hits[0]), estimate(hits[1])) if found.n else None
+    return found
+
+
+def check_fingerprint(folder: Folder, model: ModelRunner) -> None:
+    if folder.fingerprint and not matches(responses(model), folder.fingerprint):
+        raise another_model(folder, "its outputs on the same images differ")
+
+
+def unsettled(folder: Folder, ids: Iterable[int], model: ModelRunner) -> set[int]:
+    """Refuses a model that is not the folder's. Returns the ids whose records prove nothing: those
+    that rounding has flipped, and all of a random model's."""
+    check_fingerprint(folder, model)
+    if folder.facts and any(facts["random_model"] for facts in folder.facts) != model.is_random:
+        raise another_model(folder, "only one of the two is random")
+    if model.is_random:
+        return set(folder.records)
+    examples = folder.examples if folder.identity["images"] else {}
+    found = verify(model, ids, folder.threat, examples, folder.records)
+    if found.failures:
+        index, why = min(found.failures.items())
+        raise another_model(folder, f"sample {index} {why}")
+    return set(found.flipped)
 
 
 def another_model(folder: Folder, sign: str) -> InputError:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from robfast.core.errors import InputError, writing
 from robfast.core.record import Record
+from robfast.engine.job import Job
 from robfast.results.logs import Log
 from robfast.results.store import Store
 
@@ -19,9 +20,12 @@ COMMIT_BYTES = 2**25
 
 
 class MemoryWriter:
-    def __init__(self, identity: dict[str, Any]) -> None:
+    def __init__(self, identity: dict[str, Any], job: Job) -> None:
         self.examples: dict[int, Tensor] = {}
         self.store = Store(identity, self.examples)
+        self.store.threat = job.threat  # which may be the caller's own, as may the objective
+        if job.objective.stored() is None:
+            self.store.objective = job.objective
 
     def add(self, records: list[Record], facts: dict[str, Any]) -> None:
         self.store.facts = [facts]
@@ -40,7 +44,7 @@ class FolderWriter:
         self.committed = self.called = time.monotonic()
 
     def add(self, records: list[Record], facts: dict[str, Any]) -> None:
-        """Call it after every tick. It takes the examples out of the records."""
+        """Call it after every engine step. It takes the examples out of the records."""
         self.facts = facts
         for record in records:
             self.log.add(record, self.keeps_images)

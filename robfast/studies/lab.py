@@ -1,4 +1,4 @@
-"""One model and its samples, under many attacks."""
+"""Runs many attacks on one model and its samples, and caches the results."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -16,25 +16,25 @@ from robfast.core.record import Record
 from robfast.core.verdict import Model
 from robfast.data.sources import Source, TensorSource
 from robfast.evaluation import evaluate
-from robfast.pipeline.stages import cascade
+from robfast.pipeline.stages import through
 from robfast.results.result import Result
 
 Flags: TypeAlias = NDArray[np.bool_]
 
 
 def float32_tuning(device: torch.device) -> str:
-    """Pinned, so that every attack meets the same model at the same price."""
+    """A fixed tuning, so that every attack runs the same model at the same cost per pass."""
     return "channels-last+native" if device.type == "cpu" else "channels-last"
 
 
 class Tally(NamedTuple):
-    """Per sample. As in the papers, a sample that is wrong when clean counts as fallen."""
+    """Per sample. As in the papers, a sample that is wrong when clean counts as fooled."""
 
-    fallen: Flags
+    fooled: Flags
     passes: NDArray[np.int64]  # forward + backward, without checks and tuning
 
     def figures(self) -> dict[str, float]:
-        success = 100 * float(self.fallen.mean())
+        success = 100 * float(self.fooled.mean())
         return {"success": success, "accuracy": 100 - success, "passes": float(self.passes.mean())}
 
 
@@ -58,9 +58,9 @@ class Lab:
         return self.done[attack, traced]
 
     def tally(self, *parts: Attack) -> Tally:
-        """Each part runs alone, once for all cascades. A sample pays for parts until it falls."""
+        """The outcome of running `parts` in turn, put together from each one's cached run."""
         records = [Record(index, -1, forwards=1) for index in range(len(self.source))]
-        deque(cascade([partial(self.replay, part) for part in parts], records), 0)
+        deque(through([partial(self.replay, part) for part in parts], records), 0)
         passes = np.array([record.forwards + record.backwards for record in records])
         return Tally(np.array([not record.robust for record in records]), passes)
 
@@ -88,4 +88,4 @@ class Lab:
             return np.zeros(0, np.int64)
         source = TensorSource(self.source.read(ids), self.source.labels[ids], self.source.bounds)
         labs = (replace(self, source=source, seed=self.seed + i + 1, done={}) for i in range(seeds))
-        return np.asarray(np.sum([lab.tally(*parts).fallen for lab in labs], 0))
+        return np.asarray(np.sum([lab.tally(*parts).fooled for lab in labs], 0))

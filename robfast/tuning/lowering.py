@@ -1,4 +1,4 @@
-"""Lowers a frozen model to the layers of `kernels.network`, by watching the calls of one pass.
+"""Lowers a rewritten graph to the layers of `kernels.cpu.network`.
 
 It refuses a model that does anything else with a tensor that came from the images, such as
 branching on its values.
@@ -6,23 +6,20 @@ branching on its values.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from robfast._core import Activation, Operation
-from robfast.kernels.network import Layer
-from robfast.model.kinks import KINKS, Kink, Scales, Sides, pair
+from robfast.kernels.cpu.network import Layer
+from robfast.model.activations import ACTIVATIONS, Piecewise, Scales, Sides, pair
 from robfast.model.slopes import POOLING_SPREAD, MaxPool
+from robfast.tuning.graph import ALIASES, Graph, ModuleCall, Node, nodes_in
+from robfast.tuning.rewrite import Affine
 
-SHAPE_QUERIES = {"size", "dim", "len", "shape", "ndim", "dtype", "device", "is_floating_point"}
-SHAPE_QUERIES |= {"is_contiguous", "requires_grad", "numel"}
-NO_OPERATIONS = {"contiguous", "clone", "to", "float", "dropout", "dropout2d"}
-RESHAPES = {"flatten", "view", "reshape", "squeeze"}
 SMOOTH = {name.lower(): Activation[name] for name in ("SIGMOID", "TANH", "SILU", "GELU")}
 
 
@@ -49,58 +46,83 @@ def square(sides: Sides) -> int:
     return down
 
 
-def tensors_in(values: Any) -> list[Tensor]:
-    if isinstance(values, list | tuple):
-        return [tensor for value in values for tensor in tensors_in(value)]
-    return [values] if isinstance(values, Tensor) else []
+def identity(size: int) -> Tensor:
+    return torch.eye(size, dtype=torch.float32, device="cpu")
 
 
-class Lowering(TorchFunctionMode):
-    """A method `on_NAME` takes the result of torch's function, then that function's arguments."""
+class Lowering:
+    """A method `on_NAME` takes the node of a call of torch's function NAME, then its arguments."""
 
-    def __init__(self, images: Tensor, scales: Scales) -> None:
-        super().__init__()
-        self.scales, self.layers = iter(scales), list[Layer]()
-        self.values = {images: Value(None)}
+    def __init__(self, graph: Graph, scales: Scales) -> None:
+        self.replacements, self.scales = graph.replacements, iter(scales)
+        self.layers: list[Layer] = []
+        self.values = {graph.input: Value(None)}
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_")
-        kink = KINKS[func](*args, **kwargs) if func in KINKS and args else None
-        spreads = next(self.scales, None) if kink else None
-        if name in SHAPE_QUERIES or not self.follows_images(*args, *kwargs.values()):
-            return func(*args, **kwargs)
-        y = func(*args, **kwargs)
-        require(isinstance(y, Tensor) and y.dtype == torch.float32 and y.ndim in (2, 4), name)
-        if kink:
-            value = self.at_kink(y, args[0], kink, spreads)
+    def lower(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if isinstance(node, ModuleCall):
+                self.lower_module(node)
+            else:
+                self.lower_function(node)
+
+    def lower_module(self, y: ModuleCall) -> None:
+        module = self.replacements.get(y.function) if isinstance(y.function, nn.Module) else None
+        if module is None or not y.dtype:
+            self.lower(y.body)
+            if y.dtype:
+                self.values[y] = self.value_of(y.result)
+        else:
+            require(y.dtype == torch.float32, f"this {y.name}")
+            x = y.inputs or next(node.inputs for node in y.body if node.inputs)  # if by keyword
+            self.values[y] = self.replacement(y, x[0], module)
+
+    def replacement(self, y: Node, x: Node, module: nn.Module) -> Value:
+        if isinstance(module, Affine):
+            return self.affine(y, x, module.scale, module.shift)
+        if isinstance(module, nn.SiLU):
+            return self.add(y, Operation.COPY, x, activation=Activation.SILU)
+        if isinstance(module, nn.Conv2d):
+            require(module.padding_mode == "zeros", "this padding")
+            options = module.stride, module.padding, module.dilation, module.groups
+            return self.on_conv2d(y, x, module.weight, module.bias, *options)
+        require(isinstance(module, nn.Identity), type(module).__name__)
+        return self.value_of(x)
+
+    def lower_function(self, y: Node) -> None:
+        name, args, kwargs = y.name, y.args, y.kwargs
+        require(name != "prelu" or not y.inputs, name)
+        piecewise = (
+            ACTIVATIONS[y.function](*args, **kwargs) if y.function in ACTIVATIONS and args else None
+        )
+        # Calibration numbers every such call, even one on a constant.
+        spreads = next(self.scales, None) if piecewise else None
+        if not y.inputs:
+            return
+        require(y.dtype == torch.float32 and y.ndim in (2, 4), name)
+        if piecewise:
+            value = self.piecewise_linear(y, args[0], piecewise, spreads)
         elif name in SMOOTH and kwargs.get("approximate", "none") == "none":
-            value = self.add(y, Operation.COPY, args[0], activation=SMOOTH[name])
-        elif name in NO_OPERATIONS or name in RESHAPES:
-            require(y.shape in (args[0].shape, args[0].flatten(1).shape), f"this {name}")
-            value = self.values[args[0]]
+            value = self.add(y, Operation.COPY, y.inputs[0], activation=SMOOTH[name])
+        elif name in ALIASES:
+            value, x = self.value_of(args[0]), args[0]
+            is_updated_view = y.function is None  # its shape was checked when it was made
+            flat = x.shape[0], math.prod(x.shape[1:])
+            require(y.shape in (x.shape, flat) or is_updated_view, f"this {name}")
         else:
             require(reader := getattr(self, f"on_{name}", None), name)
             try:
                 value = reader(y, *args, **kwargs)  # type: ignore[misc]
             except TypeError:  # an option that the reader does not take
                 raise NotFusible(f"no fused layer has this {name}") from None
-        # A write in place shows in every view of the same memory.
-        if y in self.values and value is not self.values[y]:
-            views = [x for x in self.values if x.data_ptr() == y.data_ptr()]
-            require(all(x.numel() == y.numel() for x in views), "a write to part of a tensor")
-            self.values |= dict.fromkeys(views, value)
         self.values[y] = value
-        return y
 
-    def follows_images(self, *arguments: object) -> bool:
-        return any(tensor in self.values for tensor in tensors_in(arguments))
+    def value_of(self, x: Node | None) -> Value:
+        if x is None or x not in self.values:
+            raise NotFusible("no fused layer has a call that cannot be recorded")
+        return self.values[x]
 
-    def layer_of(self, x: Tensor) -> Layer:
-        layer = self.values[x].layer if x in self.values else None
-        if layer is None:
+    def layer_of(self, x: Node | None) -> Layer:
+        if (layer := self.value_of(x).layer) is None:
             raise NotFusible("only a convolution can take the images in a fused network")
         return layer
 
@@ -108,29 +130,29 @@ class Lowering(TorchFunctionMode):
         self.layers.append(layer)
         return Value(layer)
 
-    def add(self, y: Tensor, operation: Operation, x: Tensor, **fields: Any) -> Value:
+    def add(self, y: Node, operation: Operation, x: Node, **fields: Any) -> Value:
         source, shape = self.layer_of(x), (*y.shape[1:], 1, 1)[:3]
         is_flat = x.ndim == 2 and "weight" in fields
         require(is_flat or x.shape[1] == source.shape[0], "this use of a flattened image")
         return self.append(Layer(operation, source, shape, **fields))
 
-    def at_kink(self, y: Tensor, x: Tensor, kink: Kink, spreads: Tensor | None) -> Value:
-        if isinstance(kink, MaxPool):
+    def piecewise_linear(self, y: Node, x: Node, call: Piecewise, spreads: Tensor | None) -> Value:
+        if isinstance(call, MaxPool):
             spreads = None if spreads is None else POOLING_SPREAD * spreads
-            window = tuple(map(square, kink.window))
+            window = tuple(map(square, call.window))
             return self.add(y, Operation.MAXIMUM, x, window=window, spreads=spreads)
-        require(not isinstance(kink.leak, Tensor), "prelu")
-        low = -math.inf if kink.low is None else kink.low
-        ramp = low, math.inf if kink.high is None else kink.high, kink.leak or 0, kink.is_closed
+        assert not isinstance(call.leak, Tensor)  # prelu was refused
+        low = -math.inf if call.low is None else call.low
+        ramp = low, math.inf if call.high is None else call.high, call.leak or 0, call.is_closed
         return self.add(
             y, Operation.COPY, x, activation=Activation.RAMP, ramp=ramp, spreads=spreads
         )
 
-    def affine(self, y: Tensor, x: Tensor, scale: Any, shift: Any) -> Value:
-        """With a number for each channel."""
+    def affine(self, y: Node, x: Node, scale: Any, shift: Any) -> Value:
+        """scale · x + shift, with a constant for each channel."""
         require(x in self.values and y.shape == x.shape, "this arithmetic")
-        each = y.new_zeros(1, y.shape[1], *[1] * (y.ndim - 2))
-        is_fixed = not self.follows_images(scale, shift)
+        each = torch.zeros(1, y.shape[1], *[1] * (y.ndim - 2), dtype=torch.float32, device="cpu")
+        is_fixed = not nodes_in((scale, shift))
         require(is_fixed and (each + scale + shift).shape == each.shape, "this arithmetic")
         scale, shift = ((each + number).flatten().float() for number in (scale, shift))
         if (before := self.values[x]).layer:
@@ -139,31 +161,31 @@ class Lowering(TorchFunctionMode):
             return Value(None, scale, shift)
         return Value(None, scale * before.scale, scale * before.shift + shift)
 
-    def on_add(self, y: Tensor, x: Tensor, other: Any) -> Value:
-        if not self.follows_images(other):
+    def on_add(self, y: Node, x: Node, other: Any) -> Value:
+        if not nodes_in(other):
             return self.affine(y, x, 1, other)
-        require(x.shape == other.shape, "a sum of different shapes")
+        require(isinstance(x, Node) and x.shape == other.shape, "a sum of different shapes")
         early, late = sorted((x, other), key=lambda t: self.layers.index(self.layer_of(t)))
         return self.add(y, Operation.COPY, late, addend=self.layer_of(early))
 
-    def on_sub(self, y: Tensor, x: Tensor, other: Any) -> Value:
-        require(not self.follows_images(other), "a difference")
+    def on_sub(self, y: Node, x: Node, other: Any) -> Value:
+        require(not nodes_in(other), "a difference")
         return self.affine(y, x, 1, -other)
 
-    def on_mul(self, y: Tensor, x: Tensor, other: Any) -> Value:
+    def on_mul(self, y: Node, x: Node, other: Any) -> Value:
         return self.affine(y, x, other, 0)
 
-    def on_div(self, y: Tensor, x: Tensor, other: Any) -> Value:
-        require(not self.follows_images(other), "a quotient")
+    def on_div(self, y: Node, x: Node, other: Any) -> Value:
+        require(not nodes_in(other), "a quotient")
         return self.affine(y, x, 1 / other, 0)
 
-    def on_addcmul(self, y: Tensor, shift: Tensor, x: Tensor, scale: Tensor) -> Value:
+    def on_addcmul(self, y: Node, shift: Tensor, x: Node, scale: Tensor) -> Value:
         return self.affine(y, x, scale, shift)
 
     def on_conv2d(
         self,
-        y: Tensor,
-        x: Tensor,
+        y: Node,
+        x: Node,
         weight: Tensor,
         bias: Tensor | None = None,
         stride: Sides = 1,
@@ -176,21 +198,23 @@ class Lowering(TorchFunctionMode):
             require(size % 2, "uneven padding")
             padding = size // 2 if padding == "same" else 0
         require(groups == square(dilation) == 1, "a grouped or dilated convolution")
-        require(weight not in self.values and square(padding) < size, "this convolution")
-        source, window = self.values[x], (size, square(stride), square(padding))
+        require(not nodes_in((weight, bias)) and square(padding) < size, "this convolution")
+        source, window = self.value_of(x), (size, square(stride), square(padding))
         shape, scaling = tuple(y.shape[1:]), source[1:]
         return self.append(
             Layer(Operation.CONVOLVE, source.layer, shape, window, weight, bias, *scaling)
         )
 
-    def on_linear(self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Value:
-        require(x.ndim == 2 and weight not in self.values, "a linear layer along an image's rows")
+    def on_linear(self, y: Node, x: Node, weight: Tensor, bias: Tensor | None = None) -> Value:
+        require(
+            x.ndim == 2 and not nodes_in((weight, bias)), "a linear layer along an image's rows"
+        )
         return self.add(y, Operation.CONVOLVE, x, weight=weight.contiguous(), bias=bias)
 
     def on_avg_pool2d(
         self,
-        y: Tensor,
-        x: Tensor,
+        y: Node,
+        x: Node,
         kernel_size: Sides,
         stride: Sides | None = None,
         padding: Sides = 0,
@@ -204,17 +228,17 @@ class Lowering(TorchFunctionMode):
         require(is_plain, "this average")
         return self.add(y, Operation.AVERAGE, x, window=(size, stride, padding))
 
-    def on_adaptive_avg_pool2d(self, y: Tensor, x: Tensor, output_size: object) -> Value:
+    def on_adaptive_avg_pool2d(self, y: Node, x: Node, output_size: object) -> Value:
         size, rest = divmod(square(x.shape[2:]), square(y.shape[2:]))
         require(not rest, "uneven windows")
         return self.on_avg_pool2d(y, x, size)
 
-    def on_mean(self, y: Tensor, x: Tensor, dim: Sides = (), keepdim: bool = False) -> Value:
+    def on_mean(self, y: Node, x: Node, dim: Sides = (), keepdim: bool = False) -> Value:
         axes = sorted(axis % 4 for axis in dim) if isinstance(dim, Sequence) else None
         require(x.ndim == 4 and axes == [2, 3], "this mean")
         return self.on_avg_pool2d(y, x, x.shape[2:])
 
-    def on_getitem(self, y: Tensor, x: Tensor, index: Any) -> Value:
+    def on_getitem(self, y: Node, x: Node, index: Any) -> Value:
         """Every nth pixel, as in a residual network's shortcut."""
         step = getattr(index[-1], "step", None) if isinstance(index, tuple) else None
         whole, strided = slice(None), slice(None, None, step)
@@ -222,17 +246,17 @@ class Lowering(TorchFunctionMode):
         return self.on_avg_pool2d(y, x, 1, step)
 
     def on_pad(
-        self, y: Tensor, x: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None
+        self, y: Node, x: Node, pad: Sequence[int], mode: str = "constant", value: Any = None
     ) -> Value:
         """Channels of zeros, as in a residual network's shortcut."""
         is_zero = mode == "constant" and not value and x.ndim == 4
         require(is_zero and len(pad) == 6 and not any(pad[:4]), "this padding")
-        weight = nn.functional.pad(x.new_ones(x.shape[1]).diag(), (0, 0, *pad[4:]))
+        weight = nn.functional.pad(identity(x.shape[1]), (0, 0, *pad[4:]))
         return self.add(y, Operation.CONVOLVE, x, weight=weight[:, :, None, None])
 
 
-def merged(layers: list[Layer], last: Layer) -> list[Layer]:
-    """Those that lead to the last. A sum or an activation joins a source that only it uses."""
+def fuse_activations(layers: list[Layer], last: Layer) -> list[Layer]:
+    """Merges each sum or activation into a source that only it uses, and drops unused layers."""
     users: Counter[Layer | None] = Counter([last])
     for layer in reversed(layers):
         users.update([layer.source, layer.addend] if users[layer] else [])
@@ -255,13 +279,12 @@ def merged(layers: list[Layer], last: Layer) -> list[Layer]:
     return kept
 
 
-def lowered(model: Callable[[Tensor], Tensor], images: Tensor, scales: Scales) -> list[Layer]:
-    """Makes one forward pass over the images."""
-    lowering = Lowering(images := images.clone(), scales)
-    with torch.no_grad(), lowering:
-        outputs = model(images)
-    last = lowering.layer_of(outputs)
-    if last.weight is None or last.weight.ndim != 2:
-        lowering.on_linear(outputs, outputs, outputs.new_ones(outputs.shape[1]).diag())
+def lowered(graph: Graph, scales: Scales) -> list[Layer]:
+    """`scales` are the calibrated scales of the soft slopes. The last layer is a linear one."""
+    lowering = Lowering(graph, scales)
+    lowering.lower(graph.nodes)
+    last = lowering.layer_of(output := graph.output)
+    if output and (last.weight is None or last.weight.ndim != 2):
+        lowering.on_linear(output, output, identity(output.shape[1]))
         last = lowering.layers[-1]
-    return merged(lowering.layers, last)
+    return fuse_activations(lowering.layers, last)

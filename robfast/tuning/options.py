@@ -23,11 +23,6 @@ class Tuning(Flag):
         return "+".join(word for word, option in WORDS.items() if option in self) or "off"
 
     @property
-    def recordings(self) -> int:
-        """Forward passes over two images that making the copy takes."""
-        return 1 + (Tuning.FUSED in self)
-
-    @property
     def dtype(self) -> torch.dtype | None:
         """The reduced precision, if any."""
         if Tuning.BF16 in self:

@@ -1,24 +1,19 @@
-"""Rewrites a copy of a model, layer by layer. One recorded pass shows how the layers connect, so
-the model need not be traceable. Only torch's exact classes are touched: a subclass may differ."""
+"""The rewrites of a captured graph, and the faster model that they give.
+
+Only torch's exact classes are replaced, since a subclass may compute something else.
+"""
 
 import copy
-from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from robfast.kernels import convolution, linear
+from robfast.kernels.cpu import layers
+from robfast.tuning.graph import Graph, capture_graph
 from robfast.tuning.options import Tuning
-
-
-class Call(NamedTuple):
-    """The autograd nodes that made a layer's input and its output."""
-
-    source: object
-    result: object
 
 
 class Affine(nn.Module):
@@ -52,33 +47,6 @@ class Float32(nn.Module):
             return self.layer(x.float())
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def record(model: nn.Module, images: Tensor) -> tuple[dict[nn.Module, list[Call]], Counter[object]]:
-    """The calls of each childless layer without hooks, in order, and each node's users."""
-    calls: dict[nn.Module, list[Call]] = defaultdict(list)
-
-    def note(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        nodes = (getattr(value, "grad_fn", None) for value in (next(iter(inputs), None), output))
-        calls[layer].append(Call(*nodes))
-
-    layers = [m for m in model.modules() if not (m._modules or has_hooks(m))]
-    hooks = [layer.register_forward_hook(note) for layer in layers]
-    with torch.enable_grad():
-        pending = [model(images.detach().requires_grad_().clone()).grad_fn]
-    for hook in hooks:
-        hook.remove()
-    users: Counter[object] = Counter()
-    while pending:
-        for node, _ in getattr(pending.pop(), "next_functions", ()):
-            users[node] += 1
-            if users[node] == 1:
-                pending.append(node)
-    return calls, users
-
-
 def is_swish(layer: nn.Module, device: torch.device) -> bool:
     """By its values and slopes, since every code base has a Swish of its own."""
     if type(layer).__module__.startswith("torch.") or layer.state_dict():
@@ -93,7 +61,67 @@ def is_swish(layer: nn.Module, device: torch.device) -> bool:
         return False
 
 
-def lend_attributes(layer: nn.Module, replacement: nn.Module) -> None:
+def fold_batch_norms(graph: Graph, tuning: Tuning) -> None:
+    """Into a convolution that feeds nothing else. Any other becomes one multiply-add."""
+    convs = {
+        calls[0].output_grad_fn: conv
+        for conv, calls in graph.calls.items()
+        if type(conv) is nn.Conv2d and len(calls) == 1
+    }
+    for norm, (call, *more) in graph.calls.items():
+        if type(norm) is not nn.BatchNorm2d or norm.running_mean is None or norm.training:
+            continue
+        source = call.input_grad_fn
+        if source is not None and source in convs and graph.users[source] == 1 and not more:
+            graph.replacements[convs[source]] = fuse_conv_bn_eval(convs[source], norm)
+            graph.replacements[norm] = nn.Identity()
+        else:
+            graph.replacements[norm] = Affine(norm).to(tuning.dtype)
+
+
+def fuse_swish(graph: Graph, tuning: Tuning) -> None:
+    for module in graph.calls:
+        if is_swish(module, graph.device):
+            graph.replacements[module] = nn.SiLU()
+
+
+def lower_to_native_layers(graph: Graph, tuning: Tuning) -> None:
+    if Tuning.NATIVE not in tuning:
+        return
+    packs_linears = Tuning.COMPILE not in tuning
+    for original, layer in graph.modules(nn.Conv2d, nn.Linear):
+        if isinstance(layer, nn.Conv2d) and layers.suits_convolution(layer):
+            graph.replacements[original] = layers.Convolution(layer)
+        elif packs_linears and isinstance(layer, nn.Linear) and layers.suits_packed_linear(layer):
+            graph.replacements[original] = layers.PackedLinear(layer)
+
+
+def convert_weights(graph: Graph, tuning: Tuning) -> None:
+    """To the tuning's layout and precision, in the layers that torch still runs."""
+    weighted = list(graph.modules(nn.Conv2d, nn.Linear))
+    for original, layer in weighted:
+        if not isinstance(layer, nn.Conv2d | nn.Linear):
+            continue
+        if Tuning.CHANNELS_LAST in tuning:
+            layer.to(memory_format=torch.channels_last)
+        if tuning.dtype:
+            is_last = original is weighted[-1][0]
+            graph.replacements[original] = Float32(layer) if is_last else layer.to(tuning.dtype)
+
+
+# In order. Each sees the replacements of those before it.
+REWRITES = (fold_batch_norms, fuse_swish, lower_to_native_layers, convert_weights)
+
+
+def rewritten_graph(model: nn.Module, images: Tensor, tuning: Tuning) -> Graph:
+    """Of a frozen copy of the model. Makes one forward pass over the images."""
+    graph = capture_graph(copy.deepcopy(model).requires_grad_(False), images)
+    for rewrite in REWRITES:
+        rewrite(graph, tuning)
+    return graph
+
+
+def copy_attributes(layer: nn.Module, replacement: nn.Module) -> None:
     """A model may read any of them, perhaps in a branch that no trial takes."""
     for name, value in vars(layer).items():
         if not hasattr(replacement, name):
@@ -107,42 +135,13 @@ def replace_layers(model: nn.Module, new: Callable[[nn.Module], nn.Module]) -> N
     for parent in list(model.modules()):
         for name, layer in parent._modules.items():
             if layer is not None and (replacement := new(layer)) is not layer:
-                lend_attributes(layer, replacement)
+                copy_attributes(layer, replacement)
                 parent._modules[name] = replacement
 
 
 def rewritten(model: nn.Module, images: Tensor, tuning: Tuning) -> nn.Module:
-    """Makes one forward pass over the images."""
-    model = copy.deepcopy(model).requires_grad_(False)
-    calls, users = record(model, images)
-    convs = {c[0].result: m for m, c in calls.items() if type(m) is nn.Conv2d and len(c) == 1}
-    weighted = [layer for layer in calls if type(layer) in (nn.Conv2d, nn.Linear)]
-    new: dict[nn.Module, nn.Module] = {layer: layer for layer in weighted}
-    for layer, ((source, _), *more) in calls.items():
-        if type(layer) is nn.BatchNorm2d and layer.running_mean is not None and not layer.training:
-            if source is not None and source in convs and users[source] == 1 and not more:
-                new[convs[source]], new[layer] = (
-                    fuse_conv_bn_eval(convs[source], layer),
-                    nn.Identity(),
-                )
-            else:
-                new[layer] = Affine(layer).to(tuning.dtype)
-        elif is_swish(layer, images.device):
-            new[layer] = nn.SiLU()
-
-    for original in weighted:
-        layer = new[original]
-        if Tuning.NATIVE in tuning and isinstance(layer, nn.Conv2d) and convolution.suits(layer):
-            new[original] = convolution.Convolution(layer)
-            continue
-        is_packed = Tuning.NATIVE in tuning and Tuning.COMPILE not in tuning
-        if is_packed and isinstance(layer, nn.Linear) and linear.suits(layer):
-            new[original] = linear.PackedLinear(layer)
-            continue
-        if Tuning.CHANNELS_LAST in tuning:
-            layer.to(memory_format=torch.channels_last)
-        if tuning.dtype:
-            new[original] = Float32(layer) if original is weighted[-1] else layer.to(tuning.dtype)
-    whole = nn.Sequential(model)  # so that the model itself can be replaced
-    replace_layers(whole, lambda layer: new.get(layer, layer))
+    """A frozen copy with the replacements in place. Makes one forward pass over the images."""
+    graph = rewritten_graph(model, images, tuning)
+    whole = nn.Sequential(graph.model)  # so that the model itself can be replaced
+    replace_layers(whole, lambda layer: graph.replacements.get(layer, layer))
     return whole[0].requires_grad_(False)

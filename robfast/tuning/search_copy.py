@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from robfast.core.verdict import Model
-from robfast.model.view import PLAIN, View
+from robfast.model.smoothing import PLAIN, Smoothing
 from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.options import Tuning
 from robfast.tuning.rewrite import rewritten
@@ -20,7 +20,7 @@ from robfast.tuning.rewrite import rewritten
 SMALLEST_BUCKET = 8
 # fp16 loses numbers below 6e-8, so each row's loss is scaled until Σ|output · slope| is this.
 FP16_LOSS = 1024
-Pass = Callable[..., Tensor]  # of images, and of their widths unless the view is plain
+Pass = Callable[..., Tensor]  # of images, and of their soft slopes' widths if it is smoothed
 
 
 class Rescaled(torch.autograd.Function):
@@ -50,10 +50,14 @@ def with_scaled_gradients(model: Model, images: Tensor) -> Tensor:
 
 
 def run(
-    network: nn.Module, dtype: torch.dtype | None, view: View, images: Tensor, *widths: Tensor
+    network: nn.Module,
+    dtype: torch.dtype | None,
+    smoothing: Smoothing,
+    images: Tensor,
+    *widths: Tensor,
 ) -> Tensor:
     with torch.autocast(images.device.type, dtype, dtype is not None, cache_enabled=False):
-        logits: Tensor = view.run(network, images, *widths) if widths else network(images)
+        logits: Tensor = smoothing.run(network, images, *widths) if widths else network(images)
     return logits.float()
 
 
@@ -88,24 +92,24 @@ class SearchCopy:
     """`images` is a batch of the full size if the tuning compiles or captures."""
 
     def __init__(
-        self, model: nn.Module, images: Tensor, tuning: Tuning, view: View = PLAIN
+        self, model: nn.Module, images: Tensor, tuning: Tuning, smoothing: Smoothing = PLAIN
     ) -> None:
-        self.tuning, self.view, self.full = tuning, view, len(images)
+        self.tuning, self.smoothing, self.full = tuning, smoothing, len(images)
         self.network = network = rewritten(model, images[:2], tuning)
         dtype = tuning.dtype
-        self.eager: Pass = partial(run, network, dtype, view)
+        self.eager: Pass = partial(run, network, dtype, smoothing)
         self.compiled = self.eager
         if Tuning.COMPILE in tuning:
             # Dynamo allows a few compilations per code object, so each copy gets its own.
             own = torch.compile(FunctionType(run.__code__.replace(), globals()), dynamic=False)
-            self.compiled = partial(own, network, dtype, view)
+            self.compiled = partial(own, network, dtype, smoothing)
         self.buckets: dict[int, Pass] = {}
         if Tuning.GRAPHS in tuning:
             gc.collect()  # any graphs of a capture that failed
             finalize(self, release, self.buckets).atexit = False
             halves = (self.full >> shift for shift in range(self.full.bit_length(), 0, -1))
             for n in (*(half for half in halves if half >= SMALLEST_BUCKET), self.full):
-                widths = [] if view.is_plain else [images.new_zeros(n)]
+                widths = [] if smoothing.is_plain else [images.new_zeros(n)]
                 form = self.compiled if n == self.full else self.eager
                 self.buckets[n] = capture(form, images[:n], *widths)
 
@@ -126,9 +130,9 @@ class SearchCopy:
         is_usual = count == self.full and inputs[0].requires_grad
         return self.compiled(*inputs) if is_usual else self.eager(*inputs)
 
-    def refresh(self, model: nn.Module, images: Tensor, view: View) -> None:
+    def refresh(self, model: nn.Module, images: Tensor, smoothing: Smoothing) -> None:
         """Take the model's current weights, in place, so that compiled code and graphs see them."""
-        self.view.adopt(view)
+        self.smoothing.adopt(smoothing)
         networks = self.network, rewritten(model, images[:2], self.tuning)
         ours, current = (chain(n.parameters(), n.buffers()) for n in networks)
         for old, new in zip(ours, current, strict=True):
@@ -138,7 +142,9 @@ class SearchCopy:
 Copy: TypeAlias = SearchCopy | FusedCopy
 
 
-def new_copy(model: nn.Module, images: Tensor, tuning: Tuning, view: View = PLAIN) -> Copy:
+def new_copy(
+    model: nn.Module, images: Tensor, tuning: Tuning, smoothing: Smoothing = PLAIN
+) -> Copy:
     if Tuning.FUSED in tuning:
-        return FusedCopy(model, images, view)
-    return SearchCopy(model, images, tuning, view)
+        return FusedCopy(model, images, smoothing)
+    return SearchCopy(model, images, tuning, smoothing)

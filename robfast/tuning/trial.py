@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from robfast.core import losses
+from robfast.core.record import Passes
 from robfast.core.timing import synchronize
 from robfast.core.verdict import without_masks
-from robfast.model.passes import Objective, gradient_pass
-from robfast.model.view import SearchModel, Viewed
+from robfast.model.passes import Losses, gradient_pass
+from robfast.model.smoothing import SearchModel, SmoothedModel
 
 
 class Unfaithful(Exception):
@@ -19,26 +20,24 @@ class Unfaithful(Exception):
 
 @dataclass
 class Trial:
-    """A few images, and the passes made over them."""
+    """A few images, with the model's own logits and gradients there."""
 
-    model: Viewed
+    model: SmoothedModel
     images: Tensor
     labels: Tensor
     eps: float
-    forwards: int = 0
-    backwards: int = 0
+    passes: Passes
 
     def __post_init__(self) -> None:
         self.logits, self.gradient = self.run(self.model)
 
     def run(self, model: SearchModel) -> tuple[Tensor, Tensor]:
-        self.forwards += len(self.images)
-        self.backwards += len(self.images)
-        goal = Objective([(losses.margin, len(self.images))], self.labels, self.labels)
-        view = self.model.view
-        widths = None if view.is_plain else self.images.new_zeros(len(self.images))
+        self.passes.add(len(self.images), len(self.images))
+        margin = Losses([(losses.margin, len(self.images))], self.labels, self.labels)
+        smoothing = self.model.smoothing
+        widths = None if smoothing.is_plain else self.images.new_zeros(len(self.images))
         logits, _, gradient = gradient_pass(
-            lambda x: model(x, widths)[:, -view.classes :], self.images.clone(), goal
+            lambda x: model(x, widths)[:, -smoothing.classes :], self.images.clone(), margin
         )
         return logits, gradient().flatten(1)
 

@@ -1,6 +1,6 @@
 """Chooses the search copy, and keeps it for the next evaluation of the same model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from robfast._core import INSTRUCTION_SETS
 from robfast.core.errors import first_line
-from robfast.model.batching import BatchSize, is_out_of_memory
+from robfast.core.record import Passes
+from robfast.core.threat import Threat
 from robfast.model.precision import NO_TF32, Tf32
-from robfast.model.view import Viewed
+from robfast.model.runner import ModelRunner
+from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.lowering import NotFusible
 from robfast.tuning.options import FUSED, Tuning, keeps_float32, parse_tuning, reduced_precisions
 from robfast.tuning.search_copy import Copy, new_copy
@@ -19,6 +21,7 @@ from robfast.tuning.trial import Trial, Unfaithful
 SHORTEST_TUNED_JOB = 0.1  # seconds
 SHORTEST_TIMED_JOB = 30  # below this, a fused network is taken to be the fastest
 FEWEST_TUNED_PASSES = 100
+FEWEST_PASSES_ONCE = 300  # with fewer, a copy for one call costs what it saves
 PASSES_PER_TRIAL_ROW = 200
 CHECKED_ROWS = 8  # in a trial that is not timed
 MOST_NATIVE_WEIGHTS = 10**8  # Winograd's forward and backward filters take eight times the memory
@@ -36,7 +39,7 @@ class Tuner:
         self.permitted = self.tf32 = NO_TF32  # by the caller; by the trial too
         self.is_settled = False  # a trial has chosen, and `copy` is None if the model itself won
         self.skipped: list[str] = []
-        self.forwards = self.backwards = 0
+        self.passes = Passes()
 
     @property
     def tuning(self) -> Tuning:
@@ -50,44 +53,52 @@ class Tuner:
     def is_reduced(self, tuning: Tuning) -> bool:
         return tuning.dtype is not None or any(self.tf32)
 
-    def stand_down(self) -> None:
-        """The search runs the model itself this time."""
-        self.copy, self.is_settled, self.skipped, self.tf32 = None, False, [], NO_TF32
-
-    def prepare(
-        self,
-        viewed: Viewed,
-        images: Tensor,
-        labels: Tensor,
-        eps: float,
-        device: torch.device,
-        batch: BatchSize,
-        passes: int,
-        seconds: float,
+    def speed_up(
+        self, model: ModelRunner, ids: Sequence[int], threat: Threat, passes: int, seconds: float
     ) -> None:
-        """`images` is up to a batch. The job is thought to take so many `passes` and `seconds`."""
-        self.skipped, self.forwards, self.backwards, self.tf32 = [], 0, 0, NO_TF32
-        self.viewed, self.device, self.batch = viewed, device, batch
-        self.images, self.labels, self.eps, self.seconds = images, labels, eps, seconds
-        self.rows, self.trials = max(passes // PASSES_PER_TRIAL_ROW, 2), dict[int, Trial]()
+        """Gives the model a faster copy, if a job of so many passes and seconds repays one."""
+        self.skipped, self.tf32 = [], NO_TF32
+        if not model.is_copyable:
+            self.copy, self.is_settled = None, False
+            return
         is_short = seconds < SHORTEST_TUNED_JOB or passes < FEWEST_TUNED_PASSES
         wanted = not (is_short or self.is_settled) if self.pinned is None else self.pinned
-        if any(self.permitted) and passes >= FEWEST_TUNED_PASSES:
-            with self.skipping("TF32"), suppress(Unfaithful):
-                self.try_tf32(self.permitted)
-        if self.copy or wanted:
-            with self.skipping("tuning"):
-                if isinstance(viewed.model, nn.Module):
-                    self.tune(viewed.model)
-                elif self.pinned or seconds > 1:
-                    raise TypeError("the model is not an nn.Module, so it cannot be copied")
-        self.forget_trials()
-        del self.viewed, self.images, self.labels
+        with self.trying(model, ids, threat, passes, seconds):
+            if any(self.permitted) and passes >= FEWEST_TUNED_PASSES:
+                with self.skipping("TF32"), suppress(Unfaithful):
+                    self.try_tf32(self.permitted)
+            if self.copy or wanted:
+                with self.skipping("tuning"):
+                    if isinstance(model.exact.model, nn.Module):
+                        self.tune(model.exact.model)
+                    elif self.pinned or seconds > 1:
+                        raise TypeError("the model is not an nn.Module, so it cannot be copied")
 
-    def forget_trials(self) -> None:
-        self.forwards += sum(trial.forwards for trial in self.trials.values())
-        self.backwards += sum(trial.backwards for trial in self.trials.values())
-        self.trials = {}
+    def speed_up_once(self, model: ModelRunner, threat: Threat, passes: int) -> None:
+        """One batch has no time for a timed trial, and only a fused network is sure to win."""
+        is_cpu = model.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+        repays = is_cpu and passes >= FEWEST_PASSES_ONCE and INSTRUCTION_SETS > 1
+        tuning = FUSED if self.pinned is None and repays else self.pinned
+        if tuning and isinstance(model.exact.model, nn.Module):
+            with self.trying(model, range(len(model.source)), threat, passes, seconds=0):
+                self.attempt(model.exact.model, tuning, saving=None)
+
+    @contextmanager
+    def trying(
+        self, model: ModelRunner, ids: Sequence[int], threat: Threat, passes: int, seconds: float
+    ) -> Iterator[None]:
+        """Holds the model for trials on these samples, and then gives it the winner."""
+        self.smoothed, self.device, self.batch = model.exact, model.device, model.batch
+        ids, source, self.passes = list(ids[: model.batch.rows]), model.source, model.passes
+        self.images, self.labels = source.read(ids), source.labels[ids]
+        self.eps, self.seconds = threat.typical_change(source.shape), seconds
+        self.rows, self.trials = max(passes // PASSES_PER_TRIAL_ROW, 2), dict[int, Trial]()
+        try:
+            yield
+        finally:
+            del self.smoothed, self.images, self.labels, self.trials
+        model.tuned, model.tf32, model.exact_below = self.copy, self.tf32, self.exact_below
+        model.fused = self.copy.network if isinstance(self.copy, FusedCopy) else None
 
     @contextmanager
     def skipping(self, what: object) -> Iterator[None]:
@@ -107,7 +118,7 @@ class Tuner:
             rows = self.batch.rows
         if rows not in self.trials:
             samples = self.tiled(self.images, rows), self.tiled(self.labels, rows)
-            self.trials[rows] = Trial(self.viewed, *samples, self.eps)
+            self.trials[rows] = Trial(self.smoothed, *samples, self.eps, self.passes)
         return self.trials[rows]
 
     def try_tf32(self, tf32: Tf32) -> None:
@@ -118,23 +129,21 @@ class Tuner:
     def attempt(self, model: nn.Module, tuning: Tuning, saving: float | None = 0) -> None:
         """Adopt a faithful copy with this tuning, if it saves this share of the time. Without a
         `saving` it is not timed. When memory runs out, the batch is halved."""
+
+        def compete(rows: int) -> None:
+            self.trials = {size: trial for size, trial in self.trials.items() if size <= rows}
+            self.compete(model, tuning, saving)
+
         with self.skipping(tuning):
-            while True:
-                try:
-                    return self.compete(model, tuning, saving)
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error) or self.batch.rows == 1:
-                        raise
-                    self.batch.halve(error, self.batch.rows)
-                self.forget_trials()
+            self.batch.fitting(compete)
 
     def compete(self, model: nn.Module, tuning: Tuning, saving: float | None) -> None:
         trial, images = self.trial(tuning, saving is not None), self.tiled(self.images, 2)
         if tuning & (Tuning.COMPILE | Tuning.GRAPHS):
             images = self.tiled(self.images, self.batch.rows)
         with self.tf32.allowed():
-            copy = new_copy(model, images, tuning, self.viewed.view)
-            self.forwards += 2 * tuning.recordings
+            copy = new_copy(model, images, tuning, self.smoothed.smoothing)
+            self.passes.add(2)
             error, share = trial.check(copy, self.is_reduced(tuning)), 1.0
             if saving is not None:
                 share = trial.seconds(copy) / trial.seconds(self.copy or trial.model)
@@ -146,8 +155,8 @@ class Tuner:
             self.copy = None
             with self.skipping("the kept copy"):
                 trial = self.trial(kept.tuning, is_timed=False)
-                kept.refresh(model, images := self.tiled(self.images, 2), self.viewed.view)
-                self.forwards += len(images) * kept.tuning.recordings
+                kept.refresh(model, images := self.tiled(self.images, 2), self.smoothed.smoothing)
+                self.passes.add(len(images))
                 with self.tf32.allowed():
                     self.error, self.copy = trial.check(kept, self.is_reduced(kept.tuning)), kept
                 return

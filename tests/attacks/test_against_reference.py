@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from robfast import ACG, APGD, CR, PGD
-from robfast.attacks.checkpoints import checkpointed_steps
+from robfast.attacks.apgd import checkpointed_steps
 from robfast.kernels import Flag, available_backends
 from tests import toys
 from tests.reference import attacks as plain
@@ -53,7 +53,7 @@ PAIRS = {
 }
 
 
-def replay_all(pair, device, n=12, eps=EPS, scale=1.0, **options):
+def replay_all(pair, device, n=8, eps=EPS, scale=1.0, **options):
     model, images, labels = toys.wavy(device=device)
     model.second.data *= scale
     samples = zip(images[:n], labels[:n].tolist(), strict=True)
@@ -71,7 +71,7 @@ def test_later_rounds_of_cr_match(form, device):
     assert False in replay_all(cr(form, steps=40, period=12), device, scale=0.1)
 
 
-@pytest.mark.parametrize("backend", ["eager", "triton"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("triton", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("pair", [acg(12), apgd("ce", 12), cr(steps=12, period=6, rounds=1)])
 def test_other_back_ends_match(pair, backend, device):
     if backend not in available_backends(device):

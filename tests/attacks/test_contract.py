@@ -35,6 +35,7 @@ def same(a, b):
     return all(torch.equal(getattr(a, name), getattr(b, name)) for name in fields)
 
 
+@pytest.mark.usefixtures("tuned")
 @pytest.mark.parametrize("eps", [8 / 255, 0.01, 0.3, 1.0])
 def test_examples_are_in_the_ball_and_fool_the_model(attack, eps, device):
     model, images, labels = toys.wavy(device=device)
@@ -50,6 +51,7 @@ def test_examples_are_in_the_ball_and_fool_the_model(attack, eps, device):
     assert torch.equal(found[untouched], images[untouched])
 
 
+@pytest.mark.usefixtures("tuned")
 def test_no_provably_robust_sample_falls(attack, device):
     model, images, labels, worst = toys.linear(device=device)
     result = robfast.evaluate(model, images, labels, EPS, attack)
@@ -111,6 +113,7 @@ def test_eps_zero_gives_clean_accuracy(attack, device):
     assert result.robust_accuracy == result.clean_accuracy == 23 / 24
 
 
+@pytest.mark.usefixtures("tuned")
 def test_model_inputs_and_global_state_are_left_as_found(attack, device):
     inner, images, labels = toys.wavy(device=device)
     model = nn.Sequential(nn.BatchNorm2d(3), inner, nn.Dropout(0.9), nn.Dropout()).to(device)

@@ -6,7 +6,7 @@ import torch
 import robfast
 from benchmarks import linear
 from robfast import InputError
-from robfast.core.threat import ORDERS
+from robfast.core.norms import THREATS
 from tests import toys
 
 norms = pytest.mark.parametrize("norm", ["L2", "L1"])
@@ -21,9 +21,10 @@ ATTACKS = {
 
 def lengths(result, images, norm):
     change = (result.adversarial.double() - images.cpu().double()).flatten(1)
-    return torch.linalg.vector_norm(change, ORDERS[norm], 1)
+    return torch.linalg.vector_norm(change, THREATS[norm].order, 1)
 
 
+@pytest.mark.usefixtures("tuned")
 @norms
 @pytest.mark.parametrize("effort", ["fast", "standard"])
 def test_the_race_is_exact_on_a_linear_model(norm, effort, device):

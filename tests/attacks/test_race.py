@@ -21,6 +21,7 @@ def fashion(device):
     return bundled.model().to(device), images[:60].to(device), labels[:60]
 
 
+@pytest.mark.usefixtures("tuned")
 @pytest.mark.parametrize("effort", ["fast", "standard", "thorough"])
 @pytest.mark.parametrize("classes", [2, 3, 10])
 def test_finds_a_linear_models_exact_robust_set(effort, classes, device):
@@ -37,7 +38,10 @@ def test_a_thousand_classes_cost_no_more_than_ten(device):
     assert (result.forwards + result.backwards)[result.robust].median() < 50
 
 
-@pytest.mark.parametrize("name", linear.CLASSES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * ("1000" in name)) for name in linear.CLASSES],
+)
 def test_a_class_with_a_low_logit_and_a_steep_slope_is_found(name):
     job = linear.load(name)
     exact = linear.exactly_robust(*job)
@@ -54,6 +58,7 @@ def test_an_attack_that_asks_for_no_survey_can_still_run_the_race():
     assert torch.equal(robfast.evaluate(model, images, labels, EPS, Wrapper()).robust, worst > 0)
 
 
+@pytest.mark.usefixtures("untuned")
 @pytest.mark.parametrize("factor", [2**-10, 2**10])
 def test_scaling_logits_by_a_power_of_two_changes_nothing_at_all(factor, device):
     model, images, labels = toys.wavy(n=60, device=device)
@@ -73,9 +78,11 @@ def test_shifted_logits_and_probabilities_work(output, device):
     assert not result.warnings
 
 
+@pytest.mark.usefixtures("tuned")
 def test_a_healthy_model_gets_no_warning_and_the_race_is_near_cr_for_less(fashion):
     race, cr = (robfast.evaluate(*fashion, bundled.EPS, name) for name in ("race", "cr"))
     assert not race.warnings
+    assert "off" not in (race.tuning, cr.tuning)
     assert race.robust.sum() <= cr.robust.sum() + 1
     assert 2.5 * (race.forwards + race.backwards).sum() < (cr.forwards + cr.backwards).sum()
 
@@ -106,6 +113,7 @@ def test_a_later_stage_does_not_inherit_the_audit(tmp_path):
     assert (later.audit.audited, later.warnings) == (0, [])
 
 
+@pytest.mark.usefixtures("untuned")
 def test_the_audit_takes_its_share_and_no_verdict_depends_on_another_sample(device):
     model, images, labels, _ = toys.linear(3000, 10, device=device)
     whole = robfast.evaluate(model, images, labels, EPS)
@@ -150,6 +158,7 @@ class Backward(torch.autograd.Function):
         return ctx.factor * gradient, None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mask", "reason"),
     [

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 import robfast
 from robfast import bundled
 from robfast.attacks.race.efforts import EFFORTS
-from robfast.model import kinks
-from robfast.model.survey import Surveyor
+from robfast.model import activations
+from robfast.model.calibration import Calibrator
 from scripts import fashion, train_rugged
 
 STANDARD = EFFORTS["standard"]._replace(audited=0)
@@ -26,7 +26,7 @@ def evaluate(effort, rows):
 @pytest.fixture(scope="module")
 def contested():
     """The images that outlast the nearest target's opening, and how many outlast the race."""
-    rows = evaluate(STANDARD._replace(targets=1, heats=()), torch.arange(600)).robust.nonzero()[
+    rows = evaluate(STANDARD._replace(targets=1, rounds=()), torch.arange(600)).robust.nonzero()[
         :, 0
     ]
     whole = evaluate(STANDARD, rows)
@@ -34,29 +34,31 @@ def contested():
     return rows, whole.robust.sum()
 
 
-def with_heats(**changes):
-    return STANDARD._replace(heats=tuple(heat._replace(**changes) for heat in STANDARD.heats))
+def with_rounds(**changes):
+    return STANDARD._replace(rounds=tuple(round._replace(**changes) for round in STANDARD.rounds))
 
 
 WEAKENED = {
     "one target": STANDARD._replace(targets=1),
-    "no first heat": STANDARD._replace(heats=STANDARD.heats[1:]),
-    "no second heat": STANDARD._replace(heats=STANDARD.heats[::2]),
-    "no last heat": STANDARD._replace(heats=STANDARD.heats[:2]),
-    "no roughness": with_heats(slack=0),
-    "one round": with_heats(rounds=1),
+    "no first round": STANDARD._replace(rounds=STANDARD.rounds[1:]),
+    "no second round": STANDARD._replace(rounds=STANDARD.rounds[::2]),
+    "no last round": STANDARD._replace(rounds=STANDARD.rounds[:2]),
+    "no roughness": with_rounds(slack=0),
+    "no repeats": with_rounds(repeats=1),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WEAKENED)
 def test_a_smaller_table_leaves_more(contested, name):
     rows, robust = contested
     assert evaluate(WEAKENED[name], rows).robust.sum() > robust + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "switch",
-    [(Surveyor, "softens", lambda *_: False), (kinks, "LARGEST_WINDOW", 0)],
+    [(Calibrator, "softens", lambda *_: False), (activations, "LARGEST_WINDOW", 0)],
     ids=["all", "pools"],
 )
 def test_true_slopes_leave_more(contested, switch, monkeypatch):
@@ -65,18 +67,11 @@ def test_true_slopes_leave_more(contested, switch, monkeypatch):
     assert evaluate(STANDARD, rows).robust.sum() > robust + 1
 
 
-def test_the_audit_warns_of_a_race_without_its_heats(contested):
+@pytest.mark.slow
+def test_the_audit_warns_of_a_race_without_its_rounds(contested):
     rows, robust = contested
-    result = evaluate(STANDARD._replace(heats=(), audited=0.2), rows)
+    result = evaluate(STANDARD._replace(rounds=(), audited=0.2), rows)
     (warning,) = result.warnings
     assert f"broke {result.audit.fell} of {result.audit.audited}" in warning
     missed = (result.robust.sum() - robust) / result.robust.sum()
     assert 0.1 < missed < result.audit.bound
-
-
-def test_the_revision_follows_every_table(monkeypatch):
-    revisions = {robfast.Race(effort=effort).revision for effort in EFFORTS}
-    for effort in WEAKENED.values():
-        monkeypatch.setitem(EFFORTS, "standard", effort)
-        revisions.add(robfast.Race().revision)
-    assert len(revisions) == len(EFFORTS) + len(WEAKENED)

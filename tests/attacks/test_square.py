@@ -5,7 +5,7 @@ import torch
 
 import robfast
 from robfast import Square
-from robfast.pipeline.search import PLACES
+from robfast.model.independence import PLACES
 from tests.toys import CHECKS
 
 

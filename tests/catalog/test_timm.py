@@ -16,6 +16,7 @@ def picture(seed):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (250, 300, 3), np.uint8))
 
 
+@pytest.mark.slow
 def test_the_published_model_agrees_with_timms_own_pipeline():
     try:
         pytest.importorskip("huggingface_hub").hf_hub_download(f"timm/{NAME}", "model.safetensors")
@@ -28,6 +29,7 @@ def test_the_published_model_agrees_with_timms_own_pipeline():
     torch.testing.assert_close(ours(pixels[None]), theirs(transform(picture(0))[None]))
 
 
+@pytest.mark.slow
 def test_own_weights_on_a_picture_folder(run, tmp_path):
     torch.manual_seed(0)
     model = timm.create_model(NAME).eval()

@@ -1,10 +1,11 @@
-"""RobustBench's real architectures, with random weights in its real layout. Nothing downloads."""
+"""RobustBench's zoo, with random weights in its real layout. Nothing downloads."""
 
 import json
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from robfast import InputError
 from robfast.catalog import published, zoo
@@ -25,10 +26,20 @@ def offline(monkeypatch):
     monkeypatch.setattr(zoo.package(), "download_gdrive_new", refuse)
 
 
+def small():
+    return nn.Sequential(nn.Conv2d(3, 16, 8, 8), nn.ReLU(), nn.Flatten(), nn.Linear(256, 10))
+
+
 @pytest.fixture
-def member(run, cifar, tmp_path, monkeypatch):
-    """A member whose weights and data are in place, and whose published clean accuracy is right."""
+def member(request, run, cifar, tmp_path, monkeypatch):
+    """A member whose weights and data are in place, and whose published clean accuracy is right.
+    A small network stands in for its architecture, unless the test asks for the real one."""
     found = published.zoo()[NAME]
+    if getattr(request, "param", "small") == "small":
+        utils = zoo.package()
+        zoos = utils.all_models[utils.BenchmarkDataset.cifar_10]
+        for norm in (utils.ThreatModel.Linf, utils.ThreatModel.L2):
+            monkeypatch.setitem(zoos[norm][found.name], "model", small)
     torch.manual_seed(0)
     model, images = zoo.listing(found)["model"]().eval(), torch.randint(256, (4, 3, 32, 32)).byte()
     labels = model(images / 255).argmax(1).tolist()
@@ -60,6 +71,13 @@ def test_a_name_brings_its_eps_and_data_and_can_be_verified(run, member):
     assert (status, figures["eps"], figures["clean_accuracy"]) == (0, 1 / 255, 0.75)
     assert ("Weak evaluation" in err) == (figures["robust_accuracy"] > 0)
     assert run("verify a Ding2020MMA")[0] == run("verify a --trust")[0] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("member", ["real"], indirect=True)
+def test_a_members_real_architecture_takes_its_checkpoint(run, member):
+    status, out, _ = run(f"evaluate {NAME} {QUICK}")
+    assert (status, json.loads(out)["clean_accuracy"]) == (0, 0.75)
 
 
 def test_an_external_evaluation_is_of_the_zoos_own_job(run, member):

@@ -7,14 +7,14 @@ from PIL import Image
 
 from robfast import InputError
 from robfast.core.workers import Workers
-from robfast.data import decoding, sources
+from robfast.data import loaders, sources
 from robfast.data.recipe import DataRecipe
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "FILES_PER_WORKER", 4)
-    monkeypatch.setattr(decoding.os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(loaders, "FILES_PER_WORKER", 4)
+    monkeypatch.setattr(loaders.os, "sched_getaffinity", lambda _: {0, 1})
     pixels = np.random.default_rng(0).integers(256, size=(20, 6, 6, 3), dtype=np.uint8)
     turned = Image.Exif()
     turned[274] = 6

@@ -61,6 +61,7 @@ FORMS = {
 }
 
 
+@pytest.mark.usefixtures("untuned")
 @pytest.mark.parametrize("form", FORMS)
 def test_the_samples_are_those_that_it_gives(form):
     (given, ids), state = FORMS[form], torch.get_rng_state()

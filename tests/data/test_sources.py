@@ -28,6 +28,7 @@ class Changed(Subset):
         return [self[index] for index in indices]
 
 
+@pytest.mark.usefixtures("untuned")
 @pytest.mark.parametrize("data", [DATASET, DataLoader(DATASET, 5, shuffle=True), list(DATASET)])
 def test_a_data_set_is_the_same_job_as_its_tensors(data, tmp_path):
     expected = robfast.evaluate(MODEL, IMAGES, LABELS, 0.02, out=tmp_path)

@@ -1,4 +1,4 @@
-"""How the engine treats its device: one wait a tick, and smaller batches when memory runs out."""
+"""How the engine treats its device: one wait a step, and smaller batches when memory runs out."""
 
 import numpy as np
 import pytest
@@ -7,16 +7,17 @@ import torch
 import robfast
 from robfast import RobfastError
 from robfast.attacks import cascade
+from robfast.core.norms import Linf
 from robfast.core.record import Record
-from robfast.core.threat import Threat
 from robfast.data.sources import TensorSource
 from robfast.engine import loop
-from robfast.engine.job import Job, ModelRunner
+from robfast.engine.job import Job
 from robfast.model.batching import BatchSize, best_batch_size
+from robfast.model.runner import prepare
 from tests import toys
 
 
-def test_a_tick_reads_from_the_device_once(monkeypatch):
+def test_a_step_reads_from_the_device_once(monkeypatch):
     """A tensor on the meta device has no values, so any other read of one raises an error."""
     rng, waits, kinds = np.random.default_rng(0), [], []
 
@@ -33,38 +34,38 @@ def test_a_tick_reads_from_the_device_once(monkeypatch):
         assert all(tensor.is_meta for tensor in tensors)
         return lambda: waits.append(1) or list(map(invented, tensors))
 
-    tick = loop.Engine.tick
+    step = loop.Engine.step
     monkeypatch.setattr(loop, "download", download)
     monkeypatch.setattr(
-        loop.Engine, "tick", lambda self, kind: kinds.append(kind) or tick(self, kind)
+        loop.Engine, "step", lambda self, kind: kinds.append(kind) or step(self, kind)
     )
     model, images, labels = toys.wavy()
     logits, meta = dict(enumerate(model(images).detach().numpy())), torch.device("meta")
     attacks = cascade([robfast.ACG(steps=1, runs=1, loss="dlr"), robfast.APGD(steps=2), "race"])
-    runner = ModelRunner(model.to(meta), model, model, meta, BatchSize(4), "eager", 0.01)
-    job, records = Job(Threat(0.02), attacks, 0), map(Record, range(24), labels.tolist())
-    finished = sum(
-        map(len, loop.Engine(job, runner, TensorSource(images, labels), logits, records))
-    )
+    with prepare(model, TensorSource(images, labels), images.device, batch=BatchSize(4)) as runner:
+        runner.device, runner.exact_below = meta, 0.01
+        model.to(meta)
+        job, records = Job(Linf(0.02), attacks, 0), map(Record, range(24), labels.tolist())
+        finished = sum(map(len, loop.Engine(job, runner, "eager", logits, records)))
     assert finished == 24
     assert len(waits) == len(kinds)
-    assert set(kinds) == set(loop.TICKS)
+    assert set(kinds) == set(loop.KINDS)
 
 
-def test_a_tick_has_no_hidden_sync_on_cuda(monkeypatch, device):
+def test_a_step_has_no_hidden_sync_on_cuda(monkeypatch, device):
     if device.type != "cuda":
         pytest.skip("needs a GPU")
     model, images, labels = toys.wavy(device=device)
-    expected, tick = robfast.evaluate(model, images, labels, 0.02), loop.Engine.tick
+    expected, step = robfast.evaluate(model, images, labels, 0.02), loop.Engine.step
 
     def strict(engine, kind):
         torch.cuda.set_sync_debug_mode("error")  # which does not count waiting for an event
         try:
-            return tick(engine, kind)
+            return step(engine, kind)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(loop.Engine, "tick", strict)
+    monkeypatch.setattr(loop.Engine, "step", strict)
     assert torch.equal(robfast.evaluate(model, images, labels, 0.02).robust, expected.robust)
 
 

@@ -53,7 +53,7 @@ def test_the_batch_counts_cached_memory_reduced_precision_and_the_job(monkeypatc
         (batch := BatchSize(13, is_provisional=True)).fit(*resnet_50, samples, CUDA)
         first = batch.rows
         if has_overflowed:
-            batch.halve(torch.OutOfMemoryError(), first)
+            batch.fitting(lambda rows, first=first: rows < first or torch.empty(2**60))
         batch.widen(CUDA)
         sizes.append((first, batch.rows))
     assert sizes == [(128, 256), (128, 64), (32, 32)]
@@ -99,6 +99,7 @@ def test_tf32_is_left_out_where_its_rounding_would_hide_eps(monkeypatch):
         assert (any(evaluator._tuner.tf32), evaluator._tuner.exact_below > 0) == (is_used, is_used)
 
 
+@pytest.mark.slow
 def test_out_of_memory_in_a_trial_halves_the_batch_and_keeps_the_tuning(monkeypatch, capsys):
     def capture(model, images, *_):
         if len(images) > 16:
@@ -164,6 +165,7 @@ def test_apples_gpu_is_refused_by_name():
         robfast.evaluate(*toys.wavy(), device="mps")
 
 
+@pytest.mark.usefixtures("untuned")
 @pytest.mark.parametrize("attack", ["race", "cr"])
 def test_hiding_the_hosts_work_changes_no_result(monkeypatch, attack):
     def hiding(engine, *given):

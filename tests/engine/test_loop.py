@@ -8,8 +8,10 @@ import torch
 import robfast
 from robfast import PGD, InputError, RobfastError, losses
 from robfast.attacks.run import Attack, Move, Plan, Run, Step
-from robfast.engine import loop, pool
-from robfast.pipeline.search import PLACES
+from robfast.core.norms import Linf
+from robfast.engine import ball, loop, pool
+from robfast.engine.job import Job
+from robfast.model.independence import PLACES
 from tests import toys
 
 
@@ -48,6 +50,7 @@ def test_the_order_of_samples_changes_nothing(monkeypatch, device):
     assert torch.equal(first.forwards, second.forwards)
 
 
+@pytest.mark.usefixtures("untuned")
 def test_batches_stay_full_while_samples_wait():
     model, images, labels = toys.wavy(n=400)
     sizes = []
@@ -57,6 +60,7 @@ def test_batches_stay_full_while_samples_wait():
     assert set(sizes[toys.CHECKS : len(sizes) * 8 // 10]) == {8}
 
 
+@pytest.mark.usefixtures("untuned")
 def test_a_cascade_attacks_only_survivors():
     model, images, labels = toys.wavy()
     weak = robfast.evaluate(model, images, labels, 0.02, PGD(steps=1))
@@ -127,14 +131,17 @@ def test_a_plan_cannot_judge_a_point_outside_the_ball():
 
 
 def test_verification_catches_a_kernel_that_leaves_the_ball(monkeypatch):
-    monkeypatch.setattr(loop, "float32_below", lambda eps: 2 * eps)
+    monkeypatch.setattr(ball, "float32_below", lambda eps: 2 * eps)
     with pytest.raises(RobfastError, match="left the ball"):
         robfast.evaluate(slope(0.65), [[0.5]], [0], 0.1, "pgd")
 
 
-def test_many_shelves_take_fewer_seats_and_change_nothing(monkeypatch):
+@pytest.mark.usefixtures("untuned")
+def test_many_shelves_take_fewer_sample_slots_and_change_nothing(monkeypatch):
     size = pool.pool_size(rows=192, shelves=999, samples=5000)
-    state = pool.Pool(size, torch.Size([3, 224, 224]), torch.device("meta"), "eager", 0).state
+    state = pool.Pool(
+        Job(Linf(0.1), (), 0), size, torch.Size([3, 224, 224]), torch.device("meta"), "eager"
+    ).state
     assert state.nbytes < 20 * 999 * 4 * 3 * 224 * 224
 
     model, images, labels = toys.wavy()

@@ -115,10 +115,10 @@ def random_output(rng, rows, classes):
     return values[:, 1:].copy(), values[:, 0].copy()
 
 
-def begin(scheduler, rng, seat, classes):
+def begin(scheduler, rng, sample_slot, classes):
     while True:
         try:
-            return scheduler.begin(seat, random_runs(rng, classes))
+            return scheduler.begin(sample_slot, random_runs(rng, classes))
         except ValueError as error:
             if "no earlier run has filled" not in str(error):
                 raise
@@ -132,34 +132,36 @@ def test_random_runs_end_with_every_pass_counted_and_in_the_ball(seed):
     scheduler, state = core.Scheduler(slots, slots, 2, problem), new_state(rng, 2, slots, 12)
     stats, passes = np.empty((0, COLUMNS), np.float32), np.zeros(slots, int)
     lists_left = dict.fromkeys(range(slots), 12)
-    for seat in lists_left:
-        scheduler.admit(seat, seat, seat % classes)
-        begin(scheduler, rng, seat, classes)
+    for sample_slot in lists_left:
+        scheduler.admit(sample_slot, sample_slot, sample_slot % classes)
+        begin(scheduler, rng, sample_slot, classes)
     while lists_left:
         step(state, state[0, :0], scheduler.start_runs())
-        kind = pick(rng, [tick for tick in core.Tick if scheduler.waiting()[tick]])
-        (rows, _, _, seats), _ = scheduler.select(kind, int(rng.integers(1, 5)))
+        kind = pick(rng, [kind for kind in core.BatchKind if scheduler.waiting()[kind]])
+        (rows, _, _, sample_slots), _ = scheduler.select(kind, int(rng.integers(1, 5)))
         if rng.random() < 0.1:
             scheduler.put_back()
             continue
-        np.add.at(passes, seats, 1)
-        changes = state.reshape(-1, 12)[rows].astype(float) - state[core.Plane.CLEAN, seats]
+        np.add.at(passes, sample_slots, 1)
+        changes = state.reshape(-1, 12)[rows].astype(float) - state[core.Plane.CLEAN, sample_slots]
         assert np.linalg.norm(changes, order, 1).max() <= EPS
-        if kind == core.Tick.VERIFY:
+        if kind == core.BatchKind.VERIFY:
             settled = rng.random(len(rows)) < 0.2
-            ended = [seat for seat, _ in scheduler.resume(settled)] + seats[settled].tolist()
+            ended = [sample_slot for sample_slot, _ in scheduler.resume(settled)] + sample_slots[
+                settled
+            ].tolist()
         else:
             scheduler.absorb(stats)
             outcomes, words = scheduler.observe(*random_output(rng, len(rows), classes))
             stats = step(state, random_output(rng, len(rows), 12)[0], words)
-            ended = [seat for seat, _ in outcomes]
-        for seat in ended:
-            lists_left[seat] -= 1
-            if lists_left[seat]:
-                begin(scheduler, rng, seat, classes)
+            ended = [sample_slot for sample_slot, _ in outcomes]
+        for sample_slot in ended:
+            lists_left[sample_slot] -= 1
+            if lists_left[sample_slot]:
+                begin(scheduler, rng, sample_slot, classes)
             else:
-                del lists_left[seat]
-    assert [scheduler.counts(seat)[0] for seat in range(slots)] == passes.tolist()
+                del lists_left[sample_slot]
+    assert [scheduler.counts(sample_slot)[0] for sample_slot in range(slots)] == passes.tolist()
     assert scheduler.spare_slots() == slots
 
 
@@ -192,7 +194,7 @@ def test_calls_in_any_order_give_only_commands_that_fit_the_state(seed):
                 elif call == 2:
                     table = scheduler.start_runs()
                 elif call == 3:
-                    scheduler.select(pick(rng, core.Tick), rows)
+                    scheduler.select(pick(rng, core.BatchKind), rows)
                 elif call == 4:
                     _, table = scheduler.observe(*random_output(rng, rows, pick(rng, [3, 3, 2])))
                 elif call == 5:

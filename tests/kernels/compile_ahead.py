@@ -13,7 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from robfast.kernels.triton_step import OPTIONS, ball_kernel, boundary_kernel, geometry, step_kernel
+from robfast.kernels.steps.triton_ball import ball_kernel
+from robfast.kernels.steps.triton_boundary import boundary_kernel
+from robfast.kernels.steps.triton_kernel import step_kernel
+from robfast.kernels.steps.triton_step import OPTIONS, geometry
 
 POINTERS = {"state": "*fp32", "gradients": "*fp32", "table": "*i32"}
 

@@ -6,12 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from robfast.kernels.convolution import Convolution, suits
-from robfast.kernels.linear import PackedLinear
+from robfast.kernels.cpu.layers import Convolution, PackedLinear, suits_convolution
 
 
 def assert_matches(conv, x):
-    assert suits(conv)
+    assert suits_convolution(conv)
     ours = Convolution(conv)(x.requires_grad_())
     expected = conv.double()(x.double())
     slope = torch.randn_like(ours)
@@ -53,7 +52,7 @@ def test_winograd(shape, padding):
     ],
 )
 def test_other_convolutions_are_left_to_torch(options):
-    assert not suits(nn.Conv2d(4, 4, 3, **options))
+    assert not suits_convolution(nn.Conv2d(4, 4, 3, **options))
 
 
 def test_the_wrong_number_of_channels_is_refused():

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import max_pool2d
 
-from robfast.kernels import slopes
-from robfast.kernels.slopes import Spread, Window
+from robfast.kernels.activation import slopes
+from robfast.kernels.activation.slopes import Spread, Window
 
 LAYOUTS = torch.contiguous_format, torch.channels_last
 

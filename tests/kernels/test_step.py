@@ -19,12 +19,12 @@ from robfast.kernels import (
     new_state,
     step,
 )
-from robfast.kernels.comparison import compare, random_commands, random_state
+from robfast.kernels.steps.comparison import compare, random_commands, random_state
 from tests.reference import beta as plain_beta
 from tests.reference import philox as plain_philox
 
 
-@pytest.fixture(params=["cpp", "triton", "eager"])
+@pytest.fixture(params=["cpp", pytest.param("triton", marks=pytest.mark.slow), "eager"])
 def backend(request, device):
     if request.param not in available_backends(device):
         pytest.skip(f"{request.param} does not run on {device}")
@@ -41,7 +41,9 @@ def ascend(backend, device, g, h, s, **fields):
     return state.cpu(), stats.cpu()
 
 
-@pytest.mark.parametrize("length", [1, 13, 784, 3072, 8209, 150528])
+@pytest.mark.parametrize(
+    "length", [1, 13, 784, 3072, 8209, pytest.param(150528, marks=pytest.mark.slow)]
+)
 def test_mixed_commands_give_the_bits_of_eager(backend, device, length):
     interpreted = backend == "triton" and device.type == "cpu"
     count = 36 if not interpreted or length < 4000 else 12 if length < 10000 else 3
@@ -142,7 +144,7 @@ def test_a_gradients_layout_changes_nothing(backend, device, arrange):
     assert torch.equal(state, other)
 
 
-def test_a_command_uses_its_seats_image_and_shelves(backend, device):
+def test_a_command_uses_its_sample_slots_image_and_shelves(backend, device):
     state = new_state(3, 2, shelves=2, device=device).zero_()
     state[Plane.CLEAN, 2], state[Plane.SHELF + 1, 2], state[Plane.POINT, 1] = 0.25, 0.5, 0.75
     moves, flags = [Move.SHELF, Move.CLEAN], [0, Flag.SAVE]

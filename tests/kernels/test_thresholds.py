@@ -7,12 +7,12 @@ import torch
 from benchmarks.linear import largest_gains
 from robfast._core import Norm
 from robfast.kernels import Move, Plane, available_backends, dispatch, new_commands, new_state, step
-from robfast.kernels.comparison import compare
+from robfast.kernels.steps.comparison import compare
 
 norms = pytest.mark.parametrize(("norm", "order"), [(Norm.L2, 2), (Norm.L1, 1)], ids=["L2", "L1"])
 
 
-@pytest.fixture(params=["cpp", "triton", "eager"])
+@pytest.fixture(params=["cpp", pytest.param("triton", marks=pytest.mark.slow), "eager"])
 def backend(request, device):
     if request.param not in available_backends(device):
         pytest.skip(f"{request.param} does not run on {device}")
@@ -46,7 +46,7 @@ def projection(change, clean, order, eps):
     return sizes * change.sign()
 
 
-@pytest.mark.parametrize("length", [1, 13, 784, 8209, 150528])
+@pytest.mark.parametrize("length", [1, 13, 784, 8209, pytest.param(150528, marks=pytest.mark.slow)])
 def test_mixed_commands_agree_with_eager(backend, device, length):
     if backend == "triton" and device.type == "cpu" and length not in (13, 784):
         pytest.skip("too slow in the interpreter")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_compiles_with_wide_loads_and_no_spills(architecture):
     pytest.importorskip("triton")

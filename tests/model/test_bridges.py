@@ -38,6 +38,7 @@ class QuantisedWeights(nn.Module):
         return x.flatten(1) @ rounded(MODEL[1].weight).detach().T
 
 
+@pytest.mark.usefixtures("untuned")
 @pytest.mark.parametrize(
     "model",
     [

@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 import robfast
 from robfast import InputError, losses
 from robfast.attacks.run import Attack, Move, Plan, Run, Step, judged_to_the_end
-from robfast.core.threat import Threat
+from robfast.core.norms import Linf
 from robfast.data.sources import TensorSource
-from robfast.model.survey import survey
+from robfast.model.calibration import calibrate
 from robfast.tuning.options import parse_tuning
 from robfast.tuning.search_copy import SearchCopy
 from tests import toys
@@ -31,7 +31,7 @@ def on_a_view(x):
     return x
 
 
-KINKS = {
+ACTIVATIONS = {
     "module": nn.ReLU(),
     "module in place": nn.ReLU(inplace=True),
     "functional": functional.relu,
@@ -68,7 +68,7 @@ def pictures(device="cpu", n=8):
 
 def view_of(model, images, rows=8):
     source = TensorSource(images, torch.zeros(len(images), dtype=torch.long))
-    return survey(model, source, 5, Threat(EPS), 0, images.device, rows).view
+    return calibrate(model, source, 5, Linf(EPS), 0, images.device, rows).smoothing
 
 
 def passed(run, images, *widths):
@@ -82,9 +82,9 @@ def through(model, images, widths, view=None):
     return passed(lambda x: view.run(model, x, torch.tensor(widths).to(x.device)), images)
 
 
-@pytest.mark.parametrize("name", KINKS)
+@pytest.mark.parametrize("name", ACTIVATIONS)
 def test_each_row_has_its_own_width_and_the_outputs_are_exact(name, device):
-    model, images = Net(KINKS[name]).to(device), pictures(device)
+    model, images = Net(ACTIVATIONS[name]).to(device), pictures(device)
     outputs, true = passed(model, images)
     same, mixed = through(model, images, [0.0, 1.0] * 4)
     assert torch.equal(same, outputs)
@@ -112,6 +112,7 @@ def test_a_model_may_work_through_its_batch_in_parts(part):
     torch.testing.assert_close(parted, through(model, images, widths))
 
 
+@pytest.mark.usefixtures("untuned")
 def test_the_batch_size_changes_nothing(device):
     model, images = toys.RowByRow(Net().to(device)), pictures(device, 20)
     labels = model(images).argmax(1)
@@ -124,7 +125,18 @@ def test_the_batch_size_changes_nothing(device):
         assert torch.equal(first.forwards, other.forwards)
 
 
-@pytest.mark.parametrize("tune", ["native", "bf16", "fp16", "compile", "native+compile", "graphs"])
+@pytest.mark.parametrize(
+    "tune",
+    [
+        "native",
+        "bf16",
+        "fp16",
+        pytest.param("compile", marks=pytest.mark.slow),
+        pytest.param("native+compile", marks=pytest.mark.slow),
+        "graphs",
+    ],
+)
+@pytest.mark.usefixtures("quick_compiler")
 def test_a_tuned_copy_has_the_same_soft_gradients(tune, device, monkeypatch):
     if "native" in tune and device.type != "cpu":
         pytest.skip("for a CPU")
@@ -150,7 +162,9 @@ def test_a_tuned_copy_has_the_same_soft_gradients(tune, device, monkeypatch):
         lambda: Net(lambda x: x.relu().sqrt()),
         lambda: Net(lambda x: checkpoint(lambda v: v.relu().exp(), x, use_reentrant=False)),
         lambda: Net(lambda x: x.flatten().relu().view_as(x)),
-        lambda: torch.compile(Net().forward, backend="aot_eager"),
+        pytest.param(
+            lambda: torch.compile(Net().forward, backend="aot_eager"), marks=pytest.mark.slow
+        ),
     ],
     ids=["TorchScript", "infinite slope", "recomputed", "no rows", "compiled function"],
 )
@@ -186,6 +200,8 @@ def test_a_soft_step_wakes_a_unit_that_the_true_gradient_cannot_see():
         robfast.evaluate(*job, OneStep(0.5, needs_survey=False))
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("untuned")
 @pytest.mark.parametrize("name", ["cr", "acg", "apgd-ce", "pgd"])
 def test_the_classic_attacks_keep_true_gradients_beside_soft_steps(name):
     model, images = toys.RowByRow(Net()), pictures(n=12)
@@ -201,9 +217,9 @@ def test_an_evaluator_measures_the_model_again_for_its_kept_copy():
     evaluator = robfast.Evaluator(images, model(images).argmax(1), 0.02, tune="frozen")
     evaluator(model)
     copy = evaluator._tuner.copy
-    before = copy.view.scales[0].clone()
+    before = copy.smoothing.scales[0].clone()
     for parameter in model.conv.parameters():
         parameter.data *= 2
     evaluator(model)
     assert evaluator._tuner.copy is copy
-    assert torch.equal(copy.view.scales[0], 2 * before)
+    assert torch.equal(copy.smoothing.scales[0], 2 * before)

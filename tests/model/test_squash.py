@@ -7,9 +7,9 @@ from torch.nn.functional import softplus
 
 import robfast
 from robfast import bundled, losses
-from robfast.core.threat import Threat
+from robfast.core.norms import Linf
 from robfast.data.sources import TensorSource
-from robfast.model.survey import survey
+from robfast.model.calibration import calibrate
 from tests import toys
 
 EPS = 0.02
@@ -29,7 +29,7 @@ SQUASHES = {
 
 def view_of(model, images, classes):
     source = TensorSource(images, torch.zeros(len(images), dtype=torch.long))
-    return survey(model, source, classes, Threat(EPS), 0, images.device, 16).view
+    return calibrate(model, source, classes, Linf(EPS), 0, images.device, 16).smoothing
 
 
 @pytest.mark.parametrize("name", SQUASHES)
@@ -82,6 +82,7 @@ def test_features_that_happen_to_be_in_order_are_not_taken_for_scores():
     assert view_of(model, torch.rand(16, 4), 2).tap is None
 
 
+@pytest.mark.usefixtures("untuned")
 def test_margins_and_other_attacks_keep_to_the_models_own_outputs():
     model, images, labels, worst = toys.linear(60, 10)
     job = lambda x: model(x).sigmoid(), images, labels, EPS

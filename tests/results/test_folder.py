@@ -12,8 +12,8 @@ import torch
 import robfast
 from robfast import InputError, bundled
 from robfast.model.fingerprint import NOISE
-from robfast.pipeline.carry import SPOT_CHECKS
-from robfast.pipeline.search import PLACES
+from robfast.model.independence import PLACES
+from robfast.pipeline.reuse import SPOT_CHECKS
 from robfast.results.folder import Folder
 from robfast.results.writers import locked
 from tests import toys
@@ -42,6 +42,7 @@ def test_a_record_says_what_broke_the_sample(tmp_path):
             assert record.margin == pytest.approx(lead.item(), abs=1e-5)
 
 
+@pytest.mark.usefixtures("untuned")
 def test_a_committed_sample_is_not_run_again(tmp_path):
     model, images, labels = toys.wavy()
     rows, budget = [], 170
@@ -63,7 +64,8 @@ def test_a_committed_sample_is_not_run_again(tmp_path):
     identifying = len(NOISE) + 2 * sum(not result.robust[index] for index in committed)
     assert 0 in committed
     assert (
-        sum(rows) == toys.CHECKS + PLACES + identifying + toys.SURVEY + result.forwards[fresh].sum()
+        sum(rows)
+        == toys.CHECKS + PLACES + identifying + toys.CALIBRATION + result.forwards[fresh].sum()
     )
     rows = []
     assert robfast.evaluate(model, images, labels, EPS, out=tmp_path).summary() == result.summary()
@@ -83,6 +85,7 @@ def test_another_identity_is_refused_by_name(tmp_path, what):
         )
 
 
+@pytest.mark.usefixtures("untuned")
 def test_a_second_job_is_refused_and_without_locks_would_do_no_harm(tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
     expected = robfast.evaluate(*toys.wavy(), EPS, out=one)
@@ -94,6 +97,7 @@ def test_a_second_job_is_refused_and_without_locks_would_do_no_harm(tmp_path):
     assert torch.equal(robfast.load(one, *toys.wavy()[1:]).adversarial, expected.adversarial)
 
 
+@pytest.mark.usefixtures("untuned")
 def test_only_survivors_are_attacked_and_the_worst_case_is_reported(tmp_path):
     job, weak = (*toys.wavy(), EPS), tmp_path / "weak"
     first = robfast.evaluate(*job, robfast.PGD(steps=1), out=weak)
@@ -155,6 +159,7 @@ def test_an_unfinished_folder_of_another_revision_names_the_command_that_keeps_i
     assert torch.equal(continued.clean, stored.clean)
 
 
+@pytest.mark.usefixtures("untuned")
 def test_a_commit_that_was_cut_off_is_done_again(tmp_path):
     expected = robfast.evaluate(*toys.wavy(), EPS, out=tmp_path)
     log = next(tmp_path.glob("records-*"))

@@ -132,6 +132,7 @@ def test_verify_holds_the_stored_clean_verdicts_to_the_model(run):
     )
 
 
+@pytest.mark.slow
 def test_an_edited_model_fails_verify_and_leaves_a_leaderboard_as_it_is(run):
     board = "leaderboard w.pt --architecture mine.py:build --data test.npz --eps 0.02 --out b"
     assert run(board)[0] == 0

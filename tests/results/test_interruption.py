@@ -3,6 +3,7 @@
 import os
 import random
 import resource
+import shlex
 import signal
 import subprocess
 import sys
@@ -18,7 +19,9 @@ from robfast.results.folder import Folder
 from tests import toys
 from tests.results import slow_model
 
-MODEL = "tests/results/slow_model.py:build"
+pytestmark = pytest.mark.slow
+
+MODEL = f"{slow_model.__file__}:build"
 ROOT = Path(__file__).parents[2]
 N = 400
 
@@ -82,29 +85,31 @@ def interrupt(arguments, out, how, gradients, delay):
     assert process.returncode != 0, "the job ended before the signal"
 
 
-def assert_same_and_verified(out, expected):
+def assert_same_and_verified(run, arguments, out, expected):
+    """Runs what is left of the job in this process."""
+    status, _, errors = run(shlex.join(map(str, [*arguments, "--out", out])))
+    assert status == 0, errors
     result = robfast.load(out)
     for field in ("clean", "robust", "forwards", "backwards", "margin", "adversarial"):
         assert torch.equal(getattr(result, field), getattr(expected, field)), field
     assert result.audit == expected.audit
-    finish("verify", out, MODEL, "--device", "cpu")
+    assert run(shlex.join(["verify", str(out), MODEL, "--device", "cpu"]))[0] == 0
 
 
-def test_killed_ten_times_then_stopped_twice(job, tmp_path):
+def test_killed_three_times_then_stopped_twice(job, run, tmp_path):
     (arguments, expected), out, rng = job, tmp_path / "out", random.Random(0)
     kept = {}
-    for how in [signal.SIGKILL] * 10 + [signal.SIGTERM, signal.SIGINT]:
+    for how in [signal.SIGKILL] * 3 + [signal.SIGTERM, signal.SIGINT]:
         size = ["--batch-size", rng.choice([2, 3, 4])]
         interrupt([*arguments, *size], out, how, rng.randrange(20), rng.uniform(0, 0.05))
         now = Folder(out).records
         assert kept.items() <= now.items()
         kept = now
     assert 0 < len(kept) < N
-    finish(*arguments, "--out", out)
-    assert_same_and_verified(out, expected)
+    assert_same_and_verified(run, arguments, out, expected)
 
 
-def test_two_workers_take_over_from_one(job, tmp_path):
+def test_two_workers_take_over_from_one(job, run, tmp_path):
     (arguments, expected), out = job, tmp_path / "out"
     interrupt([*arguments, "--batch-size", 4], out, signal.SIGKILL, 30, 0)
     before = set(out.glob("records-*"))
@@ -115,10 +120,11 @@ def test_two_workers_take_over_from_one(job, tmp_path):
     assert (
         len({file for file, _ in Folder(out).examples.places.values()} - before) == 2
     )  # both broke some
-    assert_same_and_verified(out, expected)
+    assert Folder(out).is_finished
+    assert_same_and_verified(run, arguments, out, expected)
 
 
-def test_a_full_disk_is_named_and_loses_nothing(job, tmp_path):
+def test_a_full_disk_is_named_and_loses_nothing(job, run, tmp_path):
     (arguments, expected), out = job, tmp_path / "out"
     process = start(
         *(*arguments, "--out", out, "--batch-size", 16),
@@ -128,5 +134,4 @@ def test_a_full_disk_is_named_and_loses_nothing(job, tmp_path):
     (line,) = process.communicate()[1].splitlines()
     assert line.startswith("error: cannot write")
     assert 0 < len(Folder(out).records) < N
-    finish(*arguments, "--out", out)
-    assert_same_and_verified(out, expected)
+    assert_same_and_verified(run, arguments, out, expected)

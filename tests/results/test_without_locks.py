@@ -37,6 +37,7 @@ assert first.summary() == again.summary() and len(again.adversarial) == 30
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
 def test_a_job_runs_resumes_and_reads_format_1(tmp_path):
     library = tmp_path / "no_locks.so"

@@ -10,8 +10,8 @@ import robfast
 from robfast.core.record import Record
 from robfast.data.sources import TensorSource
 from robfast.results.picture import convergence
+from robfast.studies.acg import height
 from robfast.studies.lab import Lab
-from robfast.studies.toy import height
 from tests import toys
 
 JOB = "mine.py:build --weights w.pt --data test.npz --eps 0.02 -n 20 --tune off --out out"
@@ -26,6 +26,7 @@ def exact_success():
     return 100 * float((toys.linear()[3][:20] < 0).double().mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count"),
     [("beta", 10), ("switch", 16), ("restarts", 12), ("relaxation", 6), ("components", 6)],
@@ -37,6 +38,7 @@ def test_no_attack_beats_the_exact_answer_and_some_reach_it(run, name, count):
     assert max(rates) == pytest.approx(exact_success())
 
 
+@pytest.mark.slow
 def test_overlap_and_targets_account_for_every_sample(run):
     run(f"study overlap {JOB}")
     assert [int(row["samples"]) for row in rows_of("overlap")] == [round(exact_success() / 5), 0, 0]
@@ -74,12 +76,13 @@ def test_refusals(run, line, message):
     assert (status, message in err) == (1, True)
 
 
+@pytest.mark.usefixtures("untuned")
 def test_a_cascade_put_together_from_its_parts_costs_what_it_does_whole():
     model, images, labels = toys.wavy()
     model, parts = toys.RowByRow(model), [robfast.ACG(steps=n, runs=1) for n in (1, 9)]
     tally = Lab(model, TensorSource(images, labels), 0, {"eps": 0.03}).tally(*parts)
     whole = robfast.evaluate(model, images, labels, 0.03, parts)
-    assert np.array_equal(tally.fallen, ~whole.robust)
+    assert np.array_equal(tally.fooled, ~whole.robust)
     assert np.array_equal(tally.passes[1:], (whole.forwards + whole.backwards)[1:])
 
 

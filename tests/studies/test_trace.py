@@ -10,6 +10,8 @@ from tests import toys
 EPS = 0.03
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("untuned")
 @pytest.mark.parametrize("trace", [True, "full"])
 @pytest.mark.parametrize(
     "attack",

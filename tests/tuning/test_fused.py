@@ -1,5 +1,7 @@
 """A fused network computes what the model does, with its soft slopes, or is refused."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -9,11 +11,11 @@ from torch.nn import functional as F
 import robfast
 from robfast import bundled
 from robfast._core import INSTRUCTION_SETS
-from robfast.core.threat import Threat
+from robfast.core.norms import Linf
 from robfast.data.sources import TensorSource
 from robfast.model.adapter import Normalise
-from robfast.model.survey import survey
-from robfast.model.view import Viewed
+from robfast.model.calibration import calibrate
+from robfast.model.smoothing import SmoothedModel
 from robfast.tuning import tuner
 from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.lowering import NotFusible
@@ -49,6 +51,16 @@ def through_a_view(m, x):
     return y
 
 
+def traced_swish():
+    class Swish(nn.Module):
+        function = staticmethod(torch.jit.trace(lambda x: x * x.sigmoid(), torch.rand(1)))
+
+        def forward(self, x):
+            return self.function(x)
+
+    return Swish()
+
+
 MIDDLES = {
     "residual": lambda m, x: (m.a(x.relu()) + x).relu(),
     "sum with its own input": lambda m, x: m.b((x + m.a(x)).relu()),
@@ -72,6 +84,7 @@ REFUSED = {
     "a difference": lambda m, x: x - m.a(x),
     "a map for each pixel": lambda m, x: x * torch.linspace(0, 1, 10),
     "a weighted sum": lambda m, x: torch.add(x, m.a(x), alpha=2),
+    "a write to a slice": lambda m, x: [x[:, :, ::2, ::2].relu_(), x][1],
     "a crop": lambda m, x: x[:, :, 1:, 1:],
     "a mean of channels": lambda m, x: x.mean((1, 2)),
     "a hidden gradient": lambda m, x: x + m.a(x).detach(),
@@ -88,11 +101,11 @@ def three_threads():
     torch.set_num_threads(found)
 
 
-def surveyed(middle, width=24):
+def calibrated(middle, width=24):
     torch.manual_seed(0)
     model, images = Around(middle, width), torch.rand(19, 3, 10, 10)
     source = TensorSource(images, torch.zeros(19))
-    return model, images, survey(model, source, 5, Threat(0.05), 0, images.device, 8).view
+    return model, images, calibrate(model, source, 5, Linf(0.05), 0, images.device, 8).smoothing
 
 
 def both_passes(model, images, widths):
@@ -103,10 +116,12 @@ def both_passes(model, images, widths):
 @pytest.mark.parametrize("instruction_set", range(INSTRUCTION_SETS))
 @pytest.mark.parametrize("name", MIDDLES)
 def test_it_is_the_model_with_its_soft_slopes(name, instruction_set):
-    model, images, view = surveyed(MIDDLES[name])
+    model, images, view = calibrated(MIDDLES[name])
     copy, widths = FusedCopy(model, images, view), torch.linspace(-0.5, 2, 19).clamp(min=0)
     copy.network.instruction_set = instruction_set
-    ours, theirs = (both_passes(form, images, widths) for form in (copy, Viewed(model, view)))
+    ours, theirs = (
+        both_passes(form, images, widths) for form in (copy, SmoothedModel(model, view))
+    )
     for got, want in zip(ours, theirs, strict=True):
         assert (got - want).norm() < 3e-4 * want.norm()
     assert torch.equal(copy(images), ours[0][:, :5])
@@ -114,7 +129,7 @@ def test_it_is_the_model_with_its_soft_slopes(name, instruction_set):
 
 @pytest.mark.parametrize("width", [24, 256])  # each thread alone, and all as a team
 def test_a_row_does_not_depend_on_its_batch(width):
-    model, images, view = surveyed(MIDDLES["sum with its own input"], width)
+    model, images, view = calibrated(MIDDLES["sum with its own input"], width)
     copy, widths = FusedCopy(model, images, view), torch.rand(19)
     whole = both_passes(copy, images, widths)
     assert torch.allclose(whole[0], model(images), atol=1e-4)
@@ -124,13 +139,25 @@ def test_a_row_does_not_depend_on_its_batch(width):
 
 
 def test_a_shared_forward_pass_changes_nothing():
-    model, images, view = surveyed(MIDDLES["max pooling"])
+    model, images, view = calibrated(MIDDLES["max pooling"])
     network, rows = FusedCopy(model, images, view).network, np.array([4, 4, 4, 2, 4, 9, 9])
     widths, slopes = np.float32([1, 1, 0, 1, 1, 2, 2]), torch.randn(7, 5).numpy()
     shared, shared_back = network.with_pullback(images.numpy(), widths, rows)
     apart, apart_back = network.with_pullback(images.numpy()[rows], widths)
     assert np.array_equal(shared, apart)
     assert np.array_equal(shared_back(slopes), apart_back(slopes))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_one_pass_gives_a_copy_with_folded_norms_and_any_swish():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), traced_swish(), nn.BatchNorm2d(8)
+    model, images = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 5)), torch.rand(9, 3, 4, 4)
+    model(images)  # gives the batch norms their statistics
+    expected = model.eval()(images)
+    with mock.patch.object(F, "linear", wraps=F.linear) as linear:
+        copy = FusedCopy(model, images)
+    assert linear.call_count == 1
+    torch.testing.assert_close(copy(images), expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -157,7 +184,7 @@ def test_auto_fuses_what_it_can_and_says_nothing_of_the_rest(monkeypatch, capsys
     monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", 0)
     monkeypatch.setattr(tuner, "INSTRUCTION_SETS", 2)
     for middle, is_fused in ((MIDDLES["residual"], True), (REFUSED["a gate"], False)):
-        model, images, _ = surveyed(middle)
+        model, images, _ = calibrated(middle)
         result = robfast.evaluate(model, images, model(images).argmax(1), 0.01, tune="float32")
         assert ("fused" in result.tuning) == is_fused
     assert "skipped" not in capsys.readouterr().err

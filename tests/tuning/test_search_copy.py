@@ -87,10 +87,10 @@ def skip_unless_it_runs(tune, device):
         "native",
         "bf16",
         "fp16",
-        "compile",
-        "native+compile",
+        pytest.param("compile", marks=pytest.mark.slow),
+        pytest.param("native+compile", marks=pytest.mark.slow),
         "graphs",
-        "fp16+compile+graphs",
+        pytest.param("fp16+compile+graphs", marks=pytest.mark.slow),
     ],
 )
 def test_a_pinned_tuning_is_used_repeats_and_finds_what_the_model_does(tricky, tune, device):

@@ -4,30 +4,27 @@ quiet, so a success ends nothing. Only the last run offers its points for verifi
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import product
 from typing import TypeVar
-from zlib import crc32
 
-from robfast.attacks.closest.field import DOUBT, HALVINGS, WORTH_LANDING, Arm, Field
+from robfast.attacks.closest.candidates import ClosestPoint, ClosestPoints
 from robfast.attacks.closest.plans import (
     EFFORTS,
-    LANDING,
+    FIRST_PACE,
+    FIRST_SEARCH,
     OPENING,
-    SCOUT,
-    SCOUTING_PACE,
     Effort,
     tracking_plan,
 )
 from robfast.attacks.race import masking
-from robfast.attacks.race.search import by_distance, distance
+from robfast.attacks.race.targets import distance, nearest_first, risen, within_reach
 from robfast.attacks.run import Attack, Outcome, Run, Sample, Search
 from robfast.core.settings import choose
-from robfast.core.threat import NORMS
 from robfast.core.verdict import size_of
 
 T = TypeVar("T")
+REVISIONS = {"fast": 1394898753, "standard": 1859612274, "thorough": 1955800335}
 NEWCOMERS = 2  # targets that may join from beyond the reach, since the opening raised them
-SCOUTS, FAR = 4, 10  # a scout that moved the radius so many times may not have arrived
+FIRST_SEARCHES, FAR = 4, 10  # a search that changed the radius by this factor is repeated
 BEYOND = 1.04  # times max_eps: from further, a last round is unlikely to come within it
 
 
@@ -64,23 +61,19 @@ class Closest(Attack):
 
     @property
     def revision(self) -> int:
-        """A digest of every table, and of every step that they stand for."""
-        kinds = [SCOUT, OPENING, *(kind for round in self.budget.rounds for kind in round.runs)]
-        plans = [tracking_plan(*key) for key in product(kinds, (True, False), NORMS)]
-        steps = [(plan.steps, plan.beta_scale) for plan in (*plans, LANDING)]
-        constants = SCOUTING_PACE, SCOUTS, FAR, NEWCOMERS, BEYOND
-        return crc32(repr((self.budget, steps, constants, DOUBT, WORTH_LANDING, HALVINGS)).encode())
+        return REVISIONS[self.effort.strip().lower()]
 
     def shelves(self, classes: int) -> int:
-        most = max(round.arms * (1 + len(round.runs)) for round in self.budget.rounds)
+        most = max(round.candidates * (1 + len(round.runs)) for round in self.budget.rounds)
         opened = min(self.budget.targets + NEWCOMERS, classes - 1)
         return 2 + max(opened, len(masking.TRIALS), most)
 
     def search(self, sample: Sample) -> Search:
-        (nearest, *others), race = by_distance(sample)[: self.budget.targets], Field(sample)
-        for _ in range(SCOUTS):
+        targets, race = nearest_first(sample)[: self.budget.targets], ClosestPoints(sample)
+        nearest = targets[0]
+        for _ in range(FIRST_SEARCHES):
             start = race.radius
-            outcomes = yield from race.attempt([Arm(nearest)], [SCOUT], SCOUTING_PACE)
+            outcomes = yield from race.attempt([ClosestPoint(nearest)], [FIRST_SEARCH], FIRST_PACE)
             if start / FAR < race.radius < start * FAR:
                 break
         fault, scale = None, size_of(sample.scores)
@@ -89,19 +82,19 @@ class Closest(Attack):
             fault = yield from quietly(trials, min(race.radius, sample.typical_radius))
 
         reach = self.budget.reach * distance(sample, nearest)
-        targets = [t for t in others if t == others[0] or distance(sample, t) <= reach]
-        outcomes += yield from race.attempt(list(map(Arm, targets)), [OPENING])
-        risen = {sample.rivals(outcome.logits)[0] for outcome in outcomes} - {nearest, *targets}
-        yield from race.attempt(list(map(Arm, sorted(risen)[:NEWCOMERS])), [OPENING])
+        near = within_reach(sample, targets, 1, reach)
+        outcomes += yield from race.attempt(list(map(ClosestPoint, near)), [OPENING])
+        newcomers = risen(sample, outcomes, [nearest, *near], leaders=1)[:NEWCOMERS]
+        yield from race.attempt(list(map(ClosestPoint, newcomers)), [OPENING])
 
-        for round in self.budget.rounds if race.arms else ():
-            first, *rest = race.ranking[: round.arms]
+        for round in self.budget.rounds if race.by_target else ():
+            first, *rest = race.ranking[: round.candidates]
             if first.radius == 1 and first.distance > BEYOND + 2 * round.within:
                 break
             limit = min(first.distance, 1) * (1 + round.within)
-            arms = [first, *(arm for arm in rest if arm.distance <= limit)]
-            race.arms = {arm.target: arm for arm in arms}
-            yield from race.attempt(arms, round.runs)
+            kept = [first, *(point for point in rest if point.distance <= limit)]
+            race.by_target = {point.target: point for point in kept}
+            yield from race.attempt(kept, round.runs)
         if fault:
             sample.notes.add(fault)
             yield from race.query(self.budget.queries)
@@ -110,13 +103,13 @@ class Closest(Attack):
 
 @dataclass(frozen=True)
 class Pilot(Attack):
-    """Finds roughly how far the boundary is, before there is a survey."""
+    """Finds roughly how far the boundary is, before the model is calibrated."""
 
     start: float
     radii: list[float] = field(default_factory=list)
 
     def search(self, sample: Sample) -> Search:
-        plan = tracking_plan(SCOUT._replace(steps=10), False, sample.norm, SCOUTING_PACE)
+        plan = tracking_plan(FIRST_SEARCH._replace(steps=10), False, sample.norm, FIRST_PACE)
         (outcome,) = yield [Run(plan, sample.rivals(sample.logits)[0], radius=self.start)]
         if outcome.promised > 0:
             self.radii.append(outcome.radius)

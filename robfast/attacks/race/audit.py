@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from hashlib import blake2b
 
-from robfast.attacks.race.efforts import AUDIT_HEATS, AUDIT_TARGETS, Effort
-from robfast.attacks.race.heats import Contest
+from robfast.attacks.race.candidates import Candidates
+from robfast.attacks.race.efforts import AUDIT_ROUNDS, AUDIT_TARGETS, Effort
 from robfast.attacks.run import Move, Note, Plan, Rule, Run, Sample, Search, Step, judged_to_the_end
 from robfast.attacks.square import square_plan
 from robfast.core import losses
@@ -17,13 +17,13 @@ OTHER_KINDS = (
 )
 
 
-def draw(seed: int, index: int) -> int:
+def uniform(seed: int, index: int) -> int:
     """A uniform 64-bit number that depends on the seed and the sample's id alone."""
     return int.from_bytes(blake2b(b"%d %d" % (seed, index), digest_size=8).digest())
 
 
 def is_drawn(seed: int, index: int, effort: Effort) -> bool:
-    return draw(seed, index) < effort.audited * 2**64
+    return uniform(seed, index) < effort.audited * 2**64
 
 
 def audit(sample: Sample, rivals: Sequence[int], roughness: float, effort: Effort) -> Search:
@@ -34,9 +34,9 @@ def audit(sample: Sample, rivals: Sequence[int], roughness: float, effort: Effor
     # With many classes, a quarter of the targets come from beyond those that the race looks at.
     near = AUDIT_TARGETS * 3 // 4
     far = rivals[near:]
-    turn = draw(sample.seed, sample.id) % max(len(far), 1)
+    turn = uniform(sample.seed, sample.id) % max(len(far), 1)
     targets = [*rivals[:near], *far[turn:], *far[:turn]][:AUDIT_TARGETS]
-    contest = Contest(sample)
-    contest.enter(targets)
-    yield from contest.hold((*AUDIT_HEATS, effort.audit), roughness)
+    candidates = Candidates(sample)
+    candidates.enter(targets)
+    yield from candidates.halve((*AUDIT_ROUNDS, effort.audit), roughness)
     sample.notes.add(Note.AUDIT_SURVIVED)

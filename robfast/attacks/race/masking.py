@@ -5,14 +5,14 @@ from collections.abc import Generator
 from dataclasses import replace
 from functools import cache
 
-from robfast.attacks.race.cooling import Cooling, cooling_plan
+from robfast.attacks.race.annealing import Annealing, annealing_plan
 from robfast.attacks.run import Move, Note, Outcome, Plan, Run, Sample, Search
 from robfast.attacks.square import Square, square_plan
 from robfast.core import losses
 from robfast.core.verdict import ROUNDING
 
 TRIALS = [
-    replace(cooling_plan(Cooling(1, size, noise=0, start=Move.BALL), False), exact=True)
+    replace(annealing_plan(Annealing(1, size, noise=0, start=Move.BALL), False), exact=True)
     for size in (1 / 2, 1 / 4, 1 / 8, 1 / 32)
 ]
 

@@ -1,8 +1,8 @@
-"""Queries that finish a sample whose gradient is only a stand-in, for as long as they gain."""
+"""Queries that finish a sample whose gradient is only an approximation, while they gain."""
 
 from functools import cache
 
-from robfast.attacks.race.heats import Arm
+from robfast.attacks.race.candidates import Candidate
 from robfast.attacks.run import Move, Plan, Run, Search, Step
 from robfast.core import losses
 
@@ -17,10 +17,10 @@ def round_plan(queries: int) -> Plan:
     return Plan(steps, losses.margin, Move.SHELF, squares=True, unsquashed=True)
 
 
-def finish(arm: Arm) -> Search:
-    best = [arm.loss] * 2
+def finish(candidate: Candidate) -> Search:
+    best = [candidate.loss] * 2
     for queries in ROUNDS:
-        (outcome,) = yield [Run(round_plan(queries), shelf=arm.shelf, origin=arm.shelf)]
+        (outcome,) = yield [Run(round_plan(queries), shelf=candidate.shelf, origin=candidate.shelf)]
         best.append(outcome.loss)
         if -best[-1] > PATIENCE * (best[-1] - best[-3]):
             return

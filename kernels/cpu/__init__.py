@@ -1,0 +1,1 @@
+"""Frozen layers and whole networks on the CPU kernels of csrc/cpu/."""

@@ -1,0 +1,168 @@
+"""`robfast profile` and `selftest`: how a model and the step kernels run on this machine."""
+
+import os
+import re
+import sys
+from contextlib import redirect_stdout
+from datetime import timedelta
+from itertools import groupby
+from pathlib import Path
+from statistics import median
+from typing import Annotated
+
+import torch
+from rich.console import Console
+from rich.table import Column
+from rich.text import Text
+from typer import Option
+
+from robfast import profiling
+from robfast._core import Norm
+from robfast.cli import options
+from robfast.cli.summaries import print_json
+from robfast.core.errors import InputError, RobfastError
+from robfast.core.timing import timings
+from robfast.kernels import available_backends, dispatch
+from robfast.kernels.steps.comparison import compare, hs_workload
+from robfast.reports.terminal import TIGHT, plain_console, print_table, right_aligned
+
+SHAPES = ((64, 3072), (16, 150528))
+NORM_NAMES = {Norm.LINF: "L∞", Norm.L2: "L2", Norm.L1: "L1"}
+
+
+def step_seconds(name: str, device: torch.device, rows: int, length: int) -> dict[Norm, float]:
+    works = {
+        norm: hs_workload(dispatch.load(name), device, rows, length, norm) for norm in NORM_NAMES
+    }
+    repeats = {"cpp": 9, "eager": 3, "triton": 9 if device.type == "cuda" else 1}[name]
+    return {norm: median(timings(work, device, repeats)) for norm, work in works.items()}
+
+
+def selftest() -> None:
+    """Check each step back end against eager PyTorch on the CPU, and time it."""
+    lines: list[list[Text | str]] = []
+    failed = set()
+    for device in map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]):
+        for rows, length in SHAPES:
+            seconds = {}
+            for name in reversed(available_backends(device)):  # eager first
+                backend = dispatch.load(name)
+                plain, searched = (
+                    compare(backend, device, length, thresholds=t) for t in (False, True)
+                )
+                seconds[name] = step_seconds(name, device, rows, length)
+                for norm, taken in seconds[name].items():
+                    mismatch = plain if norm == Norm.LINF else searched
+                    case = [device.type, name, f"{rows} × {length}", NORM_NAMES[norm]]
+                    errors = [f"{mismatch.state:.1g}", f"{mismatch.stats:.1g}"]
+                    speed = [f"{taken * 1e3:.2f} ms", f"{seconds['eager'][norm] / taken:.1f}×"]
+                    verdict = Text("ok", "green") if mismatch.passed else Text("WRONG", "red")
+                    lines.append([*case, *errors, *speed, verdict])
+                    if not mismatch.passed:
+                        failed.add(name)
+    figures = right_aligned("point\nerror", "β\nerror", "HS step", "speed-up", "")
+    print_table(["device", "back end", "rows × length", "norm", *figures], lines)
+    if not torch.cuda.is_available():
+        Console().print("There is no CUDA device, so the compiled Triton step was not checked.")
+    if failed:
+        raise RobfastError(f"the {' and '.join(sorted(failed))} step is wrong; use --backend eager")
+
+
+def whole_numbers(option: str, text: str) -> list[int]:
+    parts = re.split(r"\s*[,x×]\s*", text.strip())
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise InputError(f"{option} takes positive whole numbers with commas between, not {text!r}")
+    return list(map(int, parts))
+
+
+def profile(
+    model: options.ModelName = None,
+    shape: Annotated[
+        str | None, Option(help="Of one image. Default: the model's if known, else 3,32,32.")
+    ] = None,
+    *,
+    weights: options.WeightOptions,
+    batch_sizes: Annotated[str, Option(help="With commas.")] = "1,16,64",
+    tune: Annotated[
+        list[str] | None, Option(help="A tuning to time. Default: all that suit the device.")
+    ] = None,
+    compiled: Annotated[bool, Option("--compile", help="Add compiled forms. Slow.")] = False,
+    n: Annotated[int, Option("-n", min=1, help="Images to predict the time for.")] = 10_000,
+    device: options.Device = None,
+    plot: options.Plot = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time a model's forward and gradient passes, and predict an evaluation's time."""
+    options.check_plot(plot)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's memory profiler is noisy otherwise
+    recipe = weights.recipe(model)
+    place = options.use_device(device)
+    if shape is None:
+        side = recipe.sizing().crop or recipe.sizing().resize or 32
+        shape = f"3,{side},{side}" if model else "1,28,28"
+    sides = whole_numbers("--shape", shape)
+    with redirect_stdout(sys.stderr), Console(stderr=True).status("timing"):
+        found = profiling.profile(
+            recipe.load(),
+            torch.rand(8, *sides, generator=torch.Generator().manual_seed(0)),
+            batch_sizes=whole_numbers("--batch-sizes", batch_sizes),
+            tunings=tune,
+            compiled=compiled,
+            device=place,
+        )
+    for line in found.skipped:
+        print(f"note: skipped {line}", file=sys.stderr)
+    if as_json:
+        costs = [cost._asdict() for cost in found.costs]
+        extra = {"costs": costs, "n": n, "predicted_seconds": found.predict(n)}
+        print_json(vars(found) | extra)
+    else:
+        print_profile(found, n)
+    if plot:
+        plot_profile(found, plot)
+
+
+def print_profile(found: profiling.Profile, n: int) -> None:
+    rows = [
+        (
+            cost.tuning,
+            str(cost.batch_size),
+            f"{cost.forward * 1e6:,.0f} ±{cost.forward_spread / 2:3.0%}",
+            f"{cost.gradient * 1e6:,.0f} ±{cost.gradient_spread / 2:3.0%}",
+            f"{cost.step_share:.1%}",
+            f"{cost.peak_bytes / 1e6:,.1f}",
+        )
+        for cost in found.costs
+    ]
+    figures = right_aligned("batch", "forward µs", "gradient µs", "step", "peak MB", no_wrap=True)
+    print_table([Column("tuning", overflow="fold"), *figures], rows, padding=TIGHT)
+    console = plain_console()
+    console.print(
+        f"\nPer image on {found.device} with {found.threads} threads: median ± half the "
+        f"interquartile range.\nPredicted for {n:,} images, if about half are robust:"
+    )
+    for name, seconds in found.predict(n).items():
+        console.print(f"  {name:<11}{timedelta(seconds=round(seconds))}")
+
+
+def plot_profile(found: profiling.Profile, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    panels = {"forward": "forward", "gradient": "forward + input gradient"}
+    sizes = sorted({cost.batch_size for cost in found.costs})
+    for ax, (kind, title) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
+        for tuning, group in groupby(found.costs, lambda cost: cost.tuning):
+            points = sorted(
+                (c.batch_size, getattr(c, kind) * 1e6, getattr(c, f"{kind}_spread")) for c in group
+            )
+            x, y, _ = zip(*points, strict=True)
+            ax.errorbar(
+                x, y, [time * spread / 2 for _, time, spread in points], marker="o", label=tuning
+            )
+        ax.set(title=title, xscale="log", yscale="log", xlabel="batch size", ylabel="µs per image")
+        ax.set_xticks(sizes, map(str, sizes))
+        ax.set_xticks([], minor=True)
+        ax.label_outer()
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.savefig(path)

@@ -1,0 +1,126 @@
+"""`robfast compare` and `export`, and loading the model that made a results folder."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from robfast.catalog.recipe import BUNDLED, ModelRecipe, absolute
+from robfast.cli import options, summaries
+from robfast.cli.options import WeightOptions
+from robfast.cli.summaries import print_json
+from robfast.core.errors import InputError, writing
+from robfast.core.verdict import Model
+from robfast.model.borrowing import unwrapped
+from robfast.model.fingerprint import weights_digest
+from robfast.model.runner import prepare
+from robfast.reports.submission import write_submission
+from robfast.results.export import write_csv, write_pictures, write_tensor
+from robfast.results.folder import Folder, at_one_radius, finished_folder
+from robfast.results.identity import differences
+from robfast.results.statistics import mcnemar
+from robfast.results.stored import source_of
+
+
+def named_model(folder: Folder, given: WeightOptions) -> ModelRecipe:
+    if (name := folder.fact("model")) is None:
+        raise InputError(f"{folder.path} does not name its model; give it after the folder")
+    if name != BUNDLED and not given.trust:
+        raise InputError(
+            f"{folder.path} names the model {name!r}, and importing it runs its code; "
+            "give the model yourself, or pass --trust"
+        )
+    file = absolute(given.weights) if given.weights else folder.fact("weights")
+    key = given.weights_key or (None if given.weights else folder.fact("weights_key"))
+    return ModelRecipe(name, file, folder.fact("model_dir") or "models", weights_key=key)
+
+
+def model_of(
+    folder: Folder, name: str | None, weights: WeightOptions, dataset: str | None
+) -> Model:
+    if name:
+        stored = data if isinstance(data := folder.fact("data"), dict) else {}
+        recipe = weights.recipe(name, dataset or stored.get("dataset"), folder.threat.norm)
+    else:
+        recipe = named_model(folder, weights)
+    model = unwrapped(recipe.load())
+    if differences({"weights": weights_digest(model)}, folder.identity, ["weights"]):
+        raise InputError(f"these are not the weights that {folder.path} was made with")
+    return model
+
+
+def compare(
+    a: Annotated[Path, Argument(help="A results folder.")],
+    b: Annotated[Path, Argument(help="Another, on the same images.")],
+    as_json: options.Json = False,
+) -> None:
+    """Count the samples robust in one result, both or neither, with McNemar's exact test."""
+    first, second = folders = at_one_radius(a), at_one_radius(b)
+    if differences(first.identity, second.identity, ["data"]):
+        raise InputError(f"{a} and {b} are of different images, so their samples cannot be paired")
+    pairs = Counter(tuple(f.records[i].robust for f in folders) for i in range(first.count))
+    only_a, only_b, both = pairs[True, False], pairs[False, True], pairs[True, True]
+    counts = {"both": both, "only_a": only_a, "only_b": only_b, "neither": pairs[False, False]}
+    p = mcnemar(only_a, only_b)
+    if as_json:
+        print_json({"n": first.count, **counts, "p": p})
+        return
+    rows = {
+        name: f"{summaries.share(both + only, f.count)} robust at {f.title}: {f.path}"
+        for name, only, f in (("A", only_a, first), ("B", only_b, second))
+    }
+    names = ("robust in both", "only in A", "only in B", "in neither")
+    rows |= dict(zip(names, map(str, counts.values()), strict=True))
+    summaries.print_rows(rows | {"McNemar's p": f"{p:.3g}"})
+
+
+def export(
+    results: Annotated[Path, Argument(help="A results folder.")],
+    model: Annotated[str | None, Argument(help="For --png, as for `robfast verify`.")] = None,
+    tensor: Annotated[Path | None, Option(help="A .pt of every sample's image, in order.")] = None,
+    csv: Annotated[Path | None, Option(help="A table with a row per sample.")] = None,
+    png: Annotated[
+        bool, Option("--png", help="8-bit examples in the folder's png/, checked after rounding.")
+    ] = False,
+    robustbench: Annotated[
+        bool, Option("--robustbench", help="An external evaluation, in the folder's robustbench/.")
+    ] = False,
+    *,
+    weights: options.WeightOptions,
+    margin: options.MarginOption,
+    device: options.Device = None,
+    data: options.SampleOptions,
+) -> None:
+    """Write the adversarial tensor, a CSV or pictures: by default the first two."""
+    folder = finished_folder(results)
+    if (model or weights.weights) and not png:
+        raise InputError("only --png needs a model; a file's name follows --tensor or --csv")
+    recipe = data.recipe()
+    if not (tensor or csv or png or robustbench):
+        tensor = results / "adversarial.pt" if folder.identity["images"] else None
+        csv = results / "samples.csv"
+    if (tensor or png or robustbench) and not folder.identity["images"]:
+        raise InputError(f"{results} was written without its adversarial images")
+    if robustbench:
+        for path in write_submission(folder, recipe):
+            print(f"wrote {path}")
+    if csv:
+        with writing(csv):
+            write_csv(csv, folder.records, folder.is_curve)
+        print(f"wrote {csv}")
+    if tensor:
+        source = source_of(folder, recipe)
+        with writing(tensor):
+            write_tensor(tensor, source, folder.examples)
+        print(f"wrote {tensor}")
+    if png:
+        source = source_of(folder, recipe)
+        place = options.use_device(device)
+        path = results / "png"
+        network = model_of(folder, model, weights, recipe.dataset)
+        given = network, source, place, folder.normalisation
+        borrowing = prepare(*given, threat=folder.threat, objective=margin.of(folder))
+        with borrowing as runner, writing(path):
+            fooling = write_pictures(path, runner, folder.examples, folder.threat)
+        print(f"wrote {len(folder.examples)} pictures to {path}; {fooling} still fool the model")

@@ -1,1 +1,0 @@
-"""Many models, each held against its published figures. See docs/leaderboard.md."""

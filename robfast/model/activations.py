@@ -1,0 +1,144 @@
+"""Finds a model's piecewise-linear activations as it runs, and gives them soft slopes.
+
+A robust network has many units that are off at this point and would come on within the ball. The
+true gradient cannot see them. Activations are numbered in the order of their calls.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from robfast.kernels.activation.slopes import Pair, Spread, Window
+from robfast.model.slopes import Call, MaxPool, Ramp
+
+Piecewise: TypeAlias = Ramp | MaxPool
+Sides: TypeAlias = int | Sequence[int]
+# For each activation, how far noise moves each channel of its input. None if rows are not images.
+Scales: TypeAlias = Sequence[Tensor | None]
+
+LARGEST_WINDOW = 25  # pixels; the backward pass takes a launch for each
+
+
+# Each of these has the signature of torch's function of that name, and says what a call does.
+def relu(x: Tensor, inplace: bool = False) -> Piecewise:
+    return Ramp()
+
+
+def relu6(x: Tensor, inplace: bool = False) -> Piecewise:
+    return Ramp(high=6.0)
+
+
+def leaky_relu(x: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Piecewise:
+    return Ramp(leak=negative_slope)
+
+
+def prelu(x: Tensor, weight: Tensor) -> Piecewise:
+    return Ramp(leak=weight.detach().view(-1, *[1] * (x.ndim - 2)))
+
+
+def hardtanh(
+    x: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Piecewise:
+    return Ramp(min_val, max_val)
+
+
+def clamp(x: Tensor, min: Any = None, max: Any = None) -> Piecewise | None:
+    are_numbers = not (isinstance(min, Tensor) or isinstance(max, Tensor))
+    return Ramp(min, max, is_closed=True) if are_numbers else None
+
+
+def clamp_max(x: Tensor, max: Any) -> Piecewise | None:
+    return clamp(x, None, max)
+
+
+def max_pool2d(
+    x: Tensor,
+    kernel_size: Sides,
+    stride: Sides | None = None,
+    padding: Sides = 0,
+    dilation: Sides = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Piecewise | None:
+    size = pair(kernel_size)
+    if x.ndim != 4 or pair(dilation) != (1, 1) or size[0] * size[1] > LARGEST_WINDOW:
+        return None
+    return MaxPool(Window(size, pair(stride or size), pair(padding)))
+
+
+def pair(sides: Sides) -> Pair:
+    return (sides[0], sides[-1]) if isinstance(sides, Sequence) else (sides, sides)
+
+
+def spellings(name: str) -> list[object]:
+    """As a function, a method, and an exported program's operator."""
+    found = [getattr(home, name, None) for home in (torch, Tensor, functional, torch.ops.aten)]
+    return [f for f in (*found, getattr(found[-1], "default", None)) if f is not None]
+
+
+READERS: dict[str, Callable[..., Piecewise | None]] = {
+    reader.__name__: reader
+    for reader in (relu, relu6, leaky_relu, prelu, hardtanh, clamp, clamp_max, max_pool2d)
+} | {"clip": clamp, "clamp_min": clamp}
+ACTIVATIONS = {
+    f: read for name, read in READERS.items() for f in spellings(name) + spellings(name + "_")
+}
+
+
+class ActivationMode(TorchFunctionMode):
+    """Sends each call of an activation to `at_activation`."""
+
+    def at_activation(self, activation: Piecewise, call: Call, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_known = (
+            func in ACTIVATIONS and args and args[0].is_floating_point() and "out" not in kwargs
+        )
+        if not is_known or (activation := ACTIVATIONS[func](*args, **kwargs)) is None:
+            return func(*args, **kwargs)
+        return self.at_activation(activation, lambda x: func(x, *args[1:], **kwargs), args[0])
+
+
+class SoftSlopes(ActivationMode):
+    """`widths` has one for each image. A model that works through its batch in parts meets its
+    activations again for each part."""
+
+    def __init__(self, scales: Scales, widths: Tensor) -> None:
+        super().__init__()
+        self.scales, self.widths = scales, widths
+        self.number = self.first_row = self.rows = 0
+
+    def at_activation(self, activation: Piecewise, call: Call, x: Tensor) -> Tensor:
+        if self.number == len(self.scales):
+            self.number, self.first_row = 0, self.first_row + self.rows
+        scale, self.number = self.scales[self.number], self.number + 1
+        if scale is None or x.shape[1:2] != scale.shape:
+            return call(x)
+        self.rows = len(x)
+        if len(self.widths) == 1:  # a lone image may have been doubled
+            widths = self.widths.repeat(self.rows)
+        else:
+            widths = self.widths[self.first_row : self.first_row + self.rows]
+        if len(widths) == self.rows and x.requires_grad and torch.is_grad_enabled():
+            return activation.soften(call, x, Spread(widths, scale))
+        return call(x)
+
+
+class ActivationInputs(ActivationMode):
+    """Hands each activation's input to `take`."""
+
+    def __init__(self, take: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self.take = take
+
+    def at_activation(self, activation: Piecewise, call: Call, x: Tensor) -> Tensor:
+        self.take(x)
+        return call(x)

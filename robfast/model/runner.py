@@ -1,0 +1,327 @@
+"""The user's model as a job uses it: `judge` gives its own outputs, and `search` gives scores and
+gradients by the fastest faithful means. `prepare` makes one."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from robfast.core.classification import WRONG_CLASS
+from robfast.core.errors import InputError
+from robfast.core.norms import Linf
+from robfast.core.objective import Objective
+from robfast.core.randomness import seed_generators, with_one_draw
+from robfast.core.settings import Normalisation
+from robfast.core.threat import Threat
+from robfast.core.verdict import Model, Verdict
+from robfast.data.sources import Source
+from robfast.kernels.cpu.network import Network
+from robfast.model.adapter import Adapter, Normalise
+from robfast.model.batching import BatchSize, first_batch_size, layer_sizes
+from robfast.model.borrowing import borrowed, on_device, unwrapped
+from robfast.model.bpda import Bridges
+from robfast.model.bpda_choice import BridgeChooser
+from robfast.model.calibration import IMAGES, Calibration, calibrate, with_surrogate
+from robfast.model.gradients import GradientCheck, check_gradient, in_float32
+from robfast.model.independence import PLACES, check_places, is_repeatable
+from robfast.model.masked_gradient import visible_share
+from robfast.model.precision import NO_TF32
+from robfast.model.probing import Probe, check_logits, find_interface
+from robfast.model.smoothing import PLAIN, SearchModel, SmoothedModel
+
+
+class CleanPass(NamedTuple):
+    ids: Sequence[int]
+    scores: Tensor  # a row for each id, as attacks see it
+    correct: Tensor
+    chosen: Tensor  # the highest output
+    witness: tuple[int, Tensor] | None  # the first batch's last id, and its outputs
+    layer_bytes: int  # per image
+    seconds: float  # per image, in the fastest batch
+
+
+class ModelRunner:
+    """It starts as the plain model. The checks, BPDA, calibration and tuning each add to it."""
+
+    def __init__(
+        self,
+        given: Model,
+        probe: Probe,
+        normalisation: Normalisation | None,
+        objective: Objective,
+        batch: BatchSize,
+    ) -> None:
+        self.given, self.probe, self.normalisation = given, probe, normalisation
+        self.objective, self.batch = objective, batch
+        self.source, self.device, self.passes = probe.source, probe.pair.device, probe.passes
+        self.classes = probe.output_shape.numel()  # or other outputs, which come flattened
+        self.annotations = self.source.annotations
+        if self.annotations is not None:
+            self.annotations = self.annotations.to(self.device, copy=True)
+        self.judge: Model = probe.adapter.as_given()
+
+        self.is_checked = self.is_random = False
+        self.gradient = GradientCheck(exists=False)
+        self.differentiable = probe.adapter  # or a float32 copy, with its bridges
+        self.surrogate: ModelRunner | None = None
+        self.calibration: Calibration | None = None
+        self.visible_share = 1.0  # of the model's slope, in its gradient
+
+        self.exact = SmoothedModel(self.judge, PLAIN)
+        self.tuned: SearchModel | None = None  # a faster copy of `exact`
+        self.fused: Network | None = None  # what `tuned` is, if it is one
+        self.tf32 = NO_TF32  # for passes that need not be exact
+        self.exact_below = 0.0  # a margin below this share of the largest logit needs exact passes
+        self.draws = 1  # of a random model, that each pass averages over
+        self.noise: dict[int, float] = {}  # by id: how far a random model's margin varies
+
+    def check(self) -> None:
+        """Refuses a model that no verdict can rest on, and finds whether it is random."""
+        self.is_random, self.is_checked = not is_repeatable(self.probe), True
+        self.differentiable = in_float32(self.probe)
+        self.check_gradient()
+
+    def check_gradient(self) -> None:
+        self.gradient = check_gradient(self.differentiable, self.probe)
+        self.differentiable.detaches = not self.gradient.exists
+        self.exact = SmoothedModel(self.differentiable.as_given(), PLAIN)
+
+    def check_places(self, index: int, in_a_full_batch: Tensor) -> None:
+        """The other checks saw batches of three at most."""
+        if self.is_checked:
+            copies = self.outputs(self.source.read([index] * PLACES))
+            self.passes.add(PLACES)
+            if not self.is_random:
+                check_places(self.given, copies, in_a_full_batch)
+
+    @property
+    def gradient_source(self) -> "ModelRunner":
+        return self.surrogate or self
+
+    @property
+    def bridges(self) -> Bridges:
+        return self.gradient_source.differentiable.bridges
+
+    @property
+    def has_own_gradient(self) -> bool:
+        return not (self.surrogate or self.bridges)
+
+    @property
+    def is_copyable(self) -> bool:
+        """A copy would round otherwise at a bridged step, or draw other random numbers."""
+        return self.has_own_gradient and not self.is_random
+
+    @property
+    def takes_widths(self) -> bool:
+        """Of soft slopes, in each pass."""
+        return not self.exact.smoothing.is_plain
+
+    def calibrated_radius(self, threat: Threat) -> float:
+        """That of the calibration's noise, in units of the threat's."""
+        return self.calibration.eps / threat.eps if self.calibration else 1.0
+
+    def facts(self) -> dict[str, Any]:
+        """For a result, as they stand now."""
+        return self.source.facts() | {
+            "classes": self.classes if self.objective.has_classes else None,
+            "random_model": self.is_random,
+            "output": self.probe.choice,
+            "has_slope": self.gradient.has_slope,
+            "gradient_error": self.gradient.error,
+            "device": str(self.device),
+            "batch_size": self.batch.rows,
+            "tf32": any(self.tf32),
+            "bridges": list(dict.fromkeys(map(str, self.bridges))),
+            "visible_share": self.visible_share,
+            "overhead": tuple(self.passes),
+        }
+
+    def seed_draws(self, *key: object) -> None:
+        if self.is_random or self.gradient_source.is_random:
+            seed_generators(self.device, *key)
+
+    def scores(self, outputs: Tensor, columns: Tensor, ids: Tensor) -> Tensor:
+        """The objective's. If the outputs have unsquashed logits after them, so do the scores."""
+        parts = torch.split(outputs, self.classes, 1)
+        parts = parts if self.objective.follows_order else parts[:1] * len(parts)
+        scores = [self.objective.scores(*self.labelled(part, columns, ids)) for part in parts]
+        return scores[0] if len(scores) == 1 else torch.cat(scores, 1)
+
+    def judged(self, outputs: Tensor, columns: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        return self.objective.judged(*self.labelled(outputs, columns, ids))
+
+    def labelled(self, rows: Tensor, columns: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Outputs in the model's own shape, and labels as the caller gave them."""
+        if self.annotations is None:
+            return rows, columns, ids
+        return rows.reshape(-1, *self.probe.output_shape), self.annotations[ids], ids
+
+    def whose(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """These samples' own columns and ids, on the device."""
+        columns = self.source.labels[list(ids)].to(self.device)
+        return columns, torch.tensor(ids, device=self.device)
+
+    def clean_scores(self, outputs: Tensor, ids: Sequence[int]) -> Tensor:
+        """As attacks choose their targets from them."""
+        columns, places = self.whose(ids)
+        outputs, count = outputs.float(), outputs.shape[1] // self.classes
+        parts = self.scores(outputs, columns, places).detach().chunk(count, 1)
+        logits = outputs[:, : self.classes]
+        return torch.cat([self.objective.only_targets(s, logits, columns) for s in parts], 1).cpu()
+
+    def search(self, widths: Tensor | None, columns: Tensor, ids: Tensor, is_exact: bool) -> Model:
+        """From a batch of images to its scores. `widths` are those of its soft slopes."""
+        model = self.exact if is_exact else self.tuned or self.exact
+        return lambda images: self.scores(model(images, widths).float(), columns, ids)
+
+    def precision(self, is_exact: bool) -> AbstractContextManager[None]:
+        return nullcontext() if is_exact else self.tf32.allowed()
+
+    def outputs(self, images: Tensor, model: Model | None = None) -> Tensor:
+        """Of any number of images, on the device. By default the user's own."""
+
+        def first_batch(rows: int) -> Tensor:
+            batch = images[:rows].to(self.device, copy=True, memory_format=torch.contiguous_format)
+            with torch.no_grad():
+                return check_logits((model or self.judge)(batch), len(batch)).clone()
+
+        parts = []
+        while len(images):
+            parts.append(self.batch.fitting(first_batch, len(images)))
+            images = images[len(parts[-1]) :]
+        return torch.cat(parts)
+
+    def clean_pass(self, ids: Sequence[int], model: Model | None = None) -> CleanPass:
+        # Filled in place: small tensors kept between large ones would fragment the heap.
+        scores = torch.empty(0, dtype=torch.float32, device="cpu")
+        correct = torch.empty(len(ids), dtype=torch.bool, device="cpu")
+        chosen = torch.empty(len(ids), dtype=torch.long, device="cpu")
+        done, witness, layer_bytes, seconds = 0, None, 0, math.inf
+        for rows, images in self.source.batches(ids, self.batch.rows):
+            started = time.perf_counter()
+            with layer_sizes(None if done else self.judge) as sizes:
+                outputs = self.outputs(images, model)
+            here = slice(done, done + len(rows))
+            chosen[here] = outputs[:, : self.classes].argmax(1)
+            seconds = min(seconds, (time.perf_counter() - started) / len(rows))
+            with torch.no_grad():
+                verdicts = self.judged(outputs[:, : self.classes], *self.whose(rows))[0].cpu()
+                found = self.clean_scores(outputs, rows)
+            if (invalid := verdicts == Verdict.INVALID).any():
+                raise InputError(
+                    f"the model's logits are NaN or infinite on clean image "
+                    f"{rows[int(invalid.nonzero()[0])]}; check its weights and normalisation"
+                )
+            if not done:
+                last = min(len(rows), self.batch.rows) - 1
+                witness, layer_bytes = (rows[last], outputs[[last]].cpu()), sum(sizes) // len(rows)
+                scores = scores.new_empty(len(ids), found.shape[1])
+            scores[here], correct[here], done = found, verdicts <= Verdict.TIED, here.stop
+        return CleanPass(ids, scores, correct, chosen, witness, layer_bytes, seconds)
+
+    def comparable(self, seed: int) -> Callable[[Model], Model]:
+        """Gives a random model the same draws in each call."""
+        return lambda model: with_one_draw(model, self.device, seed) if self.is_random else model
+
+    def first_images(self) -> Tensor:
+        return self.source.read(range(len(self.source))[:IMAGES]).to(self.device)
+
+    def find_bridges(self, threat: Threat, seed: int) -> None:
+        """BPDA, for the operations at which it makes a short attack stronger."""
+        owner = self.gradient_source
+
+        def choose(rows: int) -> Bridges:
+            images, comparable = self.first_images(), owner.comparable(seed)
+            chooser = BridgeChooser(owner.differentiable, comparable, images, threat, rows)
+            bridges = chooser.choose()
+            owner.passes.add(*chooser.passes)
+            return bridges
+
+        if owner.gradient.may_be_partial and (bridges := self.batch.fitting(choose, IMAGES)):
+            owner.differentiable = owner.differentiable.with_bridges(bridges)
+            owner.exact = SmoothedModel(owner.differentiable.forward, PLAIN)
+        if self.surrogate:
+            self.use_surrogate(self.surrogate)
+
+    def use_surrogate(self, surrogate: "ModelRunner") -> None:
+        if surrogate.classes != self.classes:
+            raise InputError(
+                f"the surrogate has {surrogate.classes} classes and the model {self.classes}; "
+                "it must give the same classes, in the same order"
+            )
+        self.surrogate, self.exact = surrogate, self.exact._replace(surrogate=surrogate.exact)
+
+    def calibrated(self, threat: Threat, seed: int) -> Calibration:
+        def scores(outputs: Tensor, ids: Sequence[int]) -> Tensor:
+            return self.scores(outputs, *self.whose(ids))
+
+        def measure(rows: int) -> Calibration:
+            model, reduce = self.comparable(seed)(self.exact.model), self.annotations is not None
+            scene = self.source, self.classes, threat, seed, self.device, rows
+            return calibrate(model, *scene, scores if reduce else None)
+
+        found = self.batch.fitting(measure, IMAGES)
+        self.passes.add(*found.passes)
+        return found
+
+    def calibrate(self, threat: Threat, seed: int) -> None:
+        """Measures the widths of the soft slopes, and finds any last softmax or sigmoid."""
+        self.calibration = own = self.calibrated(threat, seed)
+        self.exact = self.exact._replace(smoothing=own.smoothing)
+        if self.surrogate:
+            theirs = self.surrogate.calibrated(threat, seed)
+            self.calibration, factor = with_surrogate(own, theirs)
+            smoothed = self.surrogate.exact._replace(smoothing=theirs.smoothing)
+            self.exact = self.exact._replace(surrogate=smoothed, factor=factor)
+
+    def unsquashed(self, images: Tensor) -> Tensor:
+        """The outputs, with the logits from before any last softmax or sigmoid after them."""
+        return self.exact(images, images.new_zeros(len(images)))
+
+    def measure_masking(self, threat: Threat) -> None:
+        def logits(images: Tensor) -> Tensor:
+            return self.unsquashed(images)[:, -self.classes :]
+
+        def measure(rows: int) -> float:
+            return visible_share(logits, self.first_images(), threat, rows, self.passes)
+
+        applies = self.is_checked and self.is_copyable and self.objective.has_classes
+        if applies and self.gradient.has_slope:
+            self.visible_share = self.batch.fitting(measure, IMAGES)
+
+
+@contextmanager
+def prepare(
+    model: Model,
+    source: Source,
+    device: torch.device,
+    normalisation: Normalisation | None = None,
+    *,
+    threat: Threat | None = None,
+    objective: Objective = WRONG_CLASS,
+    batch: BatchSize | None = None,
+    for_verdicts: bool = True,
+    has_labels: bool = True,
+) -> Iterator[ModelRunner]:
+    """Borrows the model, and finds out on two images how it is to be called. Unless it is
+    `for_verdicts`, the caller's precision and random generators stay in force."""
+    if not callable(model):
+        raise InputError(f"the model must be a module or a function, not {type(model).__name__}")
+    if normalisation and not {*map(len, normalisation)} <= {1, source.shape[0]}:
+        raise InputError(
+            f"mean and std need one value, or one for each of the images' {source.shape[0]} "
+            f"channels, not {len(normalisation.mean)} and {len(normalisation.std)}"
+        )
+    batch = batch or BatchSize(first_batch_size(source.shape.numel()))
+    rows = 3 if batch.is_provisional else min(batch.rows, 3)
+    with borrowed(model := unwrapped(model), device, for_verdicts) as first_call:
+        normalise = normalisation and Normalise(*normalisation).to(device)
+        adapter = Adapter(on_device(model, device), normalise)
+        probe = Probe(adapter, source, threat or Linf(0, source.bounds), device, rows)
+        with first_call():
+            find_interface(probe, objective.has_classes, has_labels)
+        yield ModelRunner(model, probe, normalisation, objective, batch)

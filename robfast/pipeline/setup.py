@@ -1,0 +1,38 @@
+"""From the caller's options and data to a job. Every entry point begins here."""
+
+from typing import Any
+
+from robfast.core.classification import parse_objective
+from robfast.core.config import USUAL_EPS, Config
+from robfast.core.errors import InputError
+from robfast.core.norms import Linf, parse_threat, threat_class
+from robfast.core.settings import check_seed
+from robfast.core.workers import Workers
+from robfast.data.sources import Source, as_source
+from robfast.engine.job import Job
+from robfast.model.batching import first_batch_size
+from robfast.stop_rules import StopRule
+
+
+def set_up(
+    config: Config, images: Any, labels: Any, stop_rule: StopRule, workers: Workers
+) -> tuple[Job, Source]:
+    """Options are checked before the data, which may be slow to read."""
+    if config.trace not in (False, True, "full"):
+        raise InputError(f"trace must be False, True or 'full', not {config.trace!r}")
+    if (kind := threat_class(config.norm)) is not Linf and config.eps is USUAL_EPS:
+        raise InputError(f"{kind.__name__} has no default radius; give eps")
+    bounds = images.bounds if isinstance(images, Source) else config.bounds
+    threat = parse_threat(config.eps, bounds, kind, config.levels)
+    attacks = stop_rule.attacks(config.attack, config.effort, threat.norm)
+    seed, has_classes = check_seed(config.seed), getattr(config.task, "has_classes", True)
+
+    source = as_source(images, labels, workers, threat.bounds, has_classes)
+    goal = config.target, config.top, config.reject, config.margin, config.task
+    objective = parse_objective(len(source), *goal)
+    threat = stop_rule.searched_threat(threat, source.shape)
+    if threat.region:
+        threat.region.check(source.shape)
+        for _, clean in source.batches(range(len(source)), first_batch_size(source.shape.numel())):
+            threat.region.check_images(clean, threat.eps, threat.bounds)
+    return Job(threat, tuple(attacks), seed, objective, stop_rule, config.trace), source

@@ -1,0 +1,209 @@
+"""When a sample is done, and which point is kept. The entry points differ in little else."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import median_low
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from robfast.attacks import AttackSpec, cascade
+from robfast.attacks.closest import Closest, Pilot
+from robfast.attacks.run import Attack, Outcome, Sample
+from robfast.core.errors import InputError, RobfastError
+from robfast.core.norms import parse_eps
+from robfast.core.record import Record
+from robfast.core.threat import Threat
+from robfast.model.draws import FIRST_DRAWS, accuracy_draws, mean_scores
+from robfast.model.runner import ModelRunner
+
+Finished: TypeAlias = Iterable[list[Record]]
+PILOT_START = 1 / 32  # of the pixel range, as a root mean square
+SURE = 3  # a mean margin so many times its noise below 0 leaves nothing to gain
+
+
+class StopRule:
+    """First success: a sample is done when an example of it has been verified."""
+
+    keeps_worst_point: ClassVar[bool] = False  # so no candidate is verified on the way
+
+    def attacks(self, spec: AttackSpec, effort: str | None, norm: str) -> list[Attack]:
+        return cascade(spec, effort, norm)
+
+    def searched_threat(self, given: Threat, shape: torch.Size) -> Threat:
+        return given
+
+    def for_model(self, model: ModelRunner, draws: int) -> "StopRule":
+        """No single success settles anything about a random model."""
+        return WorstOnAverage(draws) if model.is_random else self
+
+    def stored(self) -> dict[str, Any]:
+        """Its part of a job's identity."""
+        return {"draws": None}
+
+    def judge_clean(self, record: Record, is_correct: bool, chosen: int) -> None:
+        record.verdict = record.verdict if is_correct else "wrong"
+        # Under some objectives, the model may choose another class and still count as right.
+        if chosen != record.label or not is_correct:
+            record.target = chosen
+
+    def first_threat(self, threat: Threat, shape: torch.Size) -> Threat:
+        """At about the radius of an example, as far as is known before any search."""
+        return threat
+
+    def typical_threat(
+        self, threat: Threat, shape: torch.Size, try_out: Callable[[Attack], None]
+    ) -> Threat:
+        """The one to calibrate the model at. `try_out` runs an attack on a few images."""
+        return threat
+
+    def clean_scores(
+        self, model: ModelRunner, records: Sequence[Record]
+    ) -> dict[int, NDArray[np.float32]] | None:
+        """In place of those of one pass, if that does not tell them."""
+        return None
+
+    def rank(self, sample: Sample, outcome: Outcome) -> float:
+        """The point of lowest rank is kept. By default it is the margin."""
+        scores = outcome.logits
+        return scores.pop(sample.label) - max(scores)
+
+    def is_done(self, sample: Sample, lowest_rank: float) -> bool:
+        return False
+
+    def finish(self, model: ModelRunner, threat: Threat, searched: Finished) -> Finished:
+        """Gives the records their last verdicts."""
+        return searched
+
+
+FIRST_SUCCESS = StopRule()
+
+
+@dataclass(frozen=True)
+class SmallestDistance(StopRule):
+    """Its attack offers only its closest point for verification, within the largest radius."""
+
+    max_eps: float | str | None = None
+
+    def attacks(self, spec: AttackSpec, effort: str | None, norm: str) -> list[Attack]:
+        return [Closest(effort=effort or "standard")]
+
+    def searched_threat(self, given: Threat, shape: torch.Size) -> Threat:
+        if given.region:
+            raise InputError("a curve takes one pair of bounds for all pixels; use `evaluate`")
+        eps = given.largest(shape)
+        if self.max_eps is not None and self.max_eps != math.inf:
+            eps = min(parse_eps(self.max_eps, given.bounds, type(given)), eps)
+        if eps == 0:
+            raise InputError("max_eps must be above 0; leave it out to search every radius")
+        return replace(given, eps=eps)
+
+    def for_model(self, model: ModelRunner, draws: int) -> StopRule:
+        return self
+
+    def stored(self) -> dict[str, Any]:
+        return super().stored() | {"curve": True}
+
+    def first_threat(self, threat: Threat, shape: torch.Size) -> Threat:
+        change = min(threat.typical_change(shape), PILOT_START * threat.bounds.span)
+        return threat.with_typical_change(change, shape)
+
+    def typical_threat(
+        self, threat: Threat, shape: torch.Size, try_out: Callable[[Attack], None]
+    ) -> Threat:
+        try_out(pilot := Pilot(min(self.first_threat(threat, shape).eps / threat.eps, 1)))
+        return replace(threat, eps=threat.eps * median_low(pilot.radii or [pilot.start]))
+
+
+@dataclass(frozen=True)
+class WorstPoint(StopRule):
+    """Every sample is searched to the end, and its worst point is kept, unverified."""
+
+    by_loss: bool = False  # which ranks several runs' points only if all climb the same one
+    keeps_worst_point = True
+
+    def for_model(self, model: ModelRunner, draws: int) -> StopRule:
+        return self
+
+    def judge_clean(self, record: Record, is_correct: bool, chosen: int) -> None:
+        pass
+
+    def rank(self, sample: Sample, outcome: Outcome) -> float:
+        return -outcome.loss if self.by_loss else super().rank(sample, outcome)
+
+
+@dataclass(frozen=True)
+class WorstOnAverage(StopRule):
+    """For a random model. Each pass averages over `draws` (EOT). Fresh draws judge the worst point
+    at the end, and the verdict goes by their majority."""
+
+    draws: int
+    keeps_worst_point = True
+
+    def stored(self) -> dict[str, Any]:
+        return {"draws": self.draws}
+
+    def judge_clean(self, record: Record, is_correct: bool, chosen: int) -> None:
+        pass
+
+    def clean_scores(
+        self, model: ModelRunner, records: Sequence[Record]
+    ) -> dict[int, NDArray[np.float32]]:
+        found, model.draws = dict[int, NDArray[np.float32]](), self.draws
+        for ids, images in model.source.batches([r.id for r in records], model.batch.rows):
+            scores, noise = mean_scores(model, images, ids)
+            found |= dict(zip(ids, scores.numpy(), strict=True))
+            model.noise |= dict(zip(ids, noise.tolist(), strict=True))
+        for record in records:
+            record.forwards += FIRST_DRAWS
+        return found
+
+    def is_done(self, sample: Sample, lowest_rank: float) -> bool:
+        return lowest_rank < -SURE * (sample.noise or 0)
+
+    def finish(self, model: ModelRunner, threat: Threat, searched: Finished) -> Finished:
+        for records in in_batches(searched, model):
+            if records:
+                self.judge(model, threat, records)
+            yield records
+
+    def judge(self, model: ModelRunner, threat: Threat, records: list[Record]) -> None:
+        ids, clean, points = kept_points(model, threat, records)
+        before = accuracy_draws(model, clean, ids)
+        after = accuracy_draws(model, points, ids) if threat.eps else before
+        for row, record in enumerate(records):
+            record.hits = hits = [before.hits[row], after.hits[row]]
+            record.adversarial, record.margin = points[row].clone(), float(after.margins[row])
+            record.forwards += sum(FIRST_DRAWS + len(part) for part in hits[: 1 + bool(threat.eps)])
+            is_correct, is_robust = (2 * part.count("1") >= len(part) for part in hits)
+            record.verdict = "wrong" if not is_correct else "robust" if is_robust else "broken"
+            record.attack = record.attack if record.broken else None
+            if not record.robust:
+                record.target = int((after if is_correct else before).rivals[row])
+
+
+def in_batches(searched: Finished, model: ModelRunner) -> Iterator[list[Record]]:
+    """Full ones, and an empty list after each step that fills none, for the progress bar."""
+    waiting: list[Record] = []
+    for records in searched:
+        waiting += records
+        while len(waiting) >= (rows := model.batch.rows):
+            yield waiting[:rows]
+            waiting = waiting[rows:]
+        yield []
+    yield waiting
+
+
+def kept_points(
+    model: ModelRunner, threat: Threat, records: list[Record]
+) -> tuple[list[int], torch.Tensor, torch.Tensor]:
+    """The records' ids, clean images and worst points, on the CPU."""
+    clean = model.source.read(ids := [record.id for record in records]).cpu()
+    pairs = zip(records, clean, strict=True)
+    points = torch.stack([x if r.adversarial is None else r.adversarial.cpu() for r, x in pairs])
+    if not threat.allows(points, clean).all():
+        raise RobfastError("a point left the ball; run `robfast selftest` and report it")
+    return ids, clean, points

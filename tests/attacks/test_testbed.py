@@ -1,0 +1,26 @@
+"""Published models, where the peers' own code gives the counts to match."""
+
+import pytest
+
+import robfast
+
+pytestmark = pytest.mark.slow
+
+
+def test_cr_matches_its_authors(testbed, device):
+    result = robfast.evaluate(
+        *testbed.load("cifar-cnn-mix"), attack="cr", tune="off", device=device
+    )
+    assert result.clean.sum() == 681
+    assert abs(result.robust.sum() - 123) <= 3
+
+
+def test_the_default_attack_beats_autoattack_on_a_rugged_model(testbed, device):
+    result = robfast.evaluate(*testbed.load("mnist-cnn-adv"), device=device)
+    assert result.robust.sum() <= 708 + 2
+    assert not result.warnings
+
+
+def test_thorough_breaks_half_of_what_only_a_solver_broke(testbed, device):
+    result = robfast.evaluate(*testbed.load("mnist-cnn-hard"), effort="thorough", device=device)
+    assert result.robust.sum() <= 10
