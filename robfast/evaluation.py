@@ -24,12 +24,14 @@ from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.sources import Source
 from robfast.model.batching import BatchSize, first_batch_size
-from robfast.model.borrowing import device_behind, device_of, unwrapped
+from robfast.model.borrowing import BORROWING, device_behind, device_of, unwrapped
+from robfast.model.independence import FoundRandom
 from robfast.model.precision import callers_tf32
 from robfast.model.runner import ModelRunner, prepare
 from robfast.pipeline.run import Invocation, Storage
 from robfast.pipeline.setup import set_up
 from robfast.pipeline.stages import Runtime
+from robfast.results.folder import HEADER
 from robfast.results.result import Result
 from robfast.stop_rules import FIRST_SUCCESS
 from robfast.tuning.tuner import Tuner
@@ -60,6 +62,11 @@ def as_json(provenance: dict[str, Any]) -> dict[str, Any]:
         raise InputError(
             f"provenance must be a dictionary with text keys: {first_line(error)}"
         ) from None
+
+
+def forget_if_empty(folder: Path) -> None:
+    if not any(folder.glob("records-*")):
+        (folder / HEADER).unlink()
 
 
 def take_call_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -102,6 +109,10 @@ class Evaluator:
         self._tuner = Tuner(self._config.tune)
         self._tuned_for: tuple[weakref.ref[nn.Module], torch.device] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy leaves out the tuned copy."""
+        return vars(self) | {"_tuner": Tuner(self._config.tune), "_tuned_for": None}
+
     @with_options(OF_THE_CALL)
     def __call__(
         self, model: Model, *, provenance: dict[str, Any] | None = None, **options: Any
@@ -109,10 +120,10 @@ class Evaluator:
         """The arguments are `evaluate`'s. `provenance` is stored with a folder's records."""
         config, started = replace(self._config, **options), time.monotonic()
         storage, model = self._storage(config, provenance or {}), unwrapped(model)
-        device = self._device_for(model)
-        self._tuner.permitted = callers_tf32(device)
-        backend = self._job.backend(config.backend, device, self._source.shape)
-        with ExitStack() as stack:
+        with BORROWING, ExitStack() as stack:
+            device = self._device_for(model)
+            backend = self._job.backend(config.backend, device, self._source.shape)
+            self._tuner.permitted = callers_tf32(device)
             runner = self._checked(model, device, stack)
             if config.surrogate is not None:
                 try:
@@ -121,8 +132,14 @@ class Evaluator:
                     raise InputError(f"of the surrogate: {error}") from error
                 runner.use_surrogate(surrogate)
             runtime = Runtime(backend, self._tuner, self._workers)
-            invocation = Invocation(self._job, runner, runtime, storage, started)
-            result = invocation.run(config.progress and self._workers.rank == 0)
+            given = self._job, runner, runtime, storage, started
+            shows_progress = config.progress and self._workers.rank == 0
+            try:
+                result = Invocation(*given).run(shows_progress)
+            except FoundRandom:
+                runner.set_random()
+                self._workers.lead(lambda: storage.out and forget_if_empty(storage.out))
+                result = Invocation(*given).run(shows_progress)
         self._print_notes(runner, result)
         return result
 

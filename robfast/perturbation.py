@@ -2,10 +2,8 @@
 
 It keeps nothing between calls, so what it attacks is the model as it is now."""
 
-import inspect
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -13,18 +11,22 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from robfast.attacks import AttackSpec
+from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.pgd import PGD
 from robfast.core.config import PERTURB, Config, options_of, with_options
 from robfast.core.errors import InputError, RobfastWarning
+from robfast.core.norms import is_by_element, parse_elements
 from robfast.core.objective import Objective
-from robfast.core.randomness import generators_kept, seed_from, seed_generators
+from robfast.core.randomness import seed_from, seed_generators
 from robfast.core.record import Record
-from robfast.core.settings import check_seed, parse_normalisation
+from robfast.core.settings import check_function, check_seed, parse_normalisation
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.checks import as_tensor
+from robfast.data.sources import Source
 from robfast.engine.batched_pgd import highest_points
 from robfast.engine.job import Job
 from robfast.model.batching import BatchSize
@@ -35,6 +37,7 @@ from robfast.pipeline.stages import Runtime, Stages, fitted, through
 from robfast.stop_rules import WorstPoint
 from robfast.tuning.tuner import Tuner
 
+NO_RADIUS = 2.0**-100  # stands for 0, which a run cannot have
 USUAL_ATTACK = PGD(steps=10)
 
 
@@ -43,9 +46,12 @@ class OwnLoss(Objective):
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function, self.clean_outputs = function, list[Tensor]()
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-        needed = (p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-        self.takes_clean_outputs = sum(needed) > 2
+        self.takes_clean_outputs = False
+        try:
+            check_function("loss", function, "outputs", "labels")
+        except InputError:
+            check_function("loss", function, "outputs", "labels", "perhaps the clean outputs")
+            self.takes_clean_outputs = True
 
     def margins(self, outputs: Tensor, labels: Tensor, *clean: Tensor) -> Tensor:
         values = self.function(outputs, labels, *clean)
@@ -56,6 +62,66 @@ class OwnLoss(Objective):
     def scores(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
         margins = self.margins(outputs, labels, *(rows[ids] for rows in self.clean_outputs))
         return torch.stack([torch.zeros_like(margins), -margins], 1)
+
+
+def soft_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    if logits.shape != labels.shape:
+        raise InputError(
+            f"soft labels need the logits' shape {tuple(logits.shape)}, not {tuple(labels.shape)}"
+        )
+    return cross_entropy(logits, labels.to(logits), reduction="none")
+
+
+def are_soft(labels: Tensor) -> bool:
+    is_table = labels.ndim == 2 and labels.shape[1] > 1 and labels.is_floating_point()
+    return is_table and not bool((labels.amax(1) == 1).all())
+
+
+def radii_by_sample(eps: Any, images: Tensor) -> Tensor | None:
+    """A vector that also fits the columns is left for `set_up` to refuse."""
+    count, shape = len(images), tuple(eps.shape) if is_by_element(eps) else ()
+    is_column = shape == (count, *[1] * (images.ndim - 1))
+    if is_column or (shape == (count,) and images.shape[-1] != count):
+        return parse_elements("eps", eps).flatten()
+    return None
+
+
+def with_radii(job: Job, source: Source, radii: Tensor) -> Job:
+    if job.threat.region or any(isinstance(a, FAB | UntargetedFAB) for a in job.attacks):
+        raise InputError("a radius for each sample takes no FAB, levels or bounds by element")
+    job.threat.check_eps(float(radii.min()), job.threat.bounds)
+    eps = job.threat.less_rounding(source.rounding, source.shape).eps
+    shares = (radii - radii.max() + eps) / eps * (1 - 2**-22)  # since their product is rounded
+    return replace(job, radius_shares=shares.nan_to_num(0).clamp(min=NO_RADIUS).float().numpy())
+
+
+def set_up_batch(
+    config: Config, images: Tensor, labels: Any, loss: Callable[..., Tensor] | None
+) -> tuple[Job, Source]:
+    labels = (
+        torch.zeros(len(images), dtype=torch.long, device="cpu")
+        if labels is None
+        else as_tensor("labels", labels)
+    )
+    goals = config.target, config.top, config.reject, config.margin, config.task
+    has_goal = any(goal is not None for goal in goals)
+    if loss is not None and has_goal:
+        raise InputError("a loss of your own takes the place of any other goal; leave one out")
+    if is_soft := loss is None and not has_goal and are_soft(labels):
+        loss = soft_cross_entropy
+    if loss is not None:
+        config = replace(config, task=OwnLoss(loss))
+        labels = labels if labels.is_floating_point() else labels.long()
+    if (radii := radii_by_sample(config.eps, images)) is not None:
+        config = replace(config, eps=float(radii.max()))
+
+    job, source = set_up(config, images, labels, WorstPoint(), Workers())
+    has_one_loss = len(job.attacks) == 1 and job.attacks[0].has_one_loss
+    if loss is not None and not has_one_loss:
+        what = "soft labels need" if is_soft else "a loss of your own needs"
+        raise InputError(f"{what} one of FGSM, PGD, APGD, ACG and Square")
+    job = replace(job, stop_rule=WorstPoint(by_loss=has_one_loss))
+    return job if radii is None else with_radii(job, source, radii), source
 
 
 def noise_key(seed: int | None) -> int:
@@ -95,7 +161,7 @@ def worst_points(job: Job, model: ModelRunner, clean: Tensor, tune: str) -> Tens
 def perturb(
     model: Model,
     images: Tensor | ArrayLike,
-    labels: Tensor | ArrayLike,
+    labels: Tensor | ArrayLike | None,
     eps: float | str | Tensor,
     attack: AttackSpec = USUAL_ATTACK,
     seed: int | None = None,
@@ -106,39 +172,34 @@ def perturb(
     """The point of highest loss that the attack finds for each image of one batch, in float32 and
     on the images' device. No success ends the attack, and none is verified.
 
+    `labels` may be rows of class probabilities, or None for the model's own predictions. `eps` may
+    have a radius for each image.
+
     `loss(outputs, labels)` or `loss(outputs, labels, clean_outputs)` gives a value for each image,
     in place of the attack's own. Without a `seed`, the noise comes from torch's global generator.
     It differs between ranks. The other arguments are as in `evaluate`.
     """
     config, given = Config(eps, attack, noise_key(seed), **options), as_tensor("images", images)
-    if loss is not None:
-        goals = config.target, config.top, config.reject, config.margin, config.task
-        if any(goal is not None for goal in goals):
-            raise InputError("a loss of your own takes the place of any other goal; leave one out")
-        config = replace(config, task=OwnLoss(loss))
-    job, source = set_up(config, given, labels, WorstPoint(), Workers())
-    has_one_loss = len(job.attacks) == 1 and job.attacks[0].has_one_loss
-    if loss is not None and not has_one_loss:
-        raise InputError("a loss of your own needs one of FGSM, PGD, APGD, ACG and Square")
-    job = replace(job, stop_rule=WorstPoint(by_loss=has_one_loss))
-
+    job, source = set_up_batch(config, given, labels, loss)
     device = device_of(unwrapped(model)) or given.device
-    with ExitStack() as stack:
+    with prepare(
+        *(model, source, device, parse_normalisation(config.mean, config.std)),
+        threat=job.threat,
+        objective=job.objective,
+        batch=BatchSize(len(source)),
+        for_verdicts=False,
+        keeps_generators=seed is not None,
+        has_labels=labels is not None,
+    ) as runner:
         if seed is not None:
-            stack.enter_context(generators_kept(device))
-            seed_generators(device, job.seed)
-        runner = stack.enter_context(
-            prepare(
-                *(model, source, device, parse_normalisation(config.mean, config.std)),
-                threat=job.threat,
-                objective=job.objective,
-                batch=BatchSize(len(source)),
-                for_verdicts=False,
-            )
-        )
+            seed_generators(device, runner.probe.generators, job.seed)
         check_gradient(runner)
         clean = source.whole().to(device).contiguous()
+        if labels is None:
+            runner.label_by_predictions(clean)
         if isinstance(own := job.objective, OwnLoss) and own.takes_clean_outputs:
             own.clean_outputs = [runner.outputs(clean).float().view(-1, *runner.probe.output_shape)]
         points = worst_points(job, runner, clean, config.tune)
+    if job.radius_shares is not None and (stays := job.radius_shares == NO_RADIUS).any():
+        points[stays.tolist()] = clean[stays.tolist()]
     return points.to(images.device if isinstance(images, Tensor) else given.device)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 
-from robfast.attacks.run import Attack, Move, Plan, Run, Sample, Search, Step
+from robfast.attacks.run import Attack, Move, Note, Plan, Run, Sample, Search, Step
 from robfast.core import losses
 from robfast.core.settings import check_counts
 
@@ -40,4 +40,6 @@ class Square(Attack):
         return True
 
     def search(self, sample: Sample) -> Search:
-        yield [Run(self.plan)]
+        (outcome,) = yield [Run(self.plan)]
+        if outcome.logits == outcome.last_logits == sample.logits:
+            sample.notes.add(Note.CONSTANT_SCORES)

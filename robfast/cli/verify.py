@@ -125,7 +125,7 @@ def verify(
             objective.classes_left(runner.classes)
             if folder:
                 verification.check_fingerprint(folder, runner)
-            seed_generators(place, "verify")  # so a random model's draws are not the search's
+            seed_generators(place, runner.probe.generators, "verify")  # not the search's draws
             ids, records = range(len(source)), folder.records if folder else {}
             found = verification.verify(runner, ids, threat.widened(tolerance), examples, records)
     if folder and found.expected:

@@ -11,7 +11,7 @@ from torch import Tensor
 from robfast.core.errors import InputError, first_line
 from robfast.core.losses import pick
 from robfast.core.objective import Objective, without
-from robfast.core.settings import check_whole
+from robfast.core.settings import check_function, check_whole
 from robfast.core.verdict import judge, without_masks
 
 MarginFunction: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # of logits and labels
@@ -229,8 +229,7 @@ def parse_objective(
         return Reject(check_whole("reject", reject, 0, 2**17))
     if margin is None:
         return WRONG_CLASS
-    if not callable(margin):
-        raise InputError("margin must be a function of logits and labels")
+    check_function("margin", margin, "logits", "labels")
     return Margin(getattr(margin, "__name__", type(margin).__name__), margin)
 
 

@@ -19,6 +19,7 @@ class Note(Enum):
     NONFINITE_GRADIENT = auto()
     MISLEADING_GRADIENT = auto()
     NONFINITE_OUTPUT = auto()
+    CONSTANT_SCORES = auto()  # Square saw the same outputs throughout
     RANDOM_MODEL = auto()
     IN_DOUBT = auto()  # it would fall, if the masked part of the gradient gained like the rest
 

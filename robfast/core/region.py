@@ -9,7 +9,7 @@ from torch import Tensor
 from robfast.core.errors import InputError
 
 # Of the largest pixel. In float32, eight levels can be further apart than 8/255. The ball comes
-# first, so a pixel may be this far off its level, which is far less than saving it rounds away.
+# first, so the search may hold a pixel this far off its level.
 OFF_GRID = 5e-7
 
 
@@ -70,6 +70,16 @@ class Region:
             return points
         least, per_unit = bounds[0], (self.levels - 1) / (bounds[1] - bounds[0])
         return ((points - least) * per_unit).round_() / per_unit + least
+
+    def safe_from_truncation(
+        self, points: Tensor, lowest: Tensor, bounds: tuple[float, float]
+    ) -> Tensor:
+        """A pixel that the ball holds just below its level goes a whole level down, since writers
+        such as `to_pil_image` truncate and would put it there."""
+        if not self.levels:
+            return points
+        below = self.on_grid(points - (bounds[1] - bounds[0]) / (self.levels - 1), bounds)
+        return below.where((points < self.on_grid(points, bounds)) & (below >= lowest), points)
 
     def allows(
         self, points: Tensor, clean: Tensor, eps: float, bounds: tuple[float, float]

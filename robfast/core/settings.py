@@ -1,5 +1,6 @@
 """Checks of the settings."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from numbers import Integral
@@ -49,6 +50,15 @@ def check_whole(name: str, value: int, least: int, most: int) -> int:
     if not (isinstance(value, Integral) and least <= value <= most):
         raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
     return int(value)
+
+
+def check_function(name: str, function: Any, *arguments: str) -> None:
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(*arguments)
+    except TypeError:
+        raise InputError(f"{name} must be a function of {' and '.join(arguments)}") from None
+    except ValueError:  # it is built in, and does not say what it takes
+        pass
 
 
 def check_seed(seed: int) -> int:

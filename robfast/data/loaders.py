@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 from robfast.core.errors import InputError, RobfastError, writing
 from robfast.core.limits import SAMPLES, UNPACKED_BYTES, check_limit, check_size
-from robfast.core.randomness import generators_kept
+from robfast.core.randomness import CPU, generators_kept
 from robfast.data.checks import as_pair, check_labels
 
 T = TypeVar("T")
@@ -153,7 +153,7 @@ def read_whole(loader: DataLoader[Any]) -> tuple[Tensor, Tensor]:
         check_limit(length := len(loader), SAMPLES, "batches", "evaluate them in parts")
     except TypeError:  # an iterable data set need not know its length
         length = 0
-    with generators_kept(), NamedTemporaryFile(prefix="robfast-") as file:
+    with generators_kept(CPU, "torch"), NamedTemporaryFile(prefix="robfast-") as file:
         if not (trial := list(islice(batches_of(loader), COMPARED_BATCHES))):
             raise InputError("the DataLoader is empty")
         first = trial[0][0]

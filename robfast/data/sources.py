@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from robfast.core.errors import InputError
 from robfast.core.limits import check_size
-from robfast.core.randomness import generators_kept
+from robfast.core.randomness import drawn_by, generators_kept
 from robfast.core.threat import UNIT, Bounds
 from robfast.core.workers import Workers
 from robfast.data.checks import (
@@ -205,11 +205,14 @@ class DatasetSource(Source):
         return Decoded(image.numpy(), *facts)
 
     def refuse_randomness(self) -> None:
-        with generators_kept():
-            before = torch.get_rng_state()
-            first = range(min(len(self.dataset), 3))
-            readings = {tuple(self.decode(i).digest for i in first) for _ in range(5)}
-            if len(readings) > 1 or not torch.equal(before, torch.get_rng_state()):
+        first, readings = range(min(len(self.dataset), 3)), set[tuple[bytes, ...]]()
+
+        def read() -> None:
+            readings.update(tuple(self.decode(i).digest for i in first) for _ in range(5))
+
+        with generators_kept() as drawn:
+            drawn |= drawn_by(read)
+            if len(readings) > 1 or "torch" in drawn:
                 raise InputError("the data set has a random transform; use its test transform")
 
     def decoded(self, ids: Iterable[int]) -> Iterator[tuple[int, Decoded]]:

@@ -23,7 +23,10 @@ def highest_points(job: Job, attack: PGD, runner: ModelRunner, clean: Tensor) ->
     state = new_state(count, shape.numel(), 1, device)
     state[Plane.CLEAN] = ball.load(rows, clean).flatten(1)
     commands = new_commands(count, norm=ball.norm, eps=ball.eps, low=ball.low, high=ball.high)
-    commands["sample"], commands["size"] = np.arange(count), attack.relative_step * ball.reach
+    if job.radius_shares is not None:
+        commands["eps"] = commands["radius"] = ball.eps * job.radius_shares
+    commands["sample"] = np.arange(count)
+    commands["size"] = attack.relative_step * np.minimum(commands["eps"], ball.reach)
     best, highest = clean, torch.full((count,), -torch.inf, device=device)
 
     def move(kind: Move, gradient: Tensor) -> Tensor:
@@ -46,4 +49,4 @@ def highest_points(job: Job, attack: PGD, runner: ModelRunner, clean: Tensor) ->
             keep(points, values)
             points = move(Move.ASCEND, gradient.flatten(1).contiguous())
         keep(points, forward_pass(model, points.clone(), losses)[1])
-    return best
+    return ball.examples(rows, best)

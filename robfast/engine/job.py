@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.run import Attack
@@ -21,6 +23,7 @@ class Job:
     seed: int
     objective: Objective = WRONG_CLASS
     stop_rule: StopRule = FIRST_SUCCESS
+    radius_shares: NDArray[np.float32] | None = None  # of eps, if each sample has its own radius
     trace: bool | Literal["full"] = False  # with "full", a search goes on after its success
 
     @property

@@ -179,7 +179,7 @@ class Engine:
 
     def launch_verification(self, batch: Batch) -> Arrival:
         rows, columns, _, slots, ids = self.uploaded(batch)
-        points, clean = self.pool.images(slots, rows), self.pool.clean_images(slots)
+        points, clean = self.pool.examples(slots, rows), self.pool.clean_images(slots)
         with torch.no_grad():
             outputs = self.model.judge(points.clone())
             verdicts, scores = self.model.judged(outputs, columns, ids)

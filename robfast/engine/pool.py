@@ -47,6 +47,9 @@ class Pool:
         """A new batch, from these rows of the state, which belong to these sample slots."""
         return self.ball.images(slots, self.points.index_select(0, rows))
 
+    def examples(self, slots: Tensor, rows: Tensor) -> Tensor:
+        return self.ball.examples(slots, self.images(slots, rows))
+
     def clean_images(self, slots: Tensor) -> Tensor:
         return self.ball.clean_images(slots, self.points.index_select(0, slots))
 
@@ -54,7 +57,7 @@ class Pool:
         """The image on a shelf, or else the clean one."""
         first = Plane.SHELF * self.size.run_slots
         row = slot if shelf is None else first + shelf * self.size.sample_slots + slot
-        return self.images(*upload(np.array([[slot], [row]], np.int64), self.device))[0]
+        return self.examples(*upload(np.array([[slot], [row]], np.int64), self.device))[0]
 
     def step(self, words: NDArray[np.int32], gradient: Tensor | None = None) -> Tensor:
         rows = self.no_gradient if gradient is None else gradient.flatten(1).contiguous()

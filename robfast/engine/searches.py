@@ -110,8 +110,11 @@ class Searches:
         except StopIteration:
             self.release(slot)
             return
+        runs = active.runs
+        if (shares := self.job.radius_shares) is not None:
+            runs = [run._replace(radius=run.radius * shares[record.id].item()) for run in runs]
         try:
-            self.scheduler.begin(slot, list(map(self.fields, active.runs)))
+            self.scheduler.begin(slot, list(map(self.fields, runs)))
         except ValueError as error:
             raise InputError(f"in the attack {active.attack}, {error}") from None
 

@@ -14,6 +14,8 @@ from robfast.core.randomness import CPU, generators_kept
 from robfast.core.verdict import Model
 from robfast.model.precision import full_precision
 
+BORROWING = threading.RLock()
+
 
 def unwrapped(model: Model) -> Model:
     """Without the wrappers that spread or compile it. DDP's forward waits for the other ranks."""
@@ -89,12 +91,11 @@ def callers_autocast(device: torch.device) -> torch.autocast:
 def borrowed(
     model: Model, device: torch.device, for_verdicts: bool = True
 ) -> Iterator[Callable[[], AbstractContextManager[None]]]:
-    """Eval mode. For verdicts, also full precision, and no change to the global generators. Make
-    the first call in the context that it yields."""
-    with torch.inference_mode(False), ExitStack() as undo:
+    """Eval mode, and for verdicts full precision. Make the first call in the context that it
+    yields. Threads take turns, since the model's mode and torch's flags are shared."""
+    with BORROWING, torch.inference_mode(False), ExitStack() as undo:
         if for_verdicts:
             undo.enter_context(torch.autocast(device.type, enabled=False))
-            undo.enter_context(generators_kept(device))
             undo.enter_context(full_precision())
         else:
             undo.enter_context(callers_autocast(device))
@@ -115,6 +116,7 @@ def device_behind(function: Model, images: Tensor) -> torch.device:
     with (
         borrowed(function, images.device) as first_call,
         first_call(),
+        generators_kept(images.device),
         nn.modules.module.register_module_forward_pre_hook(note),
         torch.no_grad(),
     ):

@@ -68,8 +68,8 @@ def heads_of(output: Any, rows: int) -> list[Head]:
     return [head for head in map(Head, places) if is_scores(head.part(output), rows)] or [Head()]
 
 
-def plain_head(output: Any) -> Head:
-    """Of a model that is no classifier."""
+def plain_head(output: Any) -> Head | None:
+    """Of a model that is no classifier. None if it has several outputs."""
     if isinstance(output, Tensor | np.ndarray):
         return Head(has_classes=False)
     for name in OUTPUT_NAMES:
@@ -77,10 +77,7 @@ def plain_head(output: Any) -> Head:
             return Head(name, has_classes=False)
     if isinstance(output, Mapping | tuple | list) and len(output) == 1:
         return Head(next(iter(output)) if isinstance(output, Mapping) else 0, has_classes=False)
-    raise InputError(
-        f"the model returns a {type(output).__name__}; return the tensor that you mean alone, or "
-        "under the key 'logits'"
-    )
+    return None
 
 
 class HeadFinder(NamedTuple):

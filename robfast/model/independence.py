@@ -7,16 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robfast.core.errors import InputError, first_line
-from robfast.core.randomness import random_states
+from robfast.core.errors import InputError, RobfastError, first_line
 from robfast.core.verdict import rounding, without_masks
 from robfast.model.probing import FAILURES, Probe
 
-PLACES = 8  # in a batch, that one image is tried at
+PLACES = 8  # in a batch, that two images are tried at
+MORE_IMAGES, BISECTIONS = 32, 10
 REPEATS = 16  # a coin flip in the model goes unseen once in 65,536 times
 # Of the logits' spread. An ODE solver chooses its steps for the whole batch, and stays below it.
 LEAK = 3e-3
 LEAK_BETWEEN_SIZES = 0.05  # other kernels round otherwise, which a quantised model magnifies
+
+
+class FoundRandom(RobfastError):
+    """The checks missed it, so the job must begin again."""
 
 
 def differ(a: Tensor, b: Tensor, share: float = 0) -> bool:
@@ -28,6 +32,27 @@ def differ(a: Tensor, b: Tensor, share: float = 0) -> bool:
 
 def varies(probe: Probe, images: Tensor, logits: Tensor, repeats: int) -> bool:
     return any(differ(logits, probe.logits(images)) for _ in range(repeats))
+
+
+def varies_elsewhere(probe: Probe) -> bool:
+    """Votes and rounded outputs are steady far from the decision boundary. So this tries more
+    images, and then closes in on the boundary between two that the model tells apart."""
+    count = min(len(probe.source), MORE_IMAGES)
+    ids = [place * len(probe.source) // count for place in range(count)]
+    ends: dict[int, Tensor] = {}
+    for _, images in probe.source.batches(ids, probe.rows):
+        if varies(probe, images, logits := probe.logits(images), 2):
+            return True
+        ends = dict([*ends.items(), *zip(logits.argmax(1).tolist(), images, strict=True)][:2])
+    if len(ends) < 2 or probe.threat.region:
+        return False
+    (label, near), (_, far) = ends.items()
+    for _ in range(BISECTIONS):
+        middle = ((near + far) / 2)[None]
+        if varies(probe, middle, logits := probe.logits(middle), 2):
+            return True
+        near, far = (middle[0], far) if logits.argmax() == label else (near, middle[0])
+    return False
 
 
 def attributes(module: nn.Module) -> dict[str, tuple[Any, Any]]:
@@ -93,12 +118,6 @@ def dependence(model: object, on: str = "the others in its batch") -> InputError
     )
 
 
-def check_places(model: object, copies: Tensor, in_a_full_batch: Tensor) -> None:
-    """Of one image's outputs: at each of the first places, and at a full batch's last."""
-    if differ(copies.cpu(), in_a_full_batch, LEAK_BETWEEN_SIZES):
-        raise dependence(model, "its place in the batch, or the batch's size")
-
-
 def in_three(probe: Probe) -> Tensor:
     """The pair's logits from other places in a batch of another size."""
     try:
@@ -113,13 +132,14 @@ def in_three(probe: Probe) -> Tensor:
 def is_repeatable(probe: Probe) -> bool:
     """Refuses a model with state, or whose rows affect each other, unless randomness hides it."""
     pair, device, model = probe.pair, probe.pair.device, probe.adapter.model
-    states, logits = random_states(device), probe.logits(pair)
     # Drawing numbers does not make a model random: some draw and ignore them in eval mode.
-    has_drawn = states != random_states(device)
+    logits, has_drawn = probe.logits(pair), bool(probe.generators)
     if varies(probe, pair, logits, REPEATS if has_drawn else 1):
         if not has_drawn:
             refuse_state(probe)
         in_three(probe)
+        return False
+    if has_drawn and varies_elsewhere(probe):
         return False
 
     def differs_by_chance(

@@ -5,12 +5,13 @@ from torch import Tensor
 
 from robfast.core import limits
 from robfast.core.errors import InputError, first_line
+from robfast.core.randomness import drawn_by
 from robfast.core.record import Passes
 from robfast.core.threat import Threat
-from robfast.data.sources import Source
+from robfast.data.sources import Source, TensorSource
 from robfast.model.adapter import Adapter
 from robfast.model.borrowing import tensors_of
-from robfast.model.heads import HeadFinder, heads_of, plain_head
+from robfast.model.heads import Head, HeadFinder, heads_of, plain_head
 
 FAILURES = RuntimeError, ValueError, TypeError, IndexError, AssertionError  # on a wrong input
 OTHER_TYPES = torch.float64, torch.float16, torch.bfloat16
@@ -55,6 +56,7 @@ class Probe:
         self.adapter, self.source, self.threat, self.rows = adapter, source, threat, rows
         self.pair = source.read([0, min(len(source) - 1, 1)]).to(device)
         self.passes = Passes()
+        self.generators: set[str] = set()  # the global ones that the model draws from
         self.output_shape = torch.Size()  # for one image
         self.choice: str | None = None  # what is taken as the logits, unless that is plain
 
@@ -96,6 +98,20 @@ def first_output(probe: Probe) -> object:
     ) from failure
 
 
+def among_several(probe: Probe, output: object, rows: int) -> Head:
+    """The logits, for a loss of the caller's own, if the labels are classes that tell which."""
+    labels = probe.source.annotations
+    if labels is None or labels.ndim > 1 or labels.is_floating_point():
+        raise InputError(
+            f"the model returns a {type(output).__name__}; return the tensor that you mean alone, "
+            "or under the key 'logits'"
+        )
+    source = TensorSource(probe.source.whole(), labels, probe.source.bounds)
+    finder = HeadFinder(probe.output, source, probe.threat, rows)
+    heads = finder.candidates(heads_of(output, rows), output)
+    return Head((finder.best(heads) if len(heads) > 1 else heads[0]).place, has_classes=False)
+
+
 def find_interface(probe: Probe, has_classes: bool, has_labels: bool) -> None:
     """Sets up the adapter. Among several outputs, the labels say which is the logits."""
     adapter, output, rows = probe.adapter, first_output(probe), min(probe.rows, 2)
@@ -107,10 +123,11 @@ def find_interface(probe: Probe, has_classes: bool, has_labels: bool) -> None:
         probe.output_shape = check_logits(head.logits(output), rows).shape[1:]
         check_classes(probe.output_shape[0], probe.source, head.lone is not None)
     else:
-        adapter.head = head = plain_head(output)
+        adapter.head = head = plain_head(output) or among_several(probe, output, rows)
         check_logits(head.logits(output), rows)
         probe.output_shape = head.part(output).shape[1:]
     try:
-        probe.logits(probe.pair[:1])
+        probe.generators |= drawn_by(lambda: probe.logits(probe.pair[:1]), probe.pair.device)
     except FAILURES:  # a `squeeze()` in the model drops the axis of a batch of one
         adapter.pairs_lone_images = True
+        probe.generators |= drawn_by(lambda: probe.output(probe.pair), probe.pair.device)

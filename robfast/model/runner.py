@@ -13,8 +13,8 @@ from torch import Tensor
 from robfast.core.classification import WRONG_CLASS
 from robfast.core.errors import InputError
 from robfast.core.norms import Linf
-from robfast.core.objective import Objective
-from robfast.core.randomness import seed_generators, with_one_draw
+from robfast.core.objective import Objective, lowest_margins
+from robfast.core.randomness import generators, generators_kept, seed_generators, with_one_draw
 from robfast.core.settings import Normalisation
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model, Verdict
@@ -27,7 +27,14 @@ from robfast.model.bpda import Bridges
 from robfast.model.bpda_choice import BridgeChooser
 from robfast.model.calibration import IMAGES, Calibration, calibrate, with_surrogate
 from robfast.model.gradients import GradientCheck, check_gradient, in_float32
-from robfast.model.independence import PLACES, check_places, is_repeatable
+from robfast.model.independence import (
+    LEAK_BETWEEN_SIZES,
+    PLACES,
+    FoundRandom,
+    dependence,
+    differ,
+    is_repeatable,
+)
 from robfast.model.masked_gradient import visible_share
 from robfast.model.precision import NO_TF32
 from robfast.model.probing import Probe, check_logits, find_interface
@@ -39,7 +46,9 @@ class CleanPass(NamedTuple):
     scores: Tensor  # a row for each id, as attacks see it
     correct: Tensor
     chosen: Tensor  # the highest output
-    witness: tuple[int, Tensor] | None  # the first batch's last id, and its outputs
+    witnesses: list[
+        tuple[int, Tensor]
+    ]  # ids and outputs: a full batch's last, and the closest call
     layer_bytes: int  # per image
     seconds: float  # per image, in the fastest batch
 
@@ -81,22 +90,33 @@ class ModelRunner:
 
     def check(self) -> None:
         """Refuses a model that no verdict can rest on, and finds whether it is random."""
-        self.is_random, self.is_checked = not is_repeatable(self.probe), True
+        self.is_checked = True
+        if not is_repeatable(self.probe):
+            self.set_random()
         self.differentiable = in_float32(self.probe)
         self.check_gradient()
+
+    def set_random(self) -> None:
+        self.is_random = True
+        self.probe.generators |= self.probe.generators or generators(self.device).keys()
 
     def check_gradient(self) -> None:
         self.gradient = check_gradient(self.differentiable, self.probe)
         self.differentiable.detaches = not self.gradient.exists
         self.exact = SmoothedModel(self.differentiable.as_given(), PLAIN)
 
-    def check_places(self, index: int, in_a_full_batch: Tensor) -> None:
-        """The other checks saw batches of three at most."""
-        if self.is_checked:
-            copies = self.outputs(self.source.read([index] * PLACES))
-            self.passes.add(PLACES)
-            if not self.is_random:
-                check_places(self.given, copies, in_a_full_batch)
+    def check_places(self, witnesses: list[tuple[int, Tensor]]) -> None:
+        """The other checks saw two images, in batches of three at most."""
+        if not self.is_checked:
+            return
+        ids, outputs = zip(*witnesses * (PLACES // len(witnesses)), strict=True)
+        copies = self.outputs(images := self.source.read(ids)).cpu()
+        self.passes.add(PLACES)
+        if self.is_random or not differ(copies, torch.cat(outputs), LEAK_BETWEEN_SIZES):
+            return
+        if any(differ(copies, self.outputs(images).cpu()) for _ in range(PLACES)):
+            raise FoundRandom("the model is random")
+        raise dependence(self.given, "its place in the batch, or the batch's size")
 
     @property
     def gradient_source(self) -> "ModelRunner":
@@ -140,9 +160,17 @@ class ModelRunner:
             "overhead": tuple(self.passes),
         }
 
+    def label_by_predictions(self, images: Tensor) -> None:
+        predictions = self.outputs(images).argmax(1)
+        if self.annotations is None:
+            self.source.labels.copy_(predictions)
+        else:
+            self.annotations = predictions
+
     def seed_draws(self, *key: object) -> None:
-        if self.is_random or self.gradient_source.is_random:
-            seed_generators(self.device, *key)
+        for model in (self, self.gradient_source):
+            if model.is_random:
+                seed_generators(self.device, model.probe.generators, *key)
 
     def scores(self, outputs: Tensor, columns: Tensor, ids: Tensor) -> Tensor:
         """The objective's. If the outputs have unsquashed logits after them, so do the scores."""
@@ -200,7 +228,8 @@ class ModelRunner:
         scores = torch.empty(0, dtype=torch.float32, device="cpu")
         correct = torch.empty(len(ids), dtype=torch.bool, device="cpu")
         chosen = torch.empty(len(ids), dtype=torch.long, device="cpu")
-        done, witness, layer_bytes, seconds = 0, None, 0, math.inf
+        done, layer_bytes, seconds, closest = 0, 0, math.inf, math.inf
+        witnesses: list[tuple[int, Tensor]] = []
         for rows, images in self.source.batches(ids, self.batch.rows):
             started = time.perf_counter()
             with layer_sizes(None if done else self.judge) as sizes:
@@ -209,7 +238,9 @@ class ModelRunner:
             chosen[here] = outputs[:, : self.classes].argmax(1)
             seconds = min(seconds, (time.perf_counter() - started) / len(rows))
             with torch.no_grad():
-                verdicts = self.judged(outputs[:, : self.classes], *self.whose(rows))[0].cpu()
+                columns, places = self.whose(rows)
+                verdicts, judged = self.judged(outputs[:, : self.classes], columns, places)
+                verdicts, leads = verdicts.cpu(), lowest_margins(judged, columns).abs().cpu()
                 found = self.clean_scores(outputs, rows)
             if (invalid := verdicts == Verdict.INVALID).any():
                 raise InputError(
@@ -218,14 +249,18 @@ class ModelRunner:
                 )
             if not done:
                 last = min(len(rows), self.batch.rows) - 1
-                witness, layer_bytes = (rows[last], outputs[[last]].cpu()), sum(sizes) // len(rows)
+                witnesses = [(rows[last], outputs[[last]].cpu())] * 2
+                layer_bytes = sum(sizes) // len(rows)
                 scores = scores.new_empty(len(ids), found.shape[1])
+            if leads[row := int(leads.argmin())] < closest:
+                closest, witnesses[1] = float(leads[row]), (rows[row], outputs[[row]].cpu())
             scores[here], correct[here], done = found, verdicts <= Verdict.TIED, here.stop
-        return CleanPass(ids, scores, correct, chosen, witness, layer_bytes, seconds)
+        return CleanPass(ids, scores, correct, chosen, witnesses, layer_bytes, seconds)
 
     def comparable(self, seed: int) -> Callable[[Model], Model]:
         """Gives a random model the same draws in each call."""
-        return lambda model: with_one_draw(model, self.device, seed) if self.is_random else model
+        draw = self.device, self.probe.generators, seed
+        return lambda model: with_one_draw(model, *draw) if self.is_random else model
 
     def first_images(self) -> Tensor:
         return self.source.read(range(len(self.source))[:IMAGES]).to(self.device)
@@ -305,10 +340,11 @@ def prepare(
     objective: Objective = WRONG_CLASS,
     batch: BatchSize | None = None,
     for_verdicts: bool = True,
+    keeps_generators: bool = True,
     has_labels: bool = True,
 ) -> Iterator[ModelRunner]:
     """Borrows the model, and finds out on two images how it is to be called. Unless it is
-    `for_verdicts`, the caller's precision and random generators stay in force."""
+    `for_verdicts`, the caller's precision stays in force."""
     if not callable(model):
         raise InputError(f"the model must be a module or a function, not {type(model).__name__}")
     if normalisation and not {*map(len, normalisation)} <= {1, source.shape[0]}:
@@ -318,10 +354,14 @@ def prepare(
         )
     batch = batch or BatchSize(first_batch_size(source.shape.numel()))
     rows = 3 if batch.is_provisional else min(batch.rows, 3)
-    with borrowed(model := unwrapped(model), device, for_verdicts) as first_call:
+    with (
+        borrowed(model := unwrapped(model), device, for_verdicts) as first_call,
+        generators_kept(device) if keeps_generators else nullcontext(set[str]()) as drawn,
+    ):
         normalise = normalisation and Normalise(*normalisation).to(device)
         adapter = Adapter(on_device(model, device), normalise)
         probe = Probe(adapter, source, threat or Linf(0, source.bounds), device, rows)
+        probe.generators = drawn
         with first_call():
             find_interface(probe, objective.has_classes, has_labels)
         yield ModelRunner(model, probe, normalisation, objective, batch)

@@ -5,13 +5,23 @@ from typing import Any
 from robfast.core.classification import parse_objective
 from robfast.core.config import USUAL_EPS, Config
 from robfast.core.errors import InputError
-from robfast.core.norms import Linf, parse_threat, threat_class
+from robfast.core.norms import Linf, is_by_element, parse_threat, threat_class
 from robfast.core.settings import check_seed
 from robfast.core.workers import Workers
 from robfast.data.sources import Source, as_source
 from robfast.engine.job import Job
 from robfast.model.batching import first_batch_size
 from robfast.stop_rules import StopRule
+
+
+def check_unambiguous(eps: Any, source: Source) -> None:
+    if is_by_element(eps) and tuple(eps.shape) == (len(source),) == source.shape[-1:]:
+        ones = ", 1" * len(source.shape)
+        raise InputError(
+            f"eps has {len(eps)} values, which may be one for each sample or for each column; give "
+            f"it the shape (1, {len(eps)}) for columns, or in `perturb` ({len(eps)}{ones}) "
+            "for samples"
+        )
 
 
 def set_up(
@@ -30,9 +40,10 @@ def set_up(
     source = as_source(images, labels, workers, threat.bounds, has_classes)
     goal = config.target, config.top, config.reject, config.margin, config.task
     objective = parse_objective(len(source), *goal)
+    check_unambiguous(config.eps, source)
     threat = stop_rule.searched_threat(threat, source.shape)
     if threat.region:
         threat.region.check(source.shape)
         for _, clean in source.batches(range(len(source)), first_batch_size(source.shape.numel())):
             threat.region.check_images(clean, threat.eps, threat.bounds)
-    return Job(threat, tuple(attacks), seed, objective, stop_rule, config.trace), source
+    return Job(threat, tuple(attacks), seed, objective, stop_rule, trace=config.trace), source

@@ -112,8 +112,7 @@ class Stages:
                 self.job.stop_rule.judge_clean(record := by_id[index], is_correct, chosen)
                 record.margin = min(record.margin, self.clean_margin(record))
                 record.forwards += 1
-        if witness := shares[0].witness:
-            model.check_places(*witness)
+        self.workers.lead(lambda: model.check_places(shares[0].witnesses))
         self.forward_seconds, length = shares[0].seconds, model.source.shape.numel()
         model.batch.fit(length, shares[0].layer_bytes, len(model.source), model.device)
         yield [record for record in by_id.values() if record.correct]

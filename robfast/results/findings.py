@@ -144,6 +144,18 @@ def attack_warnings(records: Sequence[Record], audit: Audit, store: Store) -> It
             f"The gradients are zero or not finite on {count} of the samples left robust, so "
             "gradient attacks prove nothing of them. The default attack sends those to Square."
         )
+    if count := sum(r.robust and Note.CONSTANT_SCORES in r.notes for r in records):
+        yield (
+            f"The model's output never moved under Square on {count} of the samples left robust, "
+            f"so robust accuracy may be as low as {lowest(records, Note.CONSTANT_SCORES)}. Give "
+            "logits in place of one-hot or rounded outputs, or a `surrogate`."
+        )
+    region = store.threat.region
+    if region and region.levels and (count := sum(r.robust and r.margin < 0 for r in records)):
+        yield (
+            f"{count} of the samples left robust fall at a level that float32 puts just outside "
+            f"the ball. To allow it, add {2e-7 * store.threat.bounds.span:.0e} to eps."
+        )
     if audit.fell:
         robust = sum(record.robust for record in records) / len(records)
         yield (

@@ -6,6 +6,7 @@ import torch
 import robfast
 from robfast import Square
 from robfast.model.independence import PLACES
+from tests import toys
 from tests.toys import CHECKS
 
 
@@ -48,3 +49,11 @@ def test_any_shape_reaches_the_best_corner(shape, device):
     tried = queries(shape, 1000, device)
     weights = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     assert torch.equal(max(tried, key=lambda pair: pair[1])[0].cpu(), 0.25 * weights.sign())
+
+
+def test_scores_that_never_move_are_warned_of():
+    model, images, labels, _ = toys.linear(20)
+    job = images, labels, 0.01, robfast.Square(queries=50)
+    (warning,) = robfast.evaluate(lambda x: torch.eye(4)[model(x).argmax(1)], *job).warnings
+    assert "never moved" in warning
+    assert not robfast.evaluate(model, *job).warnings

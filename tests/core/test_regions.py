@@ -45,16 +45,34 @@ def test_the_race_is_exact_and_every_example_is_allowed(case, tmp_path):
         robfast.evaluate(MODEL, images, labels, 0.2, bounds=(-1, 3), out=tmp_path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("eps", "steps"), [(12 / 255, 12), (0.05, 12), (0.003, 0)])
-def test_examples_on_the_grid_survive_a_png(eps, steps):
+def test_examples_on_the_grid_survive_rounding_and_truncation(eps, steps):
     result = robfast.evaluate(MODEL, IMAGES, LABELS, eps, levels=256)
-    points = result.adversarial
-    saved = (255 * points).round().byte() / 255
+    points, exact = result.adversarial, worst(LABELS, *box(IMAGES, steps / 255, None)) > 0
     assert (points.double() - IMAGES).abs().max() <= eps
-    assert (saved - points).abs().max() < 1e-6
-    assert torch.equal(MODEL(saved).argmax(1) == LABELS, result.robust)
-    assert torch.equal(result.robust, worst(LABELS, *box(IMAGES, steps / 255, None)) > 0)
+    for saved in ((255 * points).round().byte() / 255, (255 * points).byte() / 255):
+        assert (saved - points).abs().max() < 1e-6
+        assert torch.equal(MODEL(saved).argmax(1) == LABELS, result.robust)
+    missed = int((result.robust & ~exact).sum())
+    assert [w.split()[0] for w in result.warnings if "level" in w] == [str(missed)] * bool(missed)
+    wider = robfast.evaluate(MODEL, IMAGES, LABELS, eps + 2e-7, levels=256)
+    assert torch.equal(wider.robust, exact)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("entry", [robfast.evaluate, robfast.perturb])
+def test_the_model_is_never_called_outside_the_threat(case, entry):
+    images, eps, bounds = CASES[case]
+    (low, high), seen = box(*CASES[case]), []
+
+    def model(x):
+        seen.append(x.detach().clone())
+        return MODEL(x).relu() - (-MODEL(x)).relu()
+
+    entry(model, images[:20], MODEL(images[:20]).argmax(1), eps, bounds=bounds)
+    points = torch.cat(seen)[:, None]
+    is_inside = ((low[:20] - 1e-6 <= points) & (points <= high[:20] + 1e-6)).flatten(2).all(2)
+    assert is_inside.any(1).all()
 
 
 def test_the_command_line_takes_levels(run):

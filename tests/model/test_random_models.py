@@ -111,3 +111,21 @@ def test_a_folder_holds_every_point_and_verify_draws_again(run):
     assert row["robust"] == pytest.approx(100 * stored.robust_accuracy, abs=1e-3)
     code.write_text(code.read_text().replace("0.05 *", "0.50 *") + "\n")
     assert "is not the stored one" in run("verify out --trust")[2]
+
+
+@pytest.mark.parametrize("generator", [None, torch.Generator().manual_seed(0)])
+def test_votes_that_are_steady_on_the_first_images_are_found_random(generator, tmp_path):
+    network, images, labels, _ = toys.linear(40)
+    images[[0, 1, -1]] = (network[1].weight[labels[[0, 1, -1]]] > 0).float().view(3, 1, 6, 6)
+
+    class Votes(torch.nn.Module):
+        def forward(self, x):
+            noisy = x + 0.15 * torch.randn(5, *x.shape, generator=generator)
+            votes = network(noisy.flatten(0, 1)).argmax(1).view(5, -1)
+            return torch.nn.functional.one_hot(votes, 4).float().mean(0)
+
+    job = Votes(), images, labels, 0.003, "fgsm"
+    result = robfast.evaluate(*job, surrogate=network, out=tmp_path)
+    fresh = [(job[0](result.adversarial).argmax(1) == labels).float().mean() for _ in range(30)]
+    assert result.expected
+    assert result.robust_accuracy == pytest.approx(float(sum(fresh)) / 30, abs=0.06)
