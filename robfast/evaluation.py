@@ -64,8 +64,8 @@ def as_json(provenance: dict[str, Any]) -> dict[str, Any]:
         ) from None
 
 
-def forget_if_empty(folder: Path) -> None:
-    if not any(folder.glob("records-*")):
+def forget_if_empty(folder: Path | None) -> None:
+    if folder and not any(folder.glob("records-*")):
         (folder / HEADER).unlink()
 
 
@@ -138,7 +138,7 @@ class Evaluator:
                 result = Invocation(*given).run(shows_progress)
             except FoundRandom:
                 runner.set_random()
-                self._workers.lead(lambda: storage.out and forget_if_empty(storage.out))
+                self._workers.lead(lambda: forget_if_empty(storage.out))
                 result = Invocation(*given).run(shows_progress)
         self._print_notes(runner, result)
         return result
