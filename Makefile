@@ -9,7 +9,12 @@ READY := $(if $(filter .venv/%,$(PY)),.venv/installed,extension)
 # ninja cannot join make's job server, and would say so.
 unexport MAKEFLAGS
 
-.PHONY: run test lint manual sanitize bench gpu-check extension
+# It pins old dependencies, and the tests that compare the drop-ins with it need none of those.
+ORIGINALS := --no-deps torchattacks==3.5.1
+OLDEST ?= build/oldest
+OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+
+.PHONY: run test test-oldest lint manual sanitize bench gpu-check extension
 
 run: $(READY)
 	$(PY) -m robfast evaluate $(ARGS)
@@ -18,6 +23,10 @@ run: $(READY)
 # `make test ARGS=--slow` adds the tests that are marked slow.
 test: $(READY)
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(PY) -m pytest -n 2 --dist=worksteal -p no:benchmark $(ARGS)
+
+# The quick suite on the oldest declared torch. The extension links no libtorch, so one build serves.
+test-oldest: $(OLDEST)/installed
+	$(MAKE) test PY=$(OLDEST)/bin/python READY=
 
 lint: $(READY)
 	$(PY) -m ruff check .
@@ -52,9 +61,16 @@ gpu-check: $(READY)
 	part 70 $(GPU_TEST) tests/tuning/test_search_copy.py -k compile; \
 	exit $$failed
 
-.venv/installed: $(SOURCES)
+.venv/installed: $(SOURCES) Makefile
 	test -x $(PY) || $(PYTHON) -m venv .venv
 	$(PY) -m pip install --quiet --editable ".[dev]"
+	$(PY) -m pip install --quiet $(ORIGINALS)
+	touch $@
+
+$(OLDEST)/installed: $(SOURCES)
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet "torch==$(OLDEST_TORCH).*" --editable ".[dev]"
+	$(OLDEST)/bin/python -m pip install --quiet $(ORIGINALS)
 	touch $@
 
 extension:

@@ -15,11 +15,13 @@ from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.race import Race
 from robfast.attacks.run import USUAL_DRAWS, Attack
 from robfast.attacks.square import Square
-from robfast.compat.strict import FIXES, Logger, Strict, log_precision
+from robfast.compat import advice
+from robfast.compat.examples import Examples, Given, examples
+from robfast.compat.strict import Logger, Strict, log_precision
 from robfast.core.config import FolderName
-from robfast.core.errors import InputError, advising
+from robfast.core.errors import InputError
 from robfast.core.norms import parse_norm
-from robfast.core.settings import choose
+from robfast.core.settings import check_counts, choose
 from robfast.core.verdict import Model
 from robfast.evaluation import evaluate
 from robfast.results.result import Result
@@ -35,10 +37,6 @@ VERSIONS = {
 
 class Part(Strict):
     """The settings of one of the cascade's attacks."""
-
-
-def like(images: Any, found: Tensor) -> Tensor:
-    return found.to(images.device) if isinstance(images, Tensor) else found
 
 
 class AutoAttack(Strict):
@@ -77,7 +75,7 @@ class AutoAttack(Strict):
             logger=Logger(log_path),
             apgd=Part(n_restarts=5, n_iter=100, eot_iter=1, use_largereps=is_l1),
             apgd_targeted=Part(n_restarts=1, n_iter=100, n_target_classes=9, use_largereps=is_l1),
-            fab=Part(n_restarts=1, n_iter=100, n_target_classes=9),
+            fab=Part(n_restarts=5, n_iter=100, n_target_classes=9),
             square=Part(n_restarts=1, n_queries=5000),
         )
         self.set_version(version)
@@ -85,21 +83,26 @@ class AutoAttack(Strict):
     def set_version(self, version: str = "standard") -> None:
         if names := choose("version", version, VERSIONS):
             self.attacks_to_run = list(names)
+        if names == VERSIONS["rand"]:
+            self.apgd.n_restarts, self.apgd.eot_iter = 1, USUAL_DRAWS
+        elif names:
             self.apgd.n_restarts = self.apgd_targeted.n_restarts = self.fab.n_restarts = 1
             self.apgd_targeted.n_target_classes = self.fab.n_target_classes = 9
             self.square.n_queries = 5000
             if names == VERSIONS["plus"]:
                 self.apgd.n_restarts = self.fab.n_restarts = 5
-            elif names == VERSIONS["rand"]:
-                self.apgd.eot_iter = USUAL_DRAWS
             elif parse_norm(self.norm) == "L1":
                 self.apgd.n_restarts = self.apgd_targeted.n_target_classes = 5
         self.version = version
 
     def _attacks(self, names: Sequence[str]) -> list[Attack]:
         apgd, targeted, fab, square = self.apgd, self.apgd_targeted, self.fab, self.square
-        if "fab-t" in names and "fab" not in names and fab.n_restarts != 1:
-            raise InputError("FAB-T makes one run for each target, so fab.n_restarts must be 1")
+        for name in ("apgd", "apgd_targeted", "fab", "square"):
+            counts = vars(getattr(self, name)).items()
+            check_counts(**{f"{name}.{key}": n for key, n in counts if key != "use_largereps"})
+        # In the original, FAB-T sets the restarts to 1, for a later FAB too.
+        fabs = [name for name in names if name in ("fab", "fab-t")]
+        fab_runs = 1 if fabs[:1] == ["fab-t"] else fab.n_restarts
         norm = parse_norm(self.norm)
         if any(part.use_largereps != (norm == "L1") for part in (apgd, targeted)):
             raise InputError("APGD starts from a larger ball in L1 alone; leave use_largereps so")
@@ -115,7 +118,7 @@ class AutoAttack(Strict):
                     targets=targeted.n_target_classes,
                 )
             ],
-            "fab": [UntargetedFAB(steps=fab.n_iter, runs=fab.n_restarts)],
+            "fab": [UntargetedFAB(steps=fab.n_iter, runs=fab_runs)],
             "fab-t": [FAB(steps=fab.n_iter, targets=fab.n_target_classes)],
             "square": [Square(queries=square.n_queries)] * square.n_restarts,
             "race": [Race()],
@@ -130,7 +133,6 @@ class AutoAttack(Strict):
         if self.verbose:
             self.logger.log(line)
 
-    @advising(FIXES)
     def _evaluate(self, images: Any, labels: Any, attack: list[Attack], **more: Any) -> Result:
         settings = {"norm": self.norm, "device": self.device, "progress": self.verbose}
         settings["tune"] = self.tune
@@ -164,10 +166,11 @@ class AutoAttack(Strict):
             self._log(f"robust accuracy after {name.upper()}: {left / len(result.clean):.2%}")
         return result
 
-    def _answer(self, result: Result, images: Any, return_labels: bool) -> Any:
-        found = like(images, result.adversarial)
-        return (found, like(images, result.adversarial_predictions)) if return_labels else found
+    def _examples(self, result: Result, images: Tensor, labels: Tensor, bs: int) -> Examples:
+        job = self.model, Given(images), labels, self.norm, self.epsilon
+        return examples(result, *job, batch_size=bs, device=self.device)
 
+    @advice.reworded(advice.AUTOATTACK)
     def run_standard_evaluation(
         self,
         x_orig: Tensor,
@@ -177,16 +180,18 @@ class AutoAttack(Strict):
         state_path: FolderName | None = None,
     ) -> Any:
         result = self._cascade(x_orig, y_orig, bs, state_path)
+        found, predictions, accuracy = self._examples(result, x_orig, y_orig, bs)
         if self.verbose:
-            found, clean = result.adversarial, result._source().read(range(len(result.clean)))
-            largest = result._threat.distances(found, clean).max()
+            clean = result._source().read(range(len(result.clean)))
+            largest = result._threat.distances(found.to(clean), clean).max()
             self._log(
                 f"max {result._threat.norm} perturbation: {largest:.5f}, nan in tensor: "
                 f"{found.isnan().sum()}, max: {found.max():.5f}, min: {found.min():.5f}"
             )
-        self._log(f"robust accuracy: {result.robust_accuracy:.2%}")
-        return self._answer(result, x_orig, return_labels)
+        self._log(f"robust accuracy: {accuracy:.2%}")
+        return (found, predictions) if return_labels else found
 
+    @advice.reworded(advice.AUTOATTACK)
     def run_standard_evaluation_individual(
         self, x_orig: Tensor, y_orig: Tensor, bs: int = 250, return_labels: bool = False
     ) -> dict[str, Any]:
@@ -195,14 +200,15 @@ class AutoAttack(Strict):
         for name, attacks in each.items():
             started = time.perf_counter()
             result = self._evaluate(x_orig, y_orig, attacks, batch_size=bs)
-            answers[name] = self._answer(result, x_orig, return_labels)
+            found, predictions, accuracy = self._examples(result, x_orig, y_orig, bs)
+            answers[name] = (found, predictions) if return_labels else found
             self._log(
-                f"robust accuracy by {name.upper()} \t {result.robust_accuracy:.2%} \t "
+                f"robust accuracy by {name.upper()} \t {accuracy:.2%} \t "
                 f"(time attack: {time.perf_counter() - started:.1f} s)"
             )
         return answers
 
-    @advising(FIXES)
+    @advice.reworded(advice.AUTOATTACK)
     def clean_accuracy(self, x_orig: Tensor, y_orig: Tensor, bs: int = 250) -> float:
         result = evaluate(self.model, x_orig, y_orig, 0, batch_size=bs, device=self.device)
         if self.verbose:

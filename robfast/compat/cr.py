@@ -3,10 +3,11 @@
 from torch import Tensor
 
 from robfast.attacks.cr import CR
-from robfast.compat.autoattack import like
-from robfast.compat.strict import FIXES, Logger, Strict, log_precision
+from robfast.compat import advice
+from robfast.compat.examples import Examples, Given, examples
+from robfast.compat.strict import Logger, Strict, log_precision
 from robfast.core.config import FolderName
-from robfast.core.errors import advising
+from robfast.core.settings import check_counts
 from robfast.core.verdict import Model
 from robfast.evaluation import evaluate
 from robfast.results.result import Result
@@ -43,6 +44,8 @@ class CRAttack(Strict):
         )
 
     def _attack(self) -> CR:
+        check_counts(max_iter=self.max_iter, restart=self.restart, target_numbers=self.target_num)
+        check_counts(least=3, decay_steps=self.decay_steps)
         return CR(
             steps=self.max_iter,
             period=self.decay_steps,
@@ -51,27 +54,30 @@ class CRAttack(Strict):
             random_start=self.random_start,
         )
 
-    @advising(FIXES)
-    def _evaluate(self, images: Tensor, labels: Tensor, bs: int | None) -> Result:
+    @advice.reworded(advice.CRATTACK)
+    def _evaluate(self, images: Tensor, labels: Tensor, bs: int | None) -> tuple[Result, Examples]:
         job = self.model, images, labels, self.eps, self._attack(), self.seed
-        return evaluate(*job, batch_size=bs, tune=self.tune)
+        result = evaluate(*job, batch_size=bs, tune=self.tune)
+        return result, examples(
+            result, self.model, Given(images), labels, "Linf", self.eps, batch_size=bs
+        )
 
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         """The adversarial images, and each one's forward and backward passes."""
-        result = self._evaluate(images, labels, None)
-        parts = result.adversarial, result.forwards.float(), result.backwards.float()
-        return tuple(like(images, part) for part in parts)
+        result, found = self._evaluate(images, labels, None)
+        parts = found.images, result.forwards.float(), result.backwards.float()
+        return tuple(part.to(found.images.device) for part in parts)
 
     __call__ = forward
 
     def run_standard_evaluation(self, x_orig: Tensor, y_orig: Tensor, bs: int = 100) -> Tensor:
         log = self.logger.log
         log(f"robfast runs {self._attack()}")
-        result = self._evaluate(x_orig, y_orig, bs)
+        result, found = self._evaluate(x_orig, y_orig, bs)
         log_precision(result, log)
         for warning in result.warnings if self.logger.log_path else ():
             log(f"Warning: {warning}")
-        log(f"Robust accuracy: {round(100 * result.robust_accuracy, 2)}%")
+        log(f"Robust accuracy: {round(100 * found.accuracy, 2)}%")
         forwards, backwards = float(result.forwards.sum()), float(result.backwards.sum())
         log(f"Total forward: {forwards}, Total backward: {backwards}")
-        return like(x_orig, result.adversarial)
+        return found.images

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from robfast.catalog import published, zoo
+from robfast.compat import advice
 from robfast.compat.autoattack import AutoAttack
-from robfast.compat.strict import FIXES
 from robfast.core.config import FolderName
-from robfast.core.errors import InputError, advising
+from robfast.core.errors import InputError
 from robfast.core.norms import parse_norm
 from robfast.core.settings import check_whole, choose
 from robfast.core.verdict import Model
@@ -24,7 +24,6 @@ from robfast.data.sources import DatasetSource, Source
 Preprocessing = str | Callable[[Any], Any] | None
 
 
-@advising(FIXES)
 def samples(
     dataset: str, folder: Path, n: int, preprocessing: Preprocessing, model_name: str | None
 ) -> Source:
@@ -48,6 +47,7 @@ def samples(
     return recipe.open(Workers())
 
 
+@advice.reworded(advice.BENCHMARK)
 def benchmark(
     model: Model,
     n_examples: int = 10000,

@@ -4,19 +4,13 @@ from collections.abc import Callable
 from os import PathLike
 from typing import Any
 
-from robfast.core.errors import InputError, PixelsOutOfRange, TooFewClasses
+from robfast.core.errors import InputError
 from robfast.results.result import Result
 from robfast.tuning.options import Tuning, parse_tuning
 
 
 class Unsupported(InputError, AttributeError):
     """An attribute of the original that the stand-in does not have."""
-
-
-FIXES: dict[type[InputError], str] = {
-    PixelsOutOfRange: "give pixels and eps in [0, 1], and let the model rescale them",
-    TooFewClasses: "use version='race', or 'custom' with attacks_to_run=['apgd-ce', 'square']",
-}
 
 
 class Strict:

@@ -1,20 +1,23 @@
 """The calling form of torchattacks: `adversarial = PGD(model, eps=8 / 255)(images, labels)`."""
 
-from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from robfast.attacks import apgd, fab, pgd, square
-from robfast.attacks.run import Attack, Plan
-from robfast.attacks.square import square_plan
+from robfast.attacks.run import Attack
+from robfast.compat import advice
 from robfast.compat.autoattack import AutoAttack as Cascade
+from robfast.compat.examples import Given, examples
 from robfast.compat.strict import Strict
-from robfast.core import losses
+from robfast.compat.variants import L2FromInside, RescaledSquare, TargetedPGD, summed_cross_entropy
 from robfast.core.errors import InputError
+from robfast.core.norms import parse_eps
+from robfast.core.settings import check_counts, choose
 from robfast.core.verdict import Model
+from robfast.data.checks import as_tensor
 from robfast.evaluation import evaluate
+from robfast.model.borrowing import tensors_of
 from robfast.perturbation import perturb
 
 __all__ = ["APGD", "APGDT", "BIM", "FAB", "FGSM", "PGD", "PGDL2", "AutoAttack", "Square"]
@@ -42,17 +45,16 @@ class Tool(Strict):
     def set_mode_default(self) -> None:
         self.targeted = False
 
-    def _run(self, pixels: Tensor, labels: Tensor, **settings: Any) -> Tensor:
+    def _run(self, given: Given, labels: Tensor) -> Tensor:
         raise NotImplementedError
 
+    @advice.reworded(advice.TORCHATTACKS)
     def __call__(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        settings = {"norm": self.norm, "target": labels if self.targeted else None}
-        if not (used := self.normalization_used):
-            return self._run(inputs, labels, **settings)
-        mean, std = (
-            torch.as_tensor(used[key]).to(inputs).view(-1, 1, 1) for key in ("mean", "std")
-        )
-        return (self._run(inputs * std + mean, labels, **settings, **used) - mean) / std
+        counts = "steps", "n_restarts", "n_queries", "n_target_classes"
+        check_counts(**{name: vars(self).get(name) for name in counts})
+        given = Given(inputs, **self.normalization_used or {})
+        found = self._run(given, as_tensor("labels", labels))
+        return found.to(next(iter(tensors_of(self.model)), found).device)
 
 
 class PGD(Tool):
@@ -68,10 +70,18 @@ class PGD(Tool):
     ) -> None:
         super().__init__(model, "Linf", eps, alpha=alpha, steps=steps, random_start=random_start)
 
-    def _run(self, pixels: Tensor, labels: Tensor, **settings: Any) -> Tensor:
-        size = self.alpha / self.eps if self.eps and self.alpha is not None else 1
-        attack = pgd.PGD(steps=self.steps, relative_step=size, random_start=self.random_start)
-        return perturb(self.model, pixels, labels, self.eps, attack, **settings)
+    def _run(self, given: Given, labels: Tensor) -> Tensor:
+        norm = L2FromInside if self.norm == "L2" else self.norm
+        eps, options = parse_eps(self.eps, norm=norm), dict(given.options)
+        if eps and self.alpha is not None and not 0 < self.alpha < float("inf"):
+            raise InputError(f"alpha must be above 0, not {self.alpha!r}")
+        size = self.alpha / eps if eps and self.alpha is not None else 1
+        kind, sign = (TargetedPGD, -1) if self.targeted else (pgd.PGD, 1)
+        if labels.shape[1:].numel() > 1:
+            kind, options["loss"] = pgd.PGD, lambda z, rows: sign * summed_cross_entropy(z, rows)
+        attack = kind(steps=self.steps, relative_step=size, random_start=self.random_start)
+        job = self.model, given.pixels, labels, eps, attack
+        return given.like(perturb(*job, norm=norm, tune="off", **options))
 
 
 class FGSM(PGD):
@@ -109,19 +119,18 @@ class Evaluation(Tool):
     def _attacks(self) -> list[Attack]:
         raise NotImplementedError
 
-    def _run(self, pixels: Tensor, labels: Tensor, **settings: Any) -> Tensor:
+    def _run(self, given: Given, labels: Tensor) -> Tensor:
+        target = labels if self.targeted else None
         result = evaluate(
-            self.model,
-            pixels,
-            labels,
-            self.eps,
-            self._attacks(),
-            self.seed or 0,
+            *(self.model, given.pixels, labels, self.eps, self._attacks(), self.seed or 0),
+            norm=self.norm,
+            target=target,
             progress=self.verbose,
             tune="float32",
-            **settings,
+            **given.options,
         )
-        return result.adversarial.to(pixels.device)
+        found = examples(result, self.model, given, labels, self.norm, self.eps, target=target)
+        return found.images
 
 
 class APGD(Evaluation):
@@ -255,14 +264,6 @@ class Square(Evaluation):
         return [kind(queries=self.n_queries) for _ in range(self.n_restarts)]
 
 
-class RescaledSquare(square.Square):
-    """Its windows shrink over its own queries as they would over 10,000."""
-
-    @cached_property
-    def plan(self) -> Plan:
-        return square_plan(self.queries, losses.margin, 10_000 / self.queries)
-
-
 class AutoAttack(Evaluation):
     def __init__(
         self,
@@ -279,6 +280,15 @@ class AutoAttack(Evaluation):
         )
 
     def _attacks(self) -> list[Attack]:
-        cascade = Cascade(self.model, self.norm, version=self.version)
-        cascade.apgd_targeted.n_target_classes = cascade.fab.n_target_classes = self.n_classes - 1
-        return cascade._attacks(cascade.attacks_to_run)
+        versions = {name: name for name in ("standard", "plus", "rand", "race")}
+        version = choose("version", self.version, versions)
+        cascade = Cascade(self.model, self.norm, version=version)
+        if version != "race":
+            check_counts(least=2, n_classes=self.n_classes)
+            cascade.apgd.n_iter = cascade.apgd_targeted.n_iter = cascade.fab.n_iter = 10
+            cascade.apgd_targeted.n_target_classes = self.n_classes - 1
+            cascade.fab.n_target_classes = self.n_classes - 1
+        return [
+            RescaledSquare(queries=attack.queries) if isinstance(attack, square.Square) else attack
+            for attack in cascade._attacks(cascade.attacks_to_run)
+        ]

@@ -95,7 +95,7 @@ def run_with(version, change):
             lambda: run_with("standard", lambda a: setattr(a.apgd, "use_largereps", True)),
             "L1 alone",
         ),
-        (lambda: run_with("standard", lambda a: setattr(a.fab, "n_restarts", 2)), "must be 1"),
+        (lambda: run_with("standard", lambda a: setattr(a.fab, "n_restarts", 0)), "fab.n_restarts"),
         (lambda: run_with("race", lambda a: setattr(a.apgd, "n_iter", 9)), "race has no APGD"),
         (lambda: setattr(CRAttack(MODEL), "alpha", 0.1), "has no alpha"),
         (lambda: CRAttack(MODEL).set_training_mode(True), "has no set_training_mode"),
