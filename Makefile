@@ -9,8 +9,11 @@ READY := $(if $(filter .venv/%,$(PY)),.venv/installed,extension)
 # ninja cannot join make's job server, and would say so.
 unexport MAKEFLAGS
 
-# It pins old dependencies, and the tests that compare the drop-ins with it need none of those.
-ORIGINALS := --no-deps torchattacks==3.5.1
+# The drop-ins' tests need torchattacks, and none of the old dependencies that it pins. Its wheel
+# overwrites robustbench with an old copy, so the real one is installed again after it.
+ORIGINALS := torchattacks==3.5.1 robustbench==1.1.1
+install_originals = for package in $(ORIGINALS); do \
+	$(1) -m pip install --quiet --no-deps --force-reinstall $$package || exit; done
 OLDEST ?= build/oldest
 OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 
@@ -64,13 +67,13 @@ gpu-check: $(READY)
 .venv/installed: $(SOURCES) Makefile
 	test -x $(PY) || $(PYTHON) -m venv .venv
 	$(PY) -m pip install --quiet --editable ".[dev]"
-	$(PY) -m pip install --quiet $(ORIGINALS)
+	$(call install_originals,$(PY))
 	touch $@
 
 $(OLDEST)/installed: $(SOURCES)
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet "torch==$(OLDEST_TORCH).*" --editable ".[dev]"
-	$(OLDEST)/bin/python -m pip install --quiet $(ORIGINALS)
+	$(call install_originals,$(OLDEST)/bin/python)
 	touch $@
 
 extension:

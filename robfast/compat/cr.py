@@ -4,7 +4,7 @@ from torch import Tensor
 
 from robfast.attacks.cr import CR
 from robfast.compat import advice
-from robfast.compat.examples import Examples, Given, examples
+from robfast.compat.examples import Examples, Given, beside, examples
 from robfast.compat.strict import Logger, Strict, log_precision
 from robfast.core.config import FolderName
 from robfast.core.settings import check_counts
@@ -66,7 +66,7 @@ class CRAttack(Strict):
         """The adversarial images, and each one's forward and backward passes."""
         result, found = self._evaluate(images, labels, None)
         parts = found.images, result.forwards.float(), result.backwards.float()
-        return tuple(part.to(found.images.device) for part in parts)
+        return tuple(beside(self.model, part) for part in parts)
 
     __call__ = forward
 
@@ -80,4 +80,4 @@ class CRAttack(Strict):
         log(f"Robust accuracy: {round(100 * found.accuracy, 2)}%")
         forwards, backwards = float(result.forwards.sum()), float(result.backwards.sum())
         log(f"Total forward: {forwards}, Total backward: {backwards}")
-        return found.images
+        return beside(self.model, found.images)

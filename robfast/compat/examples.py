@@ -12,6 +12,7 @@ from robfast.core.threat import per_row
 from robfast.core.verdict import Model
 from robfast.data.checks import as_tensor
 from robfast.evaluation import evaluate
+from robfast.model.borrowing import tensors_of
 from robfast.perturbation import perturb
 from robfast.results.result import Result
 
@@ -21,6 +22,11 @@ def rounded_towards(clean: Tensor, points: Tensor) -> Tensor:
     rounded = points.to(clean.dtype)
     is_beyond = torch.where(points > clean, rounded > points, rounded < points)
     return rounded.nextafter(clean).where(is_beyond, rounded)
+
+
+def beside(model: Model, found: Tensor) -> Tensor:
+    """On the model's device, if it has one."""
+    return found.to(next(iter(tensors_of(model)), found).device)
 
 
 class Given:
@@ -78,9 +84,19 @@ def examples(
         if not result.expected and (undone := result.robust & ~was_robust).any():
             # The search stopped at its first success. One that goes on leaves room for rounding.
             own = as_tensor("labels", labels).cpu()[undone]
-            goal = {} if options.get("target") is None else {"target": own}
-            job = model, given.pixels[undone], own, eps, APGD(loss="margin"), 0
-            deeper = perturb(*job, norm=norm, tune="off", **given.options, **goal)
+            target = None if options.get("target") is None else own
+            deeper = perturb(
+                model,
+                given.pixels[undone],
+                own,
+                eps,
+                APGD(loss="margin"),
+                0,
+                norm=norm,
+                target=target,
+                tune="off",
+                **given.options,
+            )
             found[undone] = given.like(deeper, undone)
             result = judged()
             found = given.images.where(per_row(result.robust.to(found.device), found), found)

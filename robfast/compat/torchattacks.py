@@ -8,7 +8,7 @@ from robfast.attacks import apgd, fab, pgd, square
 from robfast.attacks.run import Attack
 from robfast.compat import advice
 from robfast.compat.autoattack import AutoAttack as Cascade
-from robfast.compat.examples import Given, examples
+from robfast.compat.examples import Given, beside, examples
 from robfast.compat.strict import Strict
 from robfast.compat.variants import L2FromInside, RescaledSquare, TargetedPGD, summed_cross_entropy
 from robfast.core.errors import InputError
@@ -17,7 +17,6 @@ from robfast.core.settings import check_counts, choose
 from robfast.core.verdict import Model
 from robfast.data.checks import as_tensor
 from robfast.evaluation import evaluate
-from robfast.model.borrowing import tensors_of
 from robfast.perturbation import perturb
 
 __all__ = ["APGD", "APGDT", "BIM", "FAB", "FGSM", "PGD", "PGDL2", "AutoAttack", "Square"]
@@ -51,10 +50,9 @@ class Tool(Strict):
     @advice.reworded(advice.TORCHATTACKS)
     def __call__(self, inputs: Tensor, labels: Tensor) -> Tensor:
         counts = "steps", "n_restarts", "n_queries", "n_target_classes"
-        check_counts(**{name: vars(self).get(name) for name in counts})
+        check_counts(**{name: n for name, n in vars(self).items() if name in counts})
         given = Given(inputs, **self.normalization_used or {})
-        found = self._run(given, as_tensor("labels", labels))
-        return found.to(next(iter(tensors_of(self.model)), found).device)
+        return beside(self.model, self._run(given, as_tensor("labels", labels)))
 
 
 class PGD(Tool):

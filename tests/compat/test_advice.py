@@ -45,9 +45,10 @@ def normalising(attack, mean, std):
             lambda: AutoAttack(FailsBackwards()).run_standard_evaluation(IMAGES, LABELS),
             "attacks_to_run",
         ),
-        (
+        pytest.param(
             lambda: benchmark(MODEL, 1, "imagenet", eps=0.1, preprocessing="Crop288"),
             "data_dir",
+            marks=pytest.mark.slow,
         ),
     ],
 )

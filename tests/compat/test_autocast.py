@@ -10,6 +10,10 @@ from robfast.compat import torchattacks
 
 ATTACKS = {
     "perturb": lambda model, x, y: robfast.perturb(model, x, y, 0.03),
+    "apgd": lambda model, x, y: robfast.perturb(model, x, y, 0.03, robfast.APGD(steps=2)),
+    "clean outputs": lambda model, x, y: robfast.perturb(
+        model, x, y, 0.03, loss=lambda out, _, clean: (out - clean).square().sum(1)
+    ),
     "drop-in": lambda model, x, y: torchattacks.PGD(model, steps=2)(x, y),
 }
 

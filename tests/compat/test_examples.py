@@ -3,6 +3,8 @@ import copy
 import pytest
 import torch
 
+import robfast
+from robfast.attacks.fab import UntargetedFAB
 from robfast.compat import AutoAttack, CRAttack, torchattacks
 from tests import toys
 
@@ -29,7 +31,8 @@ def test_examples_have_the_images_type_and_are_in_the_ball(name, order, dtype):
     if name == "FAB":
         is_right = model(points).argmax(1) == LABELS
         assert torch.equal(points[is_right], images[is_right])
-        assert is_right.sum() <= (toys.linear(60, eps=0.025)[3] > 0).sum()
+        unrounded = robfast.evaluate(model, images, LABELS, 0.03, UntargetedFAB(steps=10))
+        assert is_right.sum() <= unrounded.robust.sum() + 2
 
 
 @pytest.mark.parametrize("dtype", TYPES)

@@ -82,15 +82,18 @@ def test_the_same_images_are_broken_and_the_rest_are_untouched(name, settings):
     found = [getattr(m, name)(MODEL, eps=0.03, **settings)(IMAGES, LABELS) for m in (ours, theirs)]
     mine, original = (MODEL(points).argmax(1) == LABELS for points in found)
     assert 0 < original.sum() < len(IMAGES)
-    assert (mine != original).sum() <= 2
+    assert (mine & ~original).sum() <= 1
+    # The original's windows miss the last row and column, which is a third of these images.
+    assert name == "Square" or (original & ~mine).sum() <= 2
     assert torch.equal(found[0][mine], IMAGES[mine])
 
 
 def stage(attack):
     """Its name, steps, runs and targets."""
     targets = attack.targets if attack.name.endswith("-t") else None
-    steps = attack.queries if attack.name == "square" else attack.steps
-    return attack.name, steps, getattr(attack, "runs", 1), targets
+    if isinstance(attack, RescaledSquare):
+        return "square", attack.queries, 1, None
+    return attack.name, attack.steps, getattr(attack, "runs", 1), targets
 
 
 def their_stage(attack):
@@ -108,7 +111,6 @@ def test_torchattacks_cascade_has_the_same_stages(version):
     mine = ours.AutoAttack(MODEL, version=version, n_classes=4)._attacks()
     original = theirs.AutoAttack(MODEL, version=version, n_classes=4)._autoattack.attacks
     assert [*map(stage, mine)] == [*map(their_stage, original)]
-    assert all(isinstance(attack, RescaledSquare) for attack in mine if attack.name == "square")
 
 
 @pytest.mark.parametrize("norm", ["Linf", "L2", "L1"])
