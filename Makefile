@@ -9,7 +9,15 @@ READY := $(if $(filter .venv/%,$(PY)),.venv/installed,extension)
 # ninja cannot join make's job server, and would say so.
 unexport MAKEFLAGS
 
-.PHONY: run test lint manual sanitize bench gpu-check extension
+# The drop-ins' tests need torchattacks, and none of the old dependencies that it pins. Its wheel
+# overwrites robustbench with an old copy, so the real one is installed again after it.
+ORIGINALS := torchattacks==3.5.1 robustbench==1.1.1
+install_originals = for package in $(ORIGINALS); do \
+	$(1) -m pip install --quiet --no-deps --force-reinstall $$package || exit; done
+OLDEST ?= build/oldest
+OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+
+.PHONY: run test test-oldest lint manual sanitize bench gpu-check extension
 
 run: $(READY)
 	$(PY) -m robfast evaluate $(ARGS)
@@ -18,6 +26,10 @@ run: $(READY)
 # `make test ARGS=--slow` adds the tests that are marked slow.
 test: $(READY)
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(PY) -m pytest -n 2 --dist=worksteal -p no:benchmark $(ARGS)
+
+# The quick suite on the oldest declared torch. The extension links no libtorch, so one build serves.
+test-oldest: $(OLDEST)/installed
+	$(MAKE) test PY=$(OLDEST)/bin/python READY=
 
 lint: $(READY)
 	$(PY) -m ruff check .
@@ -52,9 +64,16 @@ gpu-check: $(READY)
 	part 70 $(GPU_TEST) tests/tuning/test_search_copy.py -k compile; \
 	exit $$failed
 
-.venv/installed: $(SOURCES)
+.venv/installed: $(SOURCES) Makefile
 	test -x $(PY) || $(PYTHON) -m venv .venv
 	$(PY) -m pip install --quiet --editable ".[dev]"
+	$(call install_originals,$(PY))
+	touch $@
+
+$(OLDEST)/installed: $(SOURCES)
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet "torch==$(OLDEST_TORCH).*" --editable ".[dev]"
+	$(call install_originals,$(OLDEST)/bin/python)
 	touch $@
 
 extension:
