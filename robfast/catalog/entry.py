@@ -37,6 +37,11 @@ class Published(NamedTuple):
     autoattack: float | None = None
     best_known: float | None = None
 
+    @property
+    def lowest(self) -> float | None:
+        """Of the robust accuracies."""
+        return self.autoattack if self.best_known is None else self.best_known
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -127,6 +132,10 @@ def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
         data = replace(data, dataset=member.dataset, path=data_dir)
     if not data.path and model.name != BUNDLED:
         raise InputError(f"give {model.title}'s test images with --data or --dataset")
+    if data.has_pictures and model.is_grey():
+        data = replace(data, grey=True)
+    if data.has_pictures != bool(data.dataset):  # a folder of pictures, or CIFAR
+        data = replace(data, classes=model.class_names())
     if data.has_pictures and not (data.resize or data.crop):
         data = replace(data, **model.sizing()._asdict())
     if member is None:

@@ -48,7 +48,22 @@ def processor_of(name: str) -> Any:
         return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
 
+def config_of(name: str) -> Any:
+    with loading(name) as transformers:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def is_grey(name: str) -> bool:
+    return getattr(config_of(name), "num_channels", 3) == 1
+
+
+def class_names(name: str) -> tuple[str, ...]:
+    names = config_of(name).id2label
+    return tuple(str(names.get(number, "")) for number in range(max(names) + 1))
+
+
 def processed(name: str, picture: Image.Image) -> Tensor:
+    picture = picture.convert("L") if is_grey(name) else picture
     pixels: Tensor = processor_of(name)(picture, return_tensors="pt")["pixel_values"]
     return pixels[0].float()
 
@@ -59,13 +74,19 @@ def normalisation(name: str) -> Normalise:
         processed(name, Image.new("RGB", (256, 256), colour))[:, 0, 0].double()
         for colour in ("black", "white", "red")
     )
-    if len(red) != 3 or not torch.allclose(red, torch.cat([white[:1], black[1:]]), atol=1e-4):
+    is_plain = len(red) == 3 and torch.allclose(red, torch.cat([white[:1], black[1:]]), atol=1e-4)
+    if not (is_plain or is_grey(name)):
         raise InputError(f"{name}'s processor mixes the colours; wrap it in a model of your own")
     std = 1 / (white - black)
     return Normalise((-black * std).round(decimals=6).tolist(), std.round(decimals=6).tolist())
 
 
 def guessed_sizing(processor: Any) -> Sizing:
+    if not getattr(processor, "do_resize", True):
+        is_cropped = getattr(processor, "do_center_crop", False)
+        return (
+            Sizing(None, processor.crop_size["height"], floor_crop=True) if is_cropped else Sizing()
+        )
     size = dict(processor.size)
     kind = Image.Resampling(processor.resample).name.lower()
     side = size.get("shortest_edge") or size["height"]
@@ -85,7 +106,7 @@ def sizing(name: str) -> Sizing:
     theirs = processed(name, picture) * normalise.std[:, None, None] + normalise.mean[:, None, None]
     with suppress(AttributeError, KeyError, TypeError, ValueError):
         found = guessed_sizing(processor_of(name))
-        ours = found.transform(grey=False)(picture) / 255
+        ours = found.transform(is_grey(name))(picture) / 255
         if ours.shape == theirs.shape and (ours - theirs).abs().mean() <= ROUNDING:
             return found
     raise InputError(
@@ -98,6 +119,12 @@ def load(name: str, weights: Path | None, key: str | None = None) -> nn.Module:
         network, report = transformers.AutoModelForImageClassification.from_pretrained(
             name, trust_remote_code=False, output_loading_info=True
         )
+    if (problem := network.config.problem_type) in ("regression", "multi_label_classification"):
+        raise InputError(
+            f"{name}'s problem_type is {problem}, so its highest output is not its answer; wrap it "
+            "in a model of your own, and give --margin"
+        )
+    network.float()  # exact for half precision, which would round the pixels and `weights`
     if weights:
         load_weights(network, weights, key)
     elif missing := sorted(report["missing_keys"]):

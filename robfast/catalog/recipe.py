@@ -85,6 +85,19 @@ class ModelRecipe:
             return hugging_face.sizing(self.name.removeprefix(HF))
         return zoo.sizing(self.member) if self.member else Sizing()
 
+    def is_grey(self) -> bool:
+        if self.name.startswith(TIMM):
+            return timm_hub.is_grey(self.name.removeprefix(TIMM))
+        return self.name.startswith(HF) and hugging_face.is_grey(self.name.removeprefix(HF))
+
+    def class_names(self) -> tuple[str, ...] | None:
+        """In the order of its logits, if it states them."""
+        if self.name.startswith(TIMM):
+            return timm_hub.class_names(self.name.removeprefix(TIMM))
+        if self.name.startswith(HF):
+            return hugging_face.class_names(self.name.removeprefix(HF))
+        return None
+
     def load(self) -> Model:
         weights = Path(self.weights) if self.weights else None
         if self.weights_key and (self.member or not weights):

@@ -26,6 +26,21 @@ def settings(name: str) -> Any:
     return found
 
 
+def is_grey(name: str) -> bool:
+    return bool(settings(name).input_size[0] == 1)
+
+
+def class_names(name: str) -> tuple[str, ...] | None:
+    """ImageNet-12k and -21k number the WordNet ids in their own ways."""
+    data, found = require_extra("timm", "timm", "a timm model").data, settings(name)
+    if found.label_names:
+        return tuple(found.label_names)
+    subset = data.infer_imagenet_subset(found.to_dict())
+    if subset in (None, "imagenet-1k"):
+        return None
+    return tuple(data.ImageNetInfo(subset).label_names())
+
+
 def sizing(name: str) -> Sizing:
     """As timm's own evaluation transform."""
     found = settings(name)

@@ -75,7 +75,7 @@ def shared_options(
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     words = [word for word in sys.argv[1:] if word != "--debug"]
     try:
         sys.exit(app(words or ["--help"], prog_name="robfast", standalone_mode=False) or 0)

@@ -21,7 +21,7 @@ from robfast.model.batching import BatchSize
 from robfast.model.borrowing import on_device, unwrapped
 from robfast.model.runner import prepare
 from robfast.perturbation import perturb
-from robfast.reports.terminal import print_table, right_aligned
+from robfast.reports.terminal import print_table, right_aligned, say
 
 if TYPE_CHECKING:
     from robfast.studies.figures import StudyResult
@@ -90,7 +90,7 @@ def print_and_save(result: "StudyResult", stem: Path) -> None:
         for path, rows in written.items():
             path.write_text(as_csv(rows), "utf-8", newline="")
         result.figure.savefig(f"{stem}.png", dpi=130)
-    print(f"wrote {stem}.png, {', '.join(path.name for path in written)}")
+    say(f"wrote {stem}.png, {', '.join(path.name for path in written)}")
 
 
 def transfer_accuracies(

@@ -12,6 +12,7 @@ from typer import Option
 from robfast.attacks.closest import Closest
 from robfast.catalog import guards
 from robfast.cli import options, summaries
+from robfast.cli.radii import parse_radii
 from robfast.core.errors import InputError, writing
 from robfast.core.norms import NORMS, parse_eps
 from robfast.core.threat import Threat
@@ -61,7 +62,7 @@ def curve(
     entry, bounds = own.at(0, norm=norm), own.data.pixel_range
     limit = math.inf if max_eps is None else parse_eps(max_eps, bounds, entry.norm)
     usual = [own.eps] if own.norm == entry.norm and own.eps <= limit else []
-    radii = options.parse_radii(eps, bounds, entry.norm) if eps else usual
+    radii = parse_radii(eps, bounds, entry.norm) if eps else usual
     if max(radii, default=0) > limit:
         raise InputError(f"--eps {max(radii):g} is beyond --max-eps; raise that, or leave it out")
     Closest(effort=search.effort or "standard")  # refuses a wrong effort before the model loads

@@ -15,10 +15,12 @@ from typer import Option
 from robfast.catalog import guards
 from robfast.catalog.entry import Published
 from robfast.cli import options, summaries
+from robfast.cli.radii import parse_radii
 from robfast.core.config import HELP
 from robfast.core.errors import writing
 from robfast.core.text import printable
 from robfast.core.workers import launched_workers
+from robfast.reports.terminal import say
 
 
 @contextmanager
@@ -29,7 +31,7 @@ def scratch_folder() -> Iterator[Path]:
         yield path
     except BaseException:
         if any(path.glob("*/records-*")):
-            print(f"note: finished samples are kept; to go on, add --no-images --out {path}")
+            say(f"note: finished samples are kept; to go on, add --no-images --out {path}")
             raise
         shutil.rmtree(path)
         raise
@@ -68,7 +70,7 @@ def evaluate(
     if constraints := goal.arguments() + [f"--levels={levels}"] * (levels is not None):
         first = replace(first, published=Published(first.published.clean))
     threat = first.data.pixel_range, norm or first.norm
-    radii: Sequence[float | None] = [None] if eps is None else options.parse_radii(eps, *threat)
+    radii: Sequence[float | None] = [None] if eps is None else parse_radii(eps, *threat)
     entries = [first.at(radius, norm=norm) for radius in radii]
     has_several_radii = len(radii) > 1
     settings = search.settings_for(entries) | {"backend": backend, "progress": True}

@@ -17,7 +17,7 @@ from robfast.core.workers import launched_workers
 from robfast.data.recipe import DATASETS
 from robfast.reports.leaderboard import Leaderboard
 from robfast.reports.rows import read_report
-from robfast.reports.terminal import TIGHT, print_report, print_table, right_aligned
+from robfast.reports.terminal import TIGHT, print_report, print_table, right_aligned, say
 
 
 def models(
@@ -86,4 +86,4 @@ def report(
     print_report(found)
     first, *others = write_all(found, results)
     names = (path.suffix if path.stem == first.stem else path.name for path in others)
-    print(f"wrote {first}, {', '.join(names)}")
+    say(f"wrote {first}, {', '.join(names)}")

@@ -1,7 +1,6 @@
 """The arguments that several commands share."""
 
 import os
-import re
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,10 +17,9 @@ from robfast.catalog.recipe import BUNDLED, ModelRecipe, absolute, full_name
 from robfast.core.classification import parse_objective
 from robfast.core.config import HELP, Config
 from robfast.core.errors import InputError
-from robfast.core.norms import parse_bounds, parse_eps, parse_norm
+from robfast.core.norms import parse_bounds, parse_norm
 from robfast.core.objective import Objective
 from robfast.core.settings import check_seed, choose, parse_device, parse_normalisation
-from robfast.core.threat import Bounds
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 from robfast.reports.leaderboard import distinct
 from robfast.reports.model_lists import Defaults, entries_of
@@ -36,16 +34,6 @@ def given_norm(context: Context, norm: str) -> str | None:
     """None unless it was typed, so that a zoo's model keeps its own."""
     source = context.get_parameter_source("norm")
     return None if source is None or source.name == "DEFAULT" else parse_norm(norm)
-
-
-def split_radii(text: str) -> list[str]:
-    if found := re.search(r"^\s*0\s*,\s*(\d+)\s*$|[:=]\s*0,(\d+)\s*(?:,|$)", text):
-        raise InputError(f"a comma separates radii; for one, write 0.{found[1] or found[2]}")
-    return [part.strip() for part in text.split(",")]
-
-
-def parse_radii(text: str, bounds: Bounds, norm: str) -> list[float]:
-    return sorted({parse_eps(part, bounds, norm) for part in split_radii(text)})
 
 
 ModelName = Annotated[

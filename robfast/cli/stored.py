@@ -16,6 +16,7 @@ from robfast.model.borrowing import unwrapped
 from robfast.model.fingerprint import weights_digest
 from robfast.model.runner import prepare
 from robfast.reports.submission import write_submission
+from robfast.reports.terminal import say
 from robfast.results.export import write_csv, write_pictures, write_tensor
 from robfast.results.folder import Folder, at_one_radius, finished_folder
 from robfast.results.identity import differences
@@ -104,16 +105,16 @@ def export(
         raise InputError(f"{results} was written without its adversarial images")
     if robustbench:
         for path in write_submission(folder, recipe):
-            print(f"wrote {path}")
+            say(f"wrote {path}")
     if csv:
         with writing(csv):
             write_csv(csv, folder.records, folder.is_curve)
-        print(f"wrote {csv}")
+        say(f"wrote {csv}")
     if tensor:
         source = source_of(folder, recipe)
         with writing(tensor):
             write_tensor(tensor, source, folder.examples)
-        print(f"wrote {tensor}")
+        say(f"wrote {tensor}")
     if png:
         source = source_of(folder, recipe)
         place = options.use_device(device)
@@ -123,4 +124,4 @@ def export(
         borrowing = prepare(*given, threat=folder.threat, objective=margin.of(folder))
         with borrowing as runner, writing(path):
             fooling = write_pictures(path, runner, folder.examples, folder.threat)
-        print(f"wrote {len(folder.examples)} pictures to {path}; {fooling} still fool the model")
+        say(f"wrote {len(folder.examples)} pictures to {path}; {fooling} still fool the model")

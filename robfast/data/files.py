@@ -45,13 +45,28 @@ PATHS = "Path", "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"
 IGNORED_TYPES = {
     "argparse": ["Namespace"],
     "builtins": BUILTINS,
-    "datetime": ["date", "datetime", "timedelta", "timezone"],
+    "datetime": ["date", "datetime", "time", "timedelta", "timezone"],
+    "decimal": ["Decimal"],
+    "fractions": ["Fraction"],
     "numpy": ["dtype", "ndarray"],
     "numpy._core.multiarray": ["_reconstruct", "scalar"],
     "numpy.core.multiarray": ["_reconstruct", "scalar"],
+    "numpy.random._mt19937": ["MT19937"],
+    "numpy.random._pcg64": ["PCG64"],
+    "numpy.random._pickle": ["__bit_generator_ctor", "__generator_ctor", "__randomstate_ctor"],
+    "numpy.random.bit_generator": ["SeedSequence", "__pyx_unpickle_SeedSequence"],
+    "omegaconf.base": ["ContainerMetadata", "Metadata"],
+    "omegaconf.dictconfig": ["DictConfig"],
+    "omegaconf.listconfig": ["ListConfig"],
+    "omegaconf.nodes": ["AnyNode", "BooleanNode", "FloatNode", "IntegerNode", "StringNode"],
     "pathlib": PATHS,
     "pathlib._local": PATHS,
+    "random": ["Random"],
+    "time": ["struct_time"],
+    "torch.torch_version": ["TorchVersion"],
     "types": ["SimpleNamespace"],
+    "typing": ["Any"],
+    "uuid": ["UUID"],
 }
 DICTIONARIES = (
     "collections.defaultdict",
@@ -163,7 +178,9 @@ def read_arrays(path: Path) -> tuple[Tensor, Tensor]:
     """Images and labels: by those names, or from torch.save as a pair."""
     if path.suffix.lower() not in (".pt", ".pth", ".safetensors"):
         return read_npz(path)
-    match read_tensors(path, "tensors"):
+    if isinstance(stored := read_tensors(path, "tensors"), dict):
+        stored = {str(name).lower(): value for name, value in stored.items()} | stored
+    match stored:
         case {"images": Tensor() as images, "labels": labels} | [Tensor() as images, labels]:
             if not isinstance(labels, Placeholder):
                 return images, labels

@@ -41,10 +41,13 @@ class DataRecipe:
     layout: str | None = None
     bounds: tuple[float, float] | None = None
     floor_crop: bool = False
+    classes: tuple[str, ...] | None = None  # the model's own names for its logits
 
     def __post_init__(self) -> None:
         if self.bounds is not None:  # from text, or from JSON's list
             object.__setattr__(self, "bounds", tuple(self.pixel_range))
+        if self.classes is not None:
+            object.__setattr__(self, "classes", tuple(self.classes))
 
     @property
     def pixel_range(self) -> Bounds:
@@ -95,7 +98,10 @@ class DataRecipe:
             raise InputError("--resize, --crop and --grey are for image folders and ImageNet only")
         if name:
             test_set = vision.cifar(name, path)
-            return {"nchw": self.arrays(test_set.data.transpose(0, 3, 1, 2), test_set.targets)}
+            targets = test_set.targets
+            if own := vision.by_model_names(test_set.classes, self.classes):
+                targets = [own[test_set.classes[target]] for target in targets]
+            return {"nchw": self.arrays(test_set.data.transpose(0, 3, 1, 2), targets)}
         images, labels = read_arrays(path if self.path else BUNDLED_IMAGES)
         views = {"nchw": images}
         if images.ndim == 4 and (images.shape[3] in (1, 3, 4) or self.layout):
@@ -127,7 +133,7 @@ class DataRecipe:
     def folder(self, path: Path, workers: Workers) -> dict[str, Source]:
         pictures, skipped = vision.list_pictures(path)
         readings: dict[str, Source] = {}
-        for name, classes in vision.numberings(pictures).items():
+        for name, classes in vision.numberings(pictures, self.classes).items():
             files = [
                 (file, label) for key, label in classes.labels.items() for file in pictures[key]
             ]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -124,7 +125,7 @@ MORE_FORMATS = ".gif", ".jfif", ".avif"  # torchvision would pass over these in 
 
 class ClassFolders(NamedTuple):
     labels: dict[str, int]
-    are_named: bool  # False if the names are class numbers or WordNet ids
+    are_named: bool  # False if the names are class numbers, WordNet ids or the model's own
     empty: list[str]  # those that have no picture
 
 
@@ -163,8 +164,36 @@ def numbered(names: list[str], empty: list[str]) -> ClassFolders:
     return ClassFolders({name: number for number, name in enumerate(names)}, True, empty)
 
 
-def numberings(pictures: dict[str, list[Path]]) -> dict[str, ClassFolders]:
+def by_model_names(names: list[str], classes: tuple[str, ...] | None) -> dict[str, int] | None:
+    """Each name's logit. None if the model's names leave the usual numbering as it is."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[\s_/-]+", " ", name).strip().casefold()
+
+    exact, whole, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
+    for number, name in enumerate(classes or ()):
+        exact[name].add(number)
+        whole[plain(name)].add(number)
+        for synonym in name.split(","):
+            synonyms[plain(synonym)].add(number)
+    found = {name: exact[name] or whole[plain(name)] or synonyms[plain(name)] for name in names}
+    if not (unknown := [name for name in names if len(found[name]) != 1]):
+        return {name: min(found[name]) for name in names}
+    is_in_order = all(place in found[name] for place, name in enumerate(names) if found[name])
+    if is_in_order or all(name.isdecimal() for name in names):
+        return None
+    raise InputError(
+        f"the class {unknown[0]!r} is not one of the model's own (id2label), or is several; name "
+        "each class's folder as the model does, or by its number"
+    )
+
+
+def numberings(
+    pictures: dict[str, list[Path]], classes: tuple[str, ...] | None = None
+) -> dict[str, ClassFolders]:
     """Labels without and with the empty subfolders, which may be clutter or real classes."""
+    if own := by_model_names([name for name in pictures if pictures[name]], classes):
+        return {"with pictures": ClassFolders(own, False, [])}
     empty = [name for name in pictures if not pictures[name]]
     found = {"with pictures": numbered([name for name in pictures if pictures[name]], [])}
     return found | ({"all": numbered(list(pictures), empty)} if empty else {})

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from robfast.attacks import cascade
 from robfast.catalog.entry import Entry, read_entry
 from robfast.catalog.guards import check_clean
 from robfast.core.errors import InputError, one_line
@@ -22,6 +23,7 @@ from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.curves import CurveEvaluator
 from robfast.data.sources import Source
+from robfast.reports import efforts
 from robfast.results.folder import HEADER
 
 
@@ -67,33 +69,58 @@ class Leaderboard:
     keeps_images: bool
     clean_tolerance: float
 
-    def evaluate(self, entry: Entry, folder: Path, was_begun: bool) -> str:
+    def level(self) -> int | None:
+        return efforts.level_of(
+            cascade(self.settings.get("attack", "race"), self.settings.get("effort"))
+        )
+
+    def evaluate(self, entry: Entry, first: Path, was_begun: bool) -> str:
+        folder, earlier, level = efforts.next_run(first, asked := self.level())
         model, source = entry.load(self.device, Workers())
-        if not (was_begun and read_entry(folder) == entry):  # a resumed entry has passed
+        if not (was_begun and read_entry(first) == entry):  # a resumed entry has passed
             check_clean(entry, model, source, self.device, Workers(), self.clean_tolerance)
         if not was_begun:  # so that a report can name the entry after an interruption
-            entry.save(folder)
-        return self.search(entry, model, source, folder)
+            entry.save(first)
+        if level is None or level == asked:
+            return self.search(entry, model, source, folder, earlier)
+        effort = efforts.LEVELS[level]
+        settings, arguments = (
+            self.settings | {"effort": effort},
+            [*self.arguments, "--effort", effort],
+        )
+        board = replace(self, settings=settings, arguments=arguments)
+        return (
+            f"{board.search(entry, model, source, folder, earlier)}, at the earlier {effort} effort"
+        )
 
-    def search(self, entry: Entry, model: Model, source: Source, folder: Path) -> str:
+    def search(
+        self, entry: Entry, model: Model, source: Source, folder: Path, earlier: Path | None
+    ) -> str:
         """Returns its result in a few words."""
         evaluator = entry.evaluator(source, device=self.device, **self.settings)
-        provenance = entry.provenance(self.arguments)
-        result = evaluator(model, out=folder, keep_images=self.keeps_images, provenance=provenance)
+        provenance = entry.provenance(self.arguments + ["--from", str(earlier)] * bool(earlier))
+        result = evaluator(
+            model,
+            out=folder,
+            keep_images=self.keeps_images,
+            survivors_of=earlier,
+            provenance=provenance,
+        )
         return f"{result.robust_accuracy:.2%} robust"
 
     def attempt(self, entry: Entry, heading: str) -> Outcome:
-        folder = self.root / folder_name(entry)
-        was_begun = (folder / HEADER).exists()
+        first = self.root / folder_name(entry)
+        was_begun = (first / HEADER).exists()
         print(heading, file=sys.stderr)
         try:
-            line = self.evaluate(entry, folder, was_begun)
+            line = self.evaluate(entry, first, was_begun)
         except (Exception, SystemExit) as error:  # the model's own code can do anything
             entry = replace(entry, error=one_line(error))
             line = f"failed: {printable(one_line(error))}"
         print(f"{heading}: {line}", file=sys.stderr)
         if is_saved := not (entry.error and was_begun):
-            entry.save(folder)
+            for folder in efforts.begun(first) or [first]:
+                entry.save(folder)
         gc.collect()  # hooks and tuned copies leave cycles that hold a model's memory
         return Outcome(entry.error, is_saved)
 
@@ -105,9 +132,11 @@ class Leaderboard:
 
 
 class CurveLeaderboard(Leaderboard):
-    """Finds each entry's curve, up to its radius."""
+    """Finds each entry's curve, up to its radius. A higher effort starts afresh."""
 
-    def search(self, entry: Entry, model: Model, source: Source, folder: Path) -> str:
+    def search(
+        self, entry: Entry, model: Model, source: Source, folder: Path, earlier: Path | None
+    ) -> str:
         settings: dict[str, Any] = self.settings | entry.settings | {"device": self.device}
         provenance = entry.curve_provenance(["--max-eps", repr(entry.eps), *self.arguments])
         found = CurveEvaluator(source, None, entry.eps, **settings).curve(

@@ -122,8 +122,6 @@ def from_table(shared: dict[str, Any], table: Any, base: Path, defaults: Default
     )
     weights = absolute(fields["weights"], base) if "weights" in fields else None
     figures = {key: float(fields[key]) for key in Published._fields if key in fields}
-    if "autoattack" in figures:
-        figures.setdefault("best_known", figures["autoattack"])
     norm = parse_norm(fields["norm"]) if "norm" in fields else defaults.norm
     entries = []
     for entry in Defaults(model, data, data_dir, None, norm).named(fields["model"], weights, base):
@@ -138,8 +136,10 @@ def from_toml(path: Path, defaults: Defaults) -> list[Entry]:
     where = str(path)
     entries = []
     try:
-        text = path.read_text("utf-8-sig")
-        top = {key.lower(): value for key, value in tomllib.loads(text).items()}
+        given = tomllib.loads(path.read_text("utf-8-sig"))
+        top = {key.lower(): value for key, value in given.items()}
+        if len(top) < len(given):
+            raise InputError("it spells one key in two ways, as in [[models]] and [[Models]]")
         if (version := top.pop("version", 1)) != 1:
             raise InputError(f"it has format {version!r}; upgrade robfast to read it")
         if not (isinstance(tables := top.pop("models", None), list) and tables):

@@ -14,7 +14,7 @@ from robfast.reports import plots
 from robfast.reports.files import methods_files, rendered, tabular, write_texts
 from robfast.reports.rows import Row
 from robfast.results.curve import Curve
-from robfast.results.methods import Paragraph, methods_of
+from robfast.results.methods import Paragraph, methods_of, span
 
 MISSING = "–"
 
@@ -47,7 +47,12 @@ class Cell:
         found = {"norm": threat.norm, "eps": threat.eps, "n": each[0]["n"], "seeds": len(each)}
         found |= {key: round(fmean(figures[key] for figures in each), 4) for key in means}
         spread = round(stdev(self.accuracies), 4) if len(each) > 1 else None
-        return found | {"spread": spread, "lowest": round(min(self.accuracies), 4)}
+        attack = "; ".join(dict.fromkeys(run.attack for run in self.runs))
+        return found | {
+            "spread": spread,
+            "lowest": round(min(self.accuracies), 4),
+            "attack": attack,
+        }
 
     def __str__(self) -> str:
         spread = f" ± {stdev(self.accuracies):.2f}" if len(self.runs) > 1 else ""
@@ -61,6 +66,7 @@ class Paper:
     cells: dict[str, dict[str, Cell]] = field(default_factory=dict)
     curves: dict[str, dict[str, Curve]] = field(default_factory=dict)
     threats: list[str] = field(default_factory=list)
+    failures: list[tuple[str, str]] = field(default_factory=list)  # names and errors
 
     @property
     def all_cells(self) -> list[Cell]:
@@ -87,12 +93,15 @@ class Paper:
         half_width = max(
             max(f["robust_high"] - f["robust"], f["robust"] - f["robust_low"]) for f in figures
         )
-        seeds = figures[0]["seeds"]
-        spread = f", as the mean ± standard deviation over {seeds} seeds of the attack"
+        seeds = [f["seeds"] for f in figures]
+        attacks = {run.attack for cell in self.all_cells for run in cell.runs}
+        spread = f", as the mean ± standard deviation over {span(seeds)} seeds of the attack"
         is_incomplete = any(len(own) < len(self.threats) for own in self.cells.values())
         return (
-            f"Clean and robust accuracy in per cent{spread * (seeds > 1)}. For the choice of test "
-            f"images, the 95% intervals reach up to {half_width:.1f} points to either side."
+            f"Clean and robust accuracy in per cent{spread * (max(seeds) > 1)}. The uncertainty "
+            "from the choice of test images is not shown: its 95% Wilson intervals reach up to "
+            f"{half_width:.1f} points to either side."
+            + " The attack was not the same in every run." * (len(attacks) > 1)
             + " A * marks a figure with a warning." * bool(self.remarks())
             + f" A {MISSING} marks one that was not measured." * is_incomplete
         )
@@ -100,7 +109,9 @@ class Paper:
     def methods(self) -> Paragraph:
         curves = "The curves are from one search for the closest adversarial example to each image."
         runs = [run.folder for cell in self.all_cells for run in cell.runs]
-        return methods_of(runs, [curves] * bool(self.curves))
+        spread = "A ± gives the standard deviation over the attack's seeds, not an interval."
+        has_spread = any(len(cell.runs) > 1 for cell in self.all_cells)
+        return methods_of(runs, [spread] * has_spread + [curves] * bool(self.curves))
 
 
 def write_paper(paper: Paper, root: Path) -> list[Path]:

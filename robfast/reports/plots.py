@@ -15,6 +15,7 @@ from robfast.results.picture import accuracy_steps
 from robfast.results.result import Result
 
 PUBLISHED = {"autoattack": ("AutoAttack", "x", "C1"), "best_known": ("best known", "+", "C2")}
+PANEL_HEIGHT = 2.7  # inches
 
 
 @contextmanager
@@ -26,7 +27,8 @@ def missing_glyphs_allowed() -> Iterator[None]:
 
 
 def short(name: str) -> str:
-    return printable(name) if len(name) < 50 else f"{printable(name)[:48]}…"
+    """Keeps both ends, since checkpoints' names often differ only in the last."""
+    return printable(name if len(name) < 50 else f"{name[:24]}…{name[-24:]}")
 
 
 def ranking(table: Table) -> Figure:
@@ -76,8 +78,7 @@ def overlaid(
     """A panel for each norm. By model, `curves` has one for each norm, and `points` has the norm,
     radius and accuracy of each cell of the table."""
     norms = [norm for norm in NORMS if any(norm in own for own in curves.values())]
-    height = 2.7 + 0.2 * -(-len(curves) // 3)
-    figure = Figure(figsize=(max(3.4 * len(norms), 4.5), height), layout="constrained")
+    figure = Figure(figsize=(max(3.4 * len(norms), 4.5), PANEL_HEIGHT), layout="constrained")
     spacing = {"wspace": 0.08}
     panels = figure.subplots(1, len(norms), sharey=True, squeeze=False, gridspec_kw=spacing)
     axes = dict(zip(norms, panels[0], strict=True))
@@ -106,4 +107,7 @@ def overlaid(
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
+    with missing_glyphs_allowed():
+        width, height = legend.get_window_extent().size / figure.dpi
+    figure.set_size_inches(max(figure.get_figwidth(), width + 0.2), PANEL_HEIGHT + height)
     return figure

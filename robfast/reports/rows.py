@@ -1,6 +1,7 @@
 """Reads results folders into ranked tables, one for each set of samples and threat."""
 
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,13 @@ from robfast.catalog.guards import weakness_warnings
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.text import duration
 from robfast.data.sources import Source
+from robfast.reports.efforts import begun, first_of
 from robfast.results.folder import Folder, at_one_radius
 from robfast.results.methods import cascade_of
 from robfast.results.result import Result, result_of
 from robfast.results.stored import source_of
+
+HEADINGS = {"autoattack": "AutoAttack", "best_known": "best known"}
 
 
 @dataclass
@@ -59,17 +63,17 @@ class Row:
             "norm": self.folder.threat.norm,
         }
 
-    def cells(self, has_published: bool) -> dict[str, str]:
+    def cells(self, published: list[str]) -> dict[str, str]:
         """The figures as text, the same in every format."""
         figures = self.figures()
         cells = {"rank": str(self.rank), "model": self.name + (" *" if figures["warnings"] else "")}
         for kind in ("clean", "robust"):
             low, high = figures[f"{kind}_low"], figures[f"{kind}_high"]
             cells[kind] = f"{figures[kind]:.2f} [{low:.1f}, {high:.1f}]"
-        if has_published:
-            for heading, kind in (("AutoAttack", "autoattack"), ("best known", "best_known")):
-                theirs, difference = figures[kind], figures[f"minus_{kind}"]
-                cells[heading] = "" if theirs is None else f"{theirs:.2f} ({difference:+.2f})"
+        for kind in published:
+            theirs, difference = figures[kind], figures[f"minus_{kind}"]
+            cells[HEADINGS[kind]] = "" if theirs is None else f"{theirs:.2f} ({difference:+.2f})"
+        if published:
             change = self.rank_change
             cells["change"] = "" if change is None else f"{change:+d}" if change else "0"
         passes = f"{figures['forwards_per_image']:.1f} + {figures['backwards_per_image']:.1f}"
@@ -83,13 +87,13 @@ class Table:
 
     @property
     def has_published(self) -> bool:
-        return any(row.published.best_known is not None for row in self.rows)
+        return any(f is not None for row in self.rows for f in row.published[1:])
 
     def rank(self) -> None:
         """Equal figures share a rank."""
         self.rows.sort(key=lambda row: (-row.result.robust_accuracy, row.name))
         ours = [row.result.robust_accuracy for row in self.rows]
-        known = [(o, r.published.best_known) for o, r in zip(ours, self.rows, strict=True)]
+        known = [(o, r.published.lowest) for o, r in zip(ours, self.rows, strict=True)]
         both = [(own, theirs) for own, theirs in known if theirs is not None]
         for row, (own, theirs) in zip(self.rows, known, strict=True):
             row.rank = 1 + sum(other > own for other in ours)
@@ -97,7 +101,8 @@ class Table:
                 row.rank_change = sum((t > theirs) - (o > own) for o, t in both)
 
     def grid(self) -> list[dict[str, str]]:
-        return [row.cells(self.has_published) for row in self.rows]
+        given = [k for k in HEADINGS if any(getattr(r.published, k) is not None for r in self.rows)]
+        return [row.cells(given) for row in self.rows]
 
     def attacks_line(self) -> str:
         """The commonest attack, and the models that had another."""
@@ -121,7 +126,7 @@ class Report:
         sentences = {
             "Accuracies are in per cent, with 95% Wilson intervals for the choice of images.": True,
             "After a published figure, in brackets, is ours minus it.": has_published,
-            "Change is the places gained against the order of best-known figures.": has_published,
+            "Change is the places gained against the order of published figures.": has_published,
             "Passes are forward + backward, per image.": True,
             "A * marks a model with a warning.": any(table.remarks() for table in self.tables),
         }
@@ -149,7 +154,8 @@ def strongest(rows: list[Row]) -> list[Row]:
     """A result made `--from` another at the same radius replaces it, under the same name."""
     replaced: list[Row] = []
     for row in sorted(rows, key=lambda row: len(row.attack)):
-        for earlier in rows:
+        # Two entries may be one model, and so have one identity.
+        for earlier in sorted(rows, key=lambda other: first_of(other.path) != first_of(row.path)):
             is_source = earlier.folder.identity == row.folder.identity["survivors_of"]
             is_same_model = earlier.folder.fingerprint in (None, row.folder.fingerprint)
             if is_source and is_same_model and earlier.result.eps == row.result.eps:
@@ -167,7 +173,7 @@ def read_report(root: Path) -> Report:
     marks = [] if is_single else [*root.glob("*/job.json"), *root.glob(f"*/{FILE}")]
     if not (paths := [root] if is_single else sorted({mark.parent for mark in marks})):
         raise InputError(f"{root} holds no results; give the --out of a leaderboard or evaluation")
-    rows, failures = [], []
+    rows, unread = [], {}
     sources: dict[str, Source] = {}
     for path in paths:
         entry = None
@@ -176,7 +182,10 @@ def read_report(root: Path) -> Report:
         except RobfastError as error:
             if is_single:
                 raise
-            failures.append((entry.name if entry else path.name, str(error)))
+            unread[path] = entry.name if entry else path.name, str(error)
+    for row in rows:  # a higher effort has finished what a lower one left
+        for path in takewhile(row.path.__ne__, begun(first_of(row.path))):
+            unread.pop(path, None)
     tables: dict[tuple[str, str, int, str, float, str], Table] = {}
     for row in strongest(rows):
         # ImageNet's models scale the same pictures differently, so there the name decides.
@@ -188,4 +197,4 @@ def read_report(root: Path) -> Report:
         tables.setdefault(key, table).rows.append(row)
     for table in tables.values():
         table.rank()
-    return Report([tables[key] for key in sorted(tables)], failures)
+    return Report([tables[key] for key in sorted(tables)], list(unread.values()))

@@ -15,6 +15,11 @@ WIDE = 140  # columns; in fewer, a cell's second part goes on a line of its own
 TIGHT = (0, 1, 0, 0)  # padding that leaves one space between columns
 
 
+def say(line: str) -> None:
+    """Prints a line that has a path or a name in it."""
+    print(printable(line))
+
+
 def plain_console() -> Console:
     """Prints users' text as it is, even where it looks like Rich's markup."""
     return Console(highlight=False, markup=False, emoji=False)

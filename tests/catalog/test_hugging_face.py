@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from robfast import InputError
+from robfast import InputError, load
 from robfast.catalog.recipe import ModelRecipe, full_name
 from tests import toys
 
@@ -57,3 +57,20 @@ def test_an_exported_program_needs_trust(run, is_dynamic):
     plain = json.loads(run(f"evaluate mine.py:build --weights w.pt {job} --json")[1])
     assert 0 < exported["robust_accuracy"] == plain["robust_accuracy"] < 1
     assert (run("verify r")[0], run("verify r --trust")[0]) == (1, 0)
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(3, torch.bfloat16), (1, torch.float32)])
+def test_what_its_folder_says_is_followed(run, tmp_path, channels, dtype):
+    names = {0: "fly", 1: "Honey bee, Apis", 2: "ant"}
+    config = transformers.ResNetConfig(**SMALL, num_channels=channels, id2label=names)
+    transformers.ResNetForImageClassification(config).to(dtype).save_pretrained("m")
+    halves = {"image_mean": [0.5] * channels, "image_std": [0.5] * channels}
+    transformers.ViTImageProcessor(**PROCESSORS["ViTImageProcessor"], **halves).save_pretrained("m")
+    for shade, name in enumerate(("ant", "fly", "honey_bee")):
+        (tmp_path / "p" / name).mkdir(parents=True)
+        Image.new("RGB", (32, 32), (80 * shade, 9, 9)).save(f"p/{name}/a.png")
+    line = "evaluate hf:m --data p --eps 1/255 --attack fgsm --tune off"
+    assert run(f"{line} --out r")[0] == run("verify r hf:m")[0] == 0
+    assert load("r").labels.tolist() == [2, 0, 1]
+    (tmp_path / "p/fly").rename("p/gnat")
+    assert "id2label" in run(line)[2]

@@ -41,3 +41,8 @@ def test_own_weights_on_a_picture_folder(run, tmp_path):
     status, out, _ = run(f"evaluate {line} --data p --eps 0 --json --out a")
     assert (status, json.loads(out)["clean_accuracy"]) == (0, 1)
     assert run(f"verify a {line} --data p")[0] == 0
+
+
+def test_a_larger_imagenet_has_its_own_numbering():
+    assert timm_hub.class_names(NAME) is None
+    assert timm_hub.class_names("convnext_tiny.fb_in22k").index("n01440764") > 0

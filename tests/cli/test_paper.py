@@ -13,7 +13,7 @@ from scipy.stats import binomtest
 
 import robfast
 from robfast import InputError, cli
-from robfast.cli.paper import parse_threats
+from robfast.cli.radii import parse_threats
 from tests import toys
 
 PAPER = "paper w.pt 'a_&%b.pt' --architecture mine.py:build --data test.npz --seeds 2"

@@ -1,0 +1,44 @@
+"""A model's folders in a leaderboard: the first, and one beside it for each higher effort."""
+
+import re
+from pathlib import Path
+
+from robfast.attacks.race.efforts import EFFORTS
+from robfast.results.folder import HEADER, Folder
+
+LEVELS = list(EFFORTS)  # the lowest first
+MARK = "@"  # no entry's own folder has it
+
+
+def level_of(attacks: object) -> int | None:
+    """The place in `LEVELS` of attacks, or of their stored names. None if they have no effort."""
+    found = re.search(rf"effort='({'|'.join(LEVELS)})'", str(attacks))
+    return LEVELS.index(found[1]) if found else None
+
+
+def folder_at(first: Path, effort: str) -> Path:
+    return first.with_name(f"{first.name}{MARK}{effort}")
+
+
+def first_of(folder: Path) -> Path:
+    name, _, effort = folder.name.rpartition(MARK)
+    return folder.with_name(name) if name and effort in LEVELS else folder
+
+
+def begun(first: Path) -> list[Path]:
+    """From the lowest effort to the highest."""
+    folders = first, *(folder_at(first, effort) for effort in LEVELS)
+    return [folder for folder in folders if (folder / HEADER).exists()]
+
+
+def next_run(first: Path, level: int | None) -> tuple[Path, Path | None, int | None]:
+    """Its folder, the folder that it goes on from, and its level, which never falls."""
+    if not (folders := begun(first)):
+        return first, None, level
+    before, last = [None, *folders][-2], folders[-1]
+    reached = level_of(Folder(last).identity["attacks"])
+    if level is None or reached is None:
+        return last, before, level
+    if level > reached:
+        return folder_at(first, LEVELS[level]), last, level
+    return last, before, reached

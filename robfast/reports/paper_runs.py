@@ -1,0 +1,97 @@
+"""Reads a paper from all the runs in its folder, whichever command made them."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import cast
+
+from robfast.catalog.entry import FILE, Entry, read_entry
+from robfast.core.errors import RobfastError
+from robfast.reports.efforts import level_of
+from robfast.reports.paper import Cell, Paper
+from robfast.reports.rows import Row, read_report
+from robfast.results.curve import Curve
+from robfast.results.folder import HEADER, Folder
+from robfast.results.stored import load
+
+CURVES = "*-curve-to-*"
+
+
+def boards(root: Path) -> list[Path]:
+    found = {header.parents[1] for header in root.glob(f"runs/*-seed-*/*/{HEADER}")}
+    return sorted(board for board in found if not board.match(CURVES))
+
+
+def stored_entries(root: Path) -> list[Entry]:
+    entries = []
+    for board in boards(root):
+        for header in sorted(board.glob(f"*/{HEADER}")):
+            with suppress(RobfastError):  # `read_paper` reports it
+                entries.append(read_entry(header.parent))
+    return [entry for entry in entries if entry]
+
+
+def subject(name: str, folder: Folder) -> tuple[str, str, str]:
+    """What the runs in one row of the table share."""
+    return name, folder.identity["weights"] or "", folder.identity["data"]
+
+
+def row_names(rows: list[Row]) -> dict[tuple[str, str, str], str]:
+    """Other weights or images under one name get a row of their own."""
+    subjects = {subject(row.name, row.folder): row for row in rows}
+    counts = Counter(name for name, _, _ in subjects)
+    return {
+        (name, weights, data): name
+        + f" (weights {weights[:6]}, {row.folder.count:,} images {data[:6]})" * (counts[name] > 1)
+        for (name, weights, data), row in subjects.items()
+    }
+
+
+def ordered(found: Iterable[str], asked: list[str], before: list[str]) -> list[str]:
+    """As the command has them if it names them all, and else as the table had them."""
+    names = dict.fromkeys([*asked, *found])
+    kept = [name for name in before if name in names and len(names) > len(asked)]
+    return list(dict.fromkeys([*kept, *names]))
+
+
+def read_curves(root: Path, names: dict[tuple[str, str, str], str]) -> dict[str, dict[str, Curve]]:
+    """Of a model's curves in one norm, the longest, and then the one of the highest effort."""
+    found = []
+    for file in sorted(root.glob(f"runs/{CURVES}/*/{FILE}")):
+        with suppress(RobfastError):  # it failed, and its run said why
+            entry, folder = read_entry(file.parent), Folder(file.parent)
+            if entry and folder.is_finished and (name := names.get(subject(entry.name, folder))):
+                level = level_of(folder.identity["attacks"]) or 0
+                found.append((entry.eps, level, name, entry.norm, folder.path))
+    curves: dict[str, dict[str, Curve]] = {}
+    for (name, norm), path in {(name, norm): p for *_, name, norm, p in sorted(found)}.items():
+        curves.setdefault(name, {})[norm] = cast(Curve, load(path))
+    return curves
+
+
+def read_paper(root: Path, models: list[str], threats: list[str]) -> Paper:
+    """`models` and `threats` have a row or a column even where nothing has finished."""
+    reports = [read_report(board) for board in boards(root)]
+    rows = [row for report in reports for table in report.tables for row in table.rows]
+    names = row_names(rows)
+    cells: dict[str, dict[str, Cell]] = {}
+    for row in sorted(rows, key=lambda row: row.folder.identity["seed"]):
+        own = cells.setdefault(names[subject(row.name, row.folder)], {})
+        own.setdefault(str(row.folder.threat), Cell([])).runs.append(row)
+    titles = {(r.folder.threat.norm, r.folder.threat.eps): str(r.folder.threat) for r in rows}
+    before = []
+    with suppress(OSError, ValueError, LookupError, TypeError):  # it only gives the order
+        table = json.loads((root / "table.json").read_bytes())["cells"]
+        before = [(cell["model"], titles.get((cell["norm"], cell["eps"]), "")) for cell in table]
+    renamed = {name for (name, _, _), shown in names.items() if shown != name}
+    models = ordered(cells, [m for m in models if m not in renamed], [m for m, _ in before])
+    threats = ordered(titles.values(), threats, [threat for _, threat in before])
+    curves = read_curves(root, names)
+    return Paper(
+        {m: {t: cells[m][t] for t in threats if t in cells.get(m, ())} for m in models},
+        {m: curves[m] for m in models if m in curves},
+        threats,
+        [failure for report in reports for failure in report.failures],
+    )
