@@ -26,9 +26,9 @@ def missing_glyphs_allowed() -> Iterator[None]:
         yield
 
 
-def short(name: str) -> str:
+def short(name: str, most: int = 48) -> str:
     """Keeps both ends, since checkpoints' names often differ only in the last."""
-    return printable(name if len(name) < 50 else f"{name[:24]}…{name[-24:]}")
+    return printable(name if len(name) <= most + 1 else f"{name[: most // 2]}…{name[-most // 2 :]}")
 
 
 def ranking(table: Table) -> Figure:
@@ -100,7 +100,7 @@ def overlaid(
         ax.locator_params("x", nbins=5)
         ax.grid(alpha=0.3)
     axes[norms[0]].set_ylabel("robust accuracy, %")
-    names = list(map(short, lines))
+    names = [short(name, 90) for name in lines]
     columns = max(min(int(10 * figure.get_figwidth()) // (max(map(len, names)) + 8), 3), 1)
     legend = figure.legend(
         lines.values(), names, loc="outside upper center", ncols=columns, frameon=False

@@ -2,8 +2,8 @@ import argparse
 import os
 from collections import defaultdict, deque
 from datetime import datetime
-from fractions import Fraction
 from pathlib import Path
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -101,6 +101,6 @@ def test_the_key_is_kept_for_verify_and_seeds_get_names_of_their_own(run):
 
 
 def test_a_type_that_cannot_be_loaded_safely_is_named(tmp_path):
-    torch.save({"net": STATE, "rate": Fraction(1, 3)}, tmp_path / "w.pt")
-    with pytest.raises(InputError, match=r"holds a fractions\.Fraction"):
+    torch.save({"net": STATE, "rate": NormalDist(1, 3)}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match=r"holds a statistics\.NormalDist"):
         load_weights(nn.Sequential(nn.Linear(3, 2)), tmp_path / "w.pt")

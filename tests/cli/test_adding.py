@@ -33,6 +33,7 @@ def test_a_paper_only_gains(run):
     assert "curves" in Path("paper/methods.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_leaderboard_keeps_its_highest_effort(run):
     for effort in ("fast", "standard", "fast"):
         assert run(f"leaderboard w.pt {JOB} --eps 0.01 --effort {effort}")[0] == 0
@@ -53,7 +54,6 @@ def test_a_long_legend_is_clear_of_the_curves():
     curve = robfast.curve(model, images[:8], labels[:8], max_eps=0.05)
     names = [f"WideResNet-70-16_with_extra_data_and_averaged_weights_{i}" for i in range(20)]
     figure = plots.overlaid({n: {"Linf": curve} for n in names}, {n: [] for n in names})
-    figure.savefig("/tmp/paper_legend.png")
     figure.draw_without_rendering()
     legend, panel = (part.get_window_extent() for part in (*figure.legends, *figure.axes))
     assert legend.y0 > panel.y1 > panel.y0 + 2 * figure.dpi
