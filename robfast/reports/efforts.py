@@ -31,13 +31,13 @@ def begun(first: Path) -> list[Path]:
     return [folder for folder in folders if (folder / HEADER).exists()]
 
 
-def next_run(first: Path, level: int | None) -> tuple[Path, Path | None, int | None]:
+def next_run(first: Path, eps: float, level: int | None) -> tuple[Path, Path | None, int | None]:
     """Its folder, the folder that it goes on from, and its level, which never falls."""
     if not (folders := begun(first)):
         return first, None, level
     before, last = [None, *folders][-2], folders[-1]
-    reached = level_of(Folder(last).identity["attacks"])
-    if level is None or reached is None:
+    reached = level_of((identity := Folder(last).identity)["attacks"])
+    if level is None or reached is None or eps > identity["eps"]:  # resumed as it is, or refused
         return last, before, level
     if level > reached:
         return folder_at(first, LEVELS[level]), last, level

@@ -75,7 +75,7 @@ class Leaderboard:
         )
 
     def evaluate(self, entry: Entry, first: Path, was_begun: bool) -> str:
-        folder, earlier, level = efforts.next_run(first, asked := self.level())
+        folder, earlier, level = efforts.next_run(first, entry.eps, asked := self.level())
         model, source = entry.load(self.device, Workers())
         if not (was_begun and read_entry(first) == entry):  # a resumed entry has passed
             check_clean(entry, model, source, self.device, Workers(), self.clean_tolerance)
@@ -98,7 +98,8 @@ class Leaderboard:
     ) -> str:
         """Returns its result in a few words."""
         evaluator = entry.evaluator(source, device=self.device, **self.settings)
-        provenance = entry.provenance(self.arguments + ["--from", str(earlier)] * bool(earlier))
+        origin = ["--from", str(earlier.resolve())] if earlier else []
+        provenance = entry.provenance(self.arguments + origin)
         result = evaluator(
             model,
             out=folder,
