@@ -108,6 +108,6 @@ def overlaid(
     for text in legend.get_texts():
         text.set_parse_math(False)
     with missing_glyphs_allowed():
-        width, height = legend.get_window_extent().size / figure.dpi
+        width, height = (dots / figure.dpi for dots in legend.get_window_extent().size)
     figure.set_size_inches(max(figure.get_figwidth(), width + 0.2), PANEL_HEIGHT + height)
     return figure
