@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 COMMAND_FIELDS: list[tuple[str, str]]
+LARGEST_MAXIMUM: int
 PANEL: int
 IMAGE: int
 NOTHING: int

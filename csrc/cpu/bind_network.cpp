@@ -140,6 +140,7 @@ void backward(const OwnedNetwork& n, Batch slopes, std::optional<Rows> origins, 
 
 void bind_network(nb::module_& m) {
   m.attr("PANEL") = PANEL;
+  m.attr("LARGEST_MAXIMUM") = LARGEST_MAXIMUM;
   m.attr("IMAGE") = IMAGE;
   m.attr("NOTHING") = NOTHING;
   m.attr("INSTRUCTION_SETS") = instruction_sets().size();

@@ -14,12 +14,13 @@ bool is_whole(Shape s) { return s.channels % PANEL == 0; }
 
 void check_window(Window w) {
   require(w.size > 0 && w.stride > 0 && w.padding >= 0 && w.padding < w.size);
-  require(w.shift >= 0 && w.shift < w.spread && std::max({w.size, w.stride, w.spread}) <= 256);
+  require(w.shift >= 0 && w.shift < w.spread);
 }
 
 void check_filter(const Filter& filter, Shape in, Shape out) {
   const Window w = filter.window;
   check_window(w);
+  require(std::max({w.size, w.stride, w.spread}) < 1 << 15);  // their squares must fit an int
   const ptrdiff_t depth = (out.channels * w.spread * w.spread + PANEL - 1) / PANEL * PANEL;
   const ptrdiff_t taps = filter.is_winograd ? 36 : w.size * w.size;
   require(filter.bias_count == size_t(depth));

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "../simd.h"
 
@@ -45,9 +46,14 @@ INLINE double sum_over(size_t length, Term term) {
 // The largest magnitude of a row without NaN. Floats order as their bits do, which vectorises.
 INLINE float peak_of(const float* row, size_t length) {
   int peak = 0;
-  for (size_t i = 0; i < length; ++i)
-    peak = std::max(peak, __builtin_bit_cast(int, row[i]) & 0x7FFFFFFF);
-  return __builtin_bit_cast(float, peak);
+  for (size_t i = 0; i < length; ++i) {
+    int bits;
+    std::memcpy(&bits, row + i, sizeof bits);
+    peak = std::max(peak, bits & 0x7FFFFFFF);
+  }
+  float magnitude;
+  std::memcpy(&magnitude, &peak, sizeof magnitude);
+  return magnitude;
 }
 
 }  // namespace robfast

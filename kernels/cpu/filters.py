@@ -55,10 +55,16 @@ def suits_winograd(weight: Tensor, stride: int) -> bool:
 
 
 def filters(
-    weight: Tensor, bias: Tensor | None, stride: int, padding: int, scale: Tensor | None = None
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: int,
+    padding: int,
+    scale: Tensor | None = None,
+    any_layout: bool = False,
 ) -> tuple[Filter, Filter]:
-    """Forward and backward. `scale` multiplies the input's channels."""
-    is_winograd = suits_winograd(weight, stride) and scale is None
+    """Forward and backward. `scale` multiplies the input's channels. Winograd's algorithm takes
+    only channels-last input, so it is not for `any_layout`."""
+    is_winograd = suits_winograd(weight, stride) and scale is None and not any_layout
     pack = pack_winograd if is_winograd else pack_directly
     back = transposed(weight if scale is None else weight * scale[:, None, None], stride)
     taps, bias = back.shape[2], weight.new_zeros(len(weight)) if bias is None else bias

@@ -54,7 +54,7 @@ def packed(layer: Layer, numbers: dict[Layer | None, int], image: Shape) -> _cor
                 weight = weight.permute(0, 2, 3, 1).flatten(1)[:, :, None, None]
                 takes = weight.shape[1:]
         weight = weight if is_last else in_whole_panels(weight)
-        pair = filters(weight, layer.bias, *layer.window[1:], layer.scale)
+        pair = filters(weight, layer.bias, *layer.window[1:], layer.scale, layer.source is None)
         both = [direction.arrays() for direction in pair]
 
     def array(channels: Tensor | None, size: int) -> Floats | None:

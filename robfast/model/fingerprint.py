@@ -1,11 +1,16 @@
-"""Tells one model from another: by its weights, and by what it does, whatever its code."""
+"""Tells one model, surrogate or margin from another by what it does, whatever its code."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from hashlib import sha256, shake_128
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from robfast.core.classification import Margin
+from robfast.core.objective import lowest_margins
+from robfast.core.threat import Threat
 from robfast.core.verdict import rounding
 from robfast.model.borrowing import tensors_of
 from robfast.model.runner import ModelRunner
@@ -14,8 +19,14 @@ from robfast.model.runner import ModelRunner
 NOISE = 0, 0, 1 / 256, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 2
 KEPT_CLASSES = 10
 TOLERANCE = 1e-3  # of the usual lead of the first class; devices differ by a hundredth of this
+DIRECTIONS = 8  # along which a surrogate's gradient is kept
+SLOPE_TOLERANCE = 0.02  # of its length
+SCALES = 1 / 4, 1, 4, 16  # of the logits that a margin is tried on
+MOST_LOGITS = 2**22
 
-Fingerprint: TypeAlias = dict[str, Any]  # as JSON: for each input, its top `classes` and `outputs`
+# As JSON: for each input, its top `classes` and `outputs`, and a surrogate's `slopes`. With `eps`,
+# the inputs kept to the threat's limits at that radius, and otherwise to the pixel range.
+Fingerprint: TypeAlias = dict[str, Any]
 
 
 def weights_digest(model: object) -> str | None:
@@ -29,26 +40,94 @@ def weights_digest(model: object) -> str | None:
     return digest.hexdigest()
 
 
-def responses(model: ModelRunner) -> Tensor:
-    """To images from all over the data, one at a time, with noise that no library version moves."""
-    source, device = model.source, model.device
-    images, outputs = source.read(i * len(source) // len(NOISE) for i in range(len(NOISE))), []
-    for i, (share, image) in enumerate(zip(NOISE, images[:, None].to(device), strict=True)):
-        draws = bytearray(shake_128(bytes([i])).digest(image.numel()))
-        noise = torch.frombuffer(draws, dtype=torch.uint8).to(image).view_as(image) / 128 - 1
-        with torch.no_grad():
-            noisy = (image + share * source.bounds.span * noise).clamp(*source.bounds.in_float32)
-            outputs.append(model.judge(noisy).to("cpu", copy=True))
+def fixed_noise(key: int, *shape: int) -> Tensor:
+    """From −1 to 1. No device or library version moves it."""
+    draws = bytearray(shake_128(bytes([key])).digest(torch.Size(shape).numel()))
+    return torch.frombuffer(draws, dtype=torch.uint8).float().view(shape) / 128 - 1
+
+
+def inputs(model: ModelRunner, threat: Threat, eps: float | None) -> Iterator[Tensor]:
+    """Images from all over the data, one at a time."""
+    source, within = model.source, replace(threat, eps=eps or 0)
+    within = replace(within, region=None) if eps is None else within
+    images = source.read(i * len(source) // len(NOISE) for i in range(len(NOISE)))
+    for i, (share, image) in enumerate(zip(NOISE, images[:, None].to(model.device), strict=True)):
+        noisy = image + share * source.bounds.span * fixed_noise(i, *image.shape).to(image)
+        yield noisy.clamp(*within.limits(image))
+
+
+def responses(model: ModelRunner, threat: Threat, eps: float | None) -> Tensor:
+    with torch.no_grad():
+        outputs = [model.judge(x).to("cpu", copy=True) for x in inputs(model, threat, eps)]
     return torch.cat(outputs).nan_to_num()
 
 
-def fingerprint_of(model: ModelRunner) -> Fingerprint | None:
+def slopes(model: ModelRunner, threat: Threat, eps: float | None) -> Tensor:
+    """For each input, the gradient of a mixture of the outputs, along a few directions."""
+    found = torch.zeros(len(NOISE), DIRECTIONS, dtype=torch.float64, device="cpu")
+    plain = model.differentiable.with_bridges({})
+    for i, image in enumerate(inputs(model, threat, eps) if model.gradient.exists else ()):
+        with torch.enable_grad():
+            outputs = plain(image.requires_grad_().clone())
+            mixture = (outputs * fixed_noise(i, *outputs.shape).to(outputs)).sum()
+            gradient = torch.autograd.grad(mixture, image)[0].flatten().cpu().nan_to_num(0, 0, 0)
+        directions = (fixed_noise(len(NOISE) + k, len(gradient)) for k in range(DIRECTIONS))
+        found[i] = torch.stack([direction @ gradient for direction in directions])
+    return found
+
+
+def margins(model: ModelRunner) -> Tensor:
+    """Of the caller's function, on made-up logits with the data's labels, in units of their scale.
+    Every other turn through the scales lifts the label's logit."""
+    labels, turn = model.source.labels.unique(), 2 * len(SCALES)
+    count = max(min(turn * max(len(labels), 32), MOST_LOGITS // model.classes), turn)
+    rows = torch.arange(count, device="cpu")
+    labels, logits = labels[rows // turn % len(labels)], fixed_noise(0, count, model.classes)
+    logits[rows, labels] += rows // len(SCALES) % 2
+    scales = logits.new_tensor(SCALES)[rows % len(SCALES)]
+    given = [part.to(model.device) for part in (logits * scales[:, None], labels, rows)]
+    with torch.no_grad():
+        found = lowest_margins(model.objective.scores(*given), given[1])
+    return (found.cpu() / scales).nan_to_num().double()
+
+
+def fingerprint_of(model: ModelRunner, threat: Threat) -> Fingerprint | None:
     """A random model has none."""
     if model.is_random:
         return None
-    outputs = responses(model)
+    within = {"eps": threat.eps} if threat.region and threat.region.is_by_element else {}
+    outputs = responses(model, threat, within.get("eps"))
     top = outputs.topk(min(KEPT_CLASSES, outputs.shape[1]))
-    return {"classes": top.indices.tolist(), "outputs": top.values.tolist()}
+    return {"classes": top.indices.tolist(), "outputs": top.values.tolist(), **within}
+
+
+def function_fingerprints(model: ModelRunner, threat: Threat) -> dict[str, Any]:
+    """Of the job's margin and surrogate, if it has them."""
+    found: dict[str, Any] = {}
+    if isinstance(model.objective, Margin):
+        found["margins"] = margins(model).tolist()
+    if surrogate := model.surrogate:
+        found["surrogate"] = own = fingerprint_of(surrogate, threat)
+        if own:
+            own["slopes"] = slopes(surrogate, threat, own.get("eps")).tolist()
+    return found
+
+
+def is_same_margin(model: ModelRunner, stored: list[float]) -> bool:
+    now = margins(model)
+    return len(now) == len(stored) and torch.allclose(now, now.new_tensor(stored), 1e-4, 1e-5)
+
+
+def is_same_surrogate(surrogate: ModelRunner, threat: Threat, stored: Fingerprint | None) -> bool:
+    if stored is None or surrogate.is_random:
+        return stored is None and surrogate.is_random
+    outputs = responses(surrogate, threat, stored.get("eps"))
+    now = slopes(surrogate, threat, stored.get("eps"))
+    if not matches(outputs, stored) or [*map(len, stored["slopes"])] != [*map(len, now)]:
+        return False
+    then, share = now.new_tensor(stored["slopes"]), SLOPE_TOLERANCE + 4 * rounding(outputs.dtype)
+    # On another device, rounding may take an input or two across a kink.
+    return int(((now - then).norm(dim=1) > share * then.norm(dim=1)).sum()) <= 2
 
 
 def matches(outputs: Tensor, stored: Fingerprint) -> bool:

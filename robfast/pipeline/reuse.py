@@ -11,6 +11,7 @@ from typing import Any
 from robfast.core.errors import InputError
 from robfast.core.record import Note, Record
 from robfast.core.workers import Workers
+from robfast.model.fingerprint import is_same_surrogate
 from robfast.model.runner import ModelRunner
 from robfast.results.folder import Folder
 from robfast.results.identity import PIXEL_KEYS, differences
@@ -28,6 +29,15 @@ def check_resumable(
         raise InputError(f"{path} holds another job ({changed}); choose another folder")
     ids = islice(folder.examples, SPOT_CHECKS) if folder.fingerprint else sorted(folder.records)
     unsettled(folder, ids, model)
+    if (
+        model.surrogate
+        and "surrogate" in folder.header
+        and not is_same_surrogate(model.surrogate, folder.threat, folder.header["surrogate"])
+    ):
+        raise InputError(
+            f"{path} was made with another surrogate: its outputs or its gradient differ. To "
+            "attack its survivors with this one, give it as survivors_of (--from), with a new out"
+        )
     if identity["draws"] != theirs.get("draws"):
         raise InputError(
             f"{path} did not average over the same number of draws; choose another folder"

@@ -15,7 +15,7 @@ from robfast.core.record import Passes, Record
 from robfast.data.sources import unchanged
 from robfast.engine.job import Job
 from robfast.engine.tracer import in_order
-from robfast.model.fingerprint import Fingerprint, fingerprint_of
+from robfast.model.fingerprint import fingerprint_of, function_fingerprints
 from robfast.model.runner import ModelRunner
 from robfast.pipeline.progress import progress_bar
 from robfast.pipeline.reuse import EarlierResult, check_resumable
@@ -57,14 +57,16 @@ class Invocation:
     def identity(self) -> dict[str, Any]:
         return self.own_identity | {"survivors_of": self.earlier and self.earlier.folder.identity}
 
-    def fingerprint(self) -> Fingerprint | None:
+    def fingerprints(self) -> dict[str, Any]:
         """An earlier result's is passed on, so that a report can tell both are of one model."""
-        if self.earlier and (earlier := self.earlier.folder.fingerprint):
-            return dict(earlier)
-        return fingerprint_of(self.model)
+        own = self.earlier and self.earlier.folder.fingerprint
+        own = own or fingerprint_of(self.model, self.job.threat)
+        return {"fingerprint": own} | function_fingerprints(self.model, self.job.threat)
 
     def facts(self) -> dict[str, Any]:
         facts = self.provenance | self.stages.facts()
+        smoothed = self.model.exact.surrogate or self.model.exact
+        facts["soft_slopes"] = bool(smoothed.smoothing.scales)
         overhead = list(map(add, self.overhead_before, facts["overhead"]))
         return facts | {"overhead": overhead, "seconds": time.monotonic() - self.started}
 
@@ -124,15 +126,15 @@ class Invocation:
         until.enter_context(locked(path))
         if folder := folder or self.resumed(path):  # another job may just have begun it
             return {index: record.robust for index, record in folder.records.items()}
-        write_header(path, identity, self.fingerprint())
+        write_header(path, identity, self.fingerprints())
         return {}
 
     def rescue(self, store: Store) -> None:
         """What a job in memory had finished goes to a temporary folder, to resume from."""
-        identity, fingerprint = self.identity(), None
+        identity, fingerprints = self.identity(), {}
         with suppress(Exception, KeyboardInterrupt):  # the model may be what failed
-            fingerprint = self.fingerprint()
-        write_header(path := Path(mkdtemp(prefix="robfast-")), identity, fingerprint)
+            fingerprints = self.fingerprints()
+        write_header(path := Path(mkdtemp(prefix="robfast-")), identity, fingerprints)
         writer = FolderWriter(path, keeps_images=True)
         writer.add(list(store.records.values()), self.facts())
         writer.commit()

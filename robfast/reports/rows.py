@@ -10,9 +10,9 @@ from robfast.core.errors import InputError, RobfastError
 from robfast.core.text import duration
 from robfast.data.sources import Source
 from robfast.results.folder import Folder, at_one_radius
-from robfast.results.methods import cascade_of
 from robfast.results.result import Result, result_of
 from robfast.results.stored import source_of
+from robfast.results.work_done import cascade_of
 
 
 @dataclass

@@ -1,9 +1,10 @@
 """A results folder: job.json, and each worker's records. docs/results.md has the format."""
 
 import json
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -13,11 +14,13 @@ import torch
 from torch import Tensor
 
 from robfast.core.classification import stored_objective
-from robfast.core.errors import InputError, RobfastError, first_line, writing
+from robfast.core.errors import InputError, first_line, writing
 from robfast.core.norms import THREATS
-from robfast.model.fingerprint import Fingerprint
+from robfast.data.sources import Source
+from robfast.model.fingerprint import NOISE
+from robfast.results.damage import FACTS, FINGERPRINTS, IDENTITY, check_keys, reading
 from robfast.results.format_1 import migrated, read_database
-from robfast.results.logs import read_log
+from robfast.results.logs import Place, read_log
 from robfast.results.store import Store
 
 VERSION = 2
@@ -29,30 +32,21 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     """Whole or not at all."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with (draft := path.with_name(f".draft-{uuid4().hex}")).open("w") as file:
-            json.dump(content, file, indent=2)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        draft = path.with_name(f".draft-{uuid4().hex}")
+        try:
+            with draft.open("w") as file:
+                json.dump(content, file, indent=2)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
-def write_header(path: Path, identity: dict[str, Any], fingerprint: Fingerprint | None) -> None:
+def write_header(path: Path, identity: dict[str, Any], fingerprints: dict[str, Any]) -> None:
     if any(path.glob("records-*")):
         raise InputError(f"{path} has records but no {HEADER}; choose another folder")
-    header = {"version": VERSION, "identity": identity, "fingerprint": fingerprint}
-    write_json(path / HEADER, header)
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:  # says nothing of the file's content
-        raise RobfastError(f"cannot read {path}: {error}; mend that and try again") from None
-    except (ValueError, LookupError, TypeError) as error:
-        raise InputError(
-            f"{path} is damaged ({first_line(error)}); remove it and run the job again"
-        ) from None
+    write_json(path / HEADER, {"version": VERSION, "identity": identity, **fingerprints})
 
 
 class StoredExamples(Mapping[int, Tensor]):
@@ -60,14 +54,17 @@ class StoredExamples(Mapping[int, Tensor]):
 
     def __init__(self, path: Path, shape: torch.Size, are_kept: bool) -> None:
         self.path, self.shape, self.are_kept = path, shape, are_kept
-        self.places: dict[int, tuple[Path, Callable[[int], bytes] | None]] = {}
+        self.places: dict[int, tuple[Path, Place | None]] = {}
 
     def __getitem__(self, index: int) -> Tensor:
         if not self.are_kept:
             raise InputError(f"{self.path} was written without its adversarial images")
-        file, read = self.places[index]
+        file, place = self.places[index]
         with reading(file):
-            pixels = np.frombuffer(read(4 * self.shape.numel()) if read else b"", "<f4")
+            data = place.read(4 * self.shape.numel()) if place else b""
+            if not place or place.checksum not in (None, zlib.crc32(data)):
+                raise ValueError(f"the example of sample {index} is not as it was written")
+            pixels = np.frombuffer(data, "<f4")
             return torch.from_numpy(pixels.reshape(self.shape).astype(np.float32))
 
     def __iter__(self) -> Iterator[int]:
@@ -80,6 +77,8 @@ class StoredExamples(Mapping[int, Tensor]):
 class Folder(Store):
     """As it was when it was opened."""
 
+    examples: StoredExamples
+
     def __init__(self, path: Path) -> None:
         if not (path / HEADER).is_file():
             raise InputError(f"{path} is not a results folder: it has no {HEADER}")
@@ -87,24 +86,40 @@ class Folder(Store):
             text = (path / HEADER).read_bytes()
         try:
             version = (header := json.loads(text))["version"]
-            if is_known := version in (1, VERSION):
-                identity = migrated(header["identity"])
-                self.count, self.shape = int(identity["n"]), torch.Size(identity["shape"])
-                is_known = identity["norm"] in THREATS and bool(
-                    stored_objective(identity["goal"], self.count)
-                )
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is not a results folder: {first_line(error)}") from None
+        with reading(path / HEADER, "restore it, or run the job again in another folder"):
+            check_keys(header, {"version": int})
+            is_known = version in (1, VERSION) and self.read_header(header, path)
         if not is_known:
             raise InputError(f"{path} has a newer format ({version}); upgrade robfast to read it")
-        self.path, self.fingerprint = path, header.get("fingerprint")
-        super().__init__(identity, examples := StoredExamples(path, self.shape, identity["images"]))
         for file in sorted(path.resolve().glob("records-*")):
             if file.suffix in READERS:
                 with reading(file):
-                    self.read(file, examples)
+                    self.read(file)
 
-    def read(self, file: Path, examples: StoredExamples) -> None:
+    def read_header(self, header: dict[str, Any], path: Path) -> bool:
+        """False if its threat or goal is of a later release."""
+        identity = earlier = migrated(header["identity"])
+        if "region" in identity:  # it is recent, so what older ones imply would hide damage
+            check_keys(header["identity"], IDENTITY)
+        while earlier:
+            check_keys(earlier, IDENTITY)
+            earlier = earlier["survivors_of"]
+        self.count, self.shape = identity["n"], torch.Size(identity["shape"])
+        if identity["norm"] not in THREATS or not stored_objective(identity["goal"], self.count):
+            return False
+        check_keys(header, FINGERPRINTS)
+        self.path, self.header, self.fingerprint = path, header, header.get("fingerprint")
+        for stored in filter(None, (self.fingerprint, header.get("surrogate"))):
+            classes, outputs = (np.array(stored[key]) for key in ("classes", "outputs"))
+            if classes.shape != outputs.shape or len(classes) != len(NOISE) or classes.min() < 0:
+                raise ValueError("its fingerprint is malformed")
+        super().__init__(identity, StoredExamples(path, self.shape, identity["images"]))
+        _ = self.threat, self.normalisation  # each refuses values that it cannot take
+        return True
+
+    def read(self, file: Path) -> None:
         facts: dict[str, Any] = {}
         for commit in READERS[file.suffix](file):
             facts |= commit.facts
@@ -116,8 +131,23 @@ class Folder(Store):
                 if known is None or (record.broken and not known.broken):
                     self.records[record.id] = record
                     if record.broken or record.hits:
-                        examples.places[record.id] = file, commit.pixels.get(record.id)
-        self.facts += [facts] if facts else []
+                        self.examples.places[record.id] = file, commit.pixels.get(record.id)
+        if facts or (self.records and not self.facts):
+            check_keys(facts, FACTS)
+            self.facts.append(facts)
+
+    def check_examples(self, source: Source, ids: Iterable[int]) -> None:
+        """Those without a checksum must be allowed, and as far from their images as recorded."""
+        for index in filter(self.examples.places.__contains__, ids):
+            (file, place), record = self.examples.places[index], self.records[index]
+            if place is None or place.checksum is not None:
+                continue
+            pair = self.examples[index][None], source.read([index]).cpu()
+            distance, then = float(self.threat.distances(*pair)), record.distance
+            has_moved = then is not None and not record.hits and not math.isclose(distance, then)
+            with reading(file):
+                if has_moved or not self.threat.allows(*pair):
+                    raise ValueError(f"the example of sample {index} is not as it was written")
 
     @property
     def is_finished(self) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from robfast.core.record import Note, Record
-from robfast.results.logs import Commit
+from robfast.results.logs import Commit, Place
 
 COLUMNS = "id", "verdict", "attack", "target", "margin", "forwards", "backwards"
 
@@ -54,5 +54,5 @@ def read_database(path: Path) -> Iterator[Commit]:
         facts = json.loads(sitting["provenance"])
         facts |= {"invocation": facts.pop("sitting"), "overhead": (0, 0)}  # it is in the records
         facts["random_model"] = any(Note.RANDOM_MODEL in record.notes for record in records)
-        pixels = {r.id: partial(read_pixels, path, r.id) for r in records if r.broken}
-        yield Commit(facts, records, {**pixels})
+        pixels = {r.id: Place(partial(read_pixels, path, r.id)) for r in records if r.broken}
+        yield Commit(facts, records, pixels)

@@ -4,6 +4,7 @@ they need no lock, and reading them changes nothing. docs/results.md has the for
 import json
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -12,15 +13,23 @@ from uuid import uuid4
 
 from robfast.core.errors import writing
 from robfast.core.record import Note, Record
+from robfast.results.damage import RECORD, check_keys
 
 FIELDS = "id label verdict attack target margin forwards backwards had_slope".split()  # noqa: SIM905
 OPTIONAL = "distance", "hits"
 
 
+class Place(NamedTuple):
+    """Of an example."""
+
+    read: Callable[[int], bytes]  # so many bytes of it
+    checksum: int | None = None  # older folders have none
+
+
 class Commit(NamedTuple):
     facts: dict[str, Any]
     records: list[Record]
-    pixels: dict[int, Callable[[int], bytes]]  # by id: reads so many bytes of its example
+    pixels: dict[int, Place]  # by id
 
 
 def append(path: Path, data: bytes) -> None:
@@ -48,8 +57,9 @@ class Log:
         row["notes"] = sorted(note.name.lower() for note in record.notes)
         row |= {name: value for name in OPTIONAL if (value := getattr(record, name)) is not None}
         if record.adversarial is not None and keeps_example:
-            row["example"] = self.written + len(self.pixels)
-            self.pixels += record.adversarial.numpy().astype("<f4", copy=False).tobytes()
+            pixels = record.adversarial.numpy().astype("<f4", copy=False).tobytes()
+            row |= {"example": self.written + len(self.pixels), "checksum": zlib.crc32(pixels)}
+            self.pixels += pixels
         self.rows.append(row)
 
     def commit(self, facts: dict[str, Any]) -> None:
@@ -75,11 +85,13 @@ def read_log(path: Path) -> Iterator[Commit]:
         for line in lines:
             if not line.endswith(b"\n") and line.startswith((b"{", b"\0")):
                 return  # its worker is writing it, or was killed then
-            commit, records, pixels = json.loads(line), [], dict[int, Callable[[int], bytes]]()
+            commit, records, pixels = json.loads(line), [], dict[int, Place]()
             for row in commit["records"]:
+                check_keys(row, RECORD)
                 notes = {Note[name.upper()] for name in row["notes"]}
                 fields = {name: row[name] for name in FIELDS} | {n: row.get(n) for n in OPTIONAL}
                 records.append(Record(**fields, notes=notes))
                 if "example" in row:
-                    pixels[row["id"]] = partial(read_bytes, examples_beside(path), row["example"])
+                    read = partial(read_bytes, examples_beside(path), row["example"])
+                    pixels[row["id"]] = Place(read, row.get("checksum"))
             yield Commit(commit["facts"], records, pixels)

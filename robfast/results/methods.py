@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from robfast.attacks.square import Square
 from robfast.core.record import Note
 from robfast.results.findings import MASKING, audit_of
 from robfast.results.references import REFERENCES
 from robfast.results.store import Store
+from robfast.results.work_done import fallbacks, fitted_cascade, had_gradients, unreached
 
 ATTACKS = {
     "ACG": ("Auto Conjugate Gradient", "yamamura2022diversified"),
@@ -26,6 +28,12 @@ class Cite(NamedTuple):
 
 
 Words = list[str | Cite]
+SQUARE = Cite("andriushchenko2020square")
+PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
+WILSON: Words = [
+    *("Intervals are 95% Wilson intervals", Cite("wilson1927probable")),
+    " for the choice of test images.",
+]
 
 
 class Paragraph(NamedTuple):
@@ -59,12 +67,14 @@ def span(numbers: Iterable[float]) -> str:
     return " to ".join(dict.fromkeys(f"{number:,.0f}" for number in (low, high)))
 
 
-def cascade_of(identity: dict[str, Any]) -> list[str]:
-    """With the attacks of any earlier result. One search that went through several radii is one."""
-    if not (earlier := identity.get("survivors_of")):
-        return list(identity["attacks"])
-    is_one = earlier["attacks"] == identity["attacks"] and earlier["eps"] != identity["eps"]
-    return cascade_of(earlier) + ([] if is_one else identity["attacks"])
+def scope(found: Sequence[object]) -> str:
+    """`found` says of each run whether a sentence is true of it."""
+    return "" if all(found) else f" in {sum(map(bool, found))} of the {len(found)} runs"
+
+
+def uses(run: Store, *attacks: str) -> bool:
+    cascade = fitted_cascade(run)
+    return any(a.partition("(")[0] in attacks for a in cascade[: len(cascade) - unreached(run)])
 
 
 def attack_words(attack: str, norms: set[str]) -> Words:
@@ -88,14 +98,20 @@ def what_was_run(runs: Sequence[Store]) -> Iterator[Words]:
         f"{listed(sorted(ranges))}, under "
         f"{listed(run.title for run in runs)}."
     ]
-    cascades = dict.fromkeys(tuple(cascade_of(run.identity)) for run in runs)
-    for number, attacks in enumerate(cascades):
+    yield from narrowings(runs)
+    cascades: dict[tuple[str, ...], int] = {}  # and how many of each one's attacks ran
+    for run in runs:
+        attacks = fitted_cascade(run)
+        cascades[attacks] = max(cascades.get(attacks, 0), len(attacks) - unreached(run))
+    if not any(cascades.values()):
+        yield ["There was nothing to attack, so no attack ran."]
+    for number, (attacks, ran) in enumerate(item for item in cascades.items() if item[1]):
         words: Words = ["For other models we ran " if number else "We ran "]
-        for place, attack in enumerate(attacks):
+        for place, attack in enumerate(attacks[:ran]):
             words += ["; then, on the images left, "] * bool(place)
             words += attack_words(attack, {run.threat.norm for run in runs})
-        yield [*words, "."]
-    if any(attack.startswith("Race(") for attacks in cascades for attack in attacks):
+        yield [*words, "; no image was left for any further attack" * (ran < len(attacks)), "."]
+    if any(uses(run, "Race") and had_gradients(run) for run in runs):
         yield [
             *("The race runs projected gradient ascent", Cite("madry2018towards")),
             *(" on the margin of each nearby wrong class", Cite("gowal2019alternative")),
@@ -104,17 +120,90 @@ def what_was_run(runs: Sequence[Store]) -> Iterator[Words]:
         ]
 
 
-def adaptations(runs: Sequence[Store]) -> Iterator[Words]:
-    def scope(found: Sequence[object]) -> str:
-        return "" if all(found) else f" in {sum(map(bool, found))} of the {len(runs)} runs"
+def limits_of(run: Store) -> Iterator[str]:
+    if not (region := run.threat.region):
+        return
+    if (radii := region.radii) is not None:
+        free = radii[radii > 0]
+        if len(free) < radii.numel():
+            yield f"A mask let only {len(free) / radii.numel():.1%} of an image's elements change"
+        if len(free.unique()) > 1:
+            yield f"Each element had its own radius, from {free.min():.4g} to {free.max():.4g}"
+    if region.low is not None:
+        yield "Each element was kept within its own range"
+    if region.levels:
+        yield f"Examples were kept to {region.levels} evenly spaced levels"
 
-    if any(found := [run.fact("bridges") for run in runs]):
+
+def narrowings(runs: Sequence[Store]) -> Iterator[Words]:
+    limits = [list(limits_of(run)) for run in runs]
+    for limit in dict.fromkeys(limit for own in limits for limit in own):
+        yield [f"{limit}{scope([limit in own for own in limits])}."]
+
+
+def queries(runs: Sequence[Store]) -> Iterator[Words]:
+    """Those that an attack turns to by itself."""
+    if any(found := [not had_gradients(run) for run in runs]):
         yield [
-            f"Operations without a useful gradient were approximated backward{scope(found)}",
+            f"The model gave no gradient{scope(found)}, so the search rested on Square Attack",
+            *(SQUARE, ", which needs none and is weaker."),
+        ]
+    counts = [fallbacks(r) * (had_gradients(r) and uses(r, "Race", "Closest")) for r in runs]
+    if any(counts):
+        budget = f" with up to {Square.queries:,} queries" * all(not r.is_curve for r in runs)
+        yield [
+            f"On {span(filter(None, counts))} of the images{scope(counts)} the gradients were "
+            "missing or misleading, so Square Attack",
+            *(SQUARE, f"{budget} was the fallback there."),
+        ]
+    found = [
+        uses(run, "Race")
+        and not run.fact("random_model")
+        and bool(
+            run.fact("bridges")
+            or run.identity.get("surrogate")
+            or any(facts.get("visible_share", 1) < 1 for facts in run.facts)
+        )
+        for run in runs
+    ]
+    if any(found):
+        yield [
+            f"As the gradient was not wholly the model's own{scope(found)}, any image that it "
+            "left unbroken then got queries in the manner of Square Attack",
+            *(SQUARE, ", from the best point found and while they gained."),
+        ]
+
+
+def tunings(runs: Sequence[Store]) -> Iterator[Words]:
+    """Any worker's, in any invocation."""
+    if any(found := [any(facts.get("soft_slopes") for facts in run.facts) for run in runs]):
+        yield [
+            "Some steps softened the slopes of piecewise-linear activations in the backward "
+            f"pass{scope(found)}."
+        ]
+    used = [{facts["tuning"] for facts in run.facts} - {"off"} for run in runs]
+    if names := sorted(set[str]().union(*used)):
+        reduced = [name for word, name in PRECISIONS.items() if word in "+".join(names)]
+        yield [
+            f"The search used a faster copy of the model{scope(used)} (tuning {listed(names)})",
+            f", in reduced precision ({listed(reduced)})." if reduced else ".",
+        ]
+    if any(found := [any(facts.get("tf32") for facts in run.facts) for run in runs]):
+        yield [f"The search allowed TF32 arithmetic{scope(found)}."]
+
+
+def adaptations(runs: Sequence[Store]) -> Iterator[Words]:
+    if any(found := [run.fact("bridges") or () for run in runs]):
+        operations = listed(site.partition(" at ")[0] for sites in found for site in sites)
+        yield [
+            f"Operations without a useful gradient ({operations}) were approximated backward"
+            f"{scope(found)}, with BPDA",
             *(Cite("athalye2018obfuscated"), "."),
         ]
     if any(found := [run.identity.get("surrogate") for run in runs]):
         yield [f"Gradients came from a surrogate model{scope(found)}."]
+    yield from queries(runs)
+    yield from tunings(runs)
     if any(found := [run.records[0].hits for run in runs]):
         yield [
             f"The model is random{scope(found)}, so the attack averaged over its noise",
@@ -155,14 +244,11 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
     doubts = (sum(r.robust and bool(r.notes & masking) for r in s.records.values()) for s in runs)
     if most := max(doubts):
         yield [f"Gradients were unreliable on up to {most} of the images that a run left robust."]
-    yield [
-        *("Intervals are 95% Wilson intervals", Cite("wilson1927probable")),
-        " for the choice of test images. Robust accuracy is an upper bound, not a certificate.",
-    ]
+    yield ["Robust accuracy is an upper bound, not a certificate."]
 
 
-def methods_of(runs: Sequence[Store], more: Iterable[str] = ()) -> Paragraph:
-    """`more` sentences go last."""
+def methods_of(runs: Sequence[Store], more: Iterable[str | Words] = ()) -> Paragraph:
+    """`more` sentences go last. Give `WILSON` only where those intervals are shown."""
     sentences: list[Words] = [*what_was_run(runs), *adaptations(runs), *evidence(runs)]
-    sentences += [[sentence] for sentence in more]
+    sentences += [[sentence] if isinstance(sentence, str) else sentence for sentence in more]
     return Paragraph([word for sentence in sentences for word in [" ", *sentence]][1:])

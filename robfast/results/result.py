@@ -16,7 +16,7 @@ from robfast.data.sources import Source
 from robfast.engine.tracer import Trace
 from robfast.results.expected import Estimate, expected_of
 from robfast.results.findings import Audit, audit_of, warnings_of
-from robfast.results.methods import methods_of
+from robfast.results.methods import WILSON, methods_of
 from robfast.results.statistics import wilson
 from robfast.results.store import Store
 
@@ -153,7 +153,7 @@ class Result:
 
     def methods(self) -> str:
         """A methods paragraph for a paper, filled in from this run, and its references."""
-        return methods_of([self._store]).text()
+        return methods_of([self._store], [WILSON]).text()
 
     def plot(
         self,

@@ -49,6 +49,7 @@ def source_of(folder: Folder, given: Source | DataRecipe | None) -> Source:
     )
     for source in readings:
         if source.shape == folder.shape and source.digest() == folder.identity["data"]:
+            folder.check_examples(source, folder.examples)
             return source
     raise InputError(
         f"these are not the images and labels that {folder.path} was made from; "

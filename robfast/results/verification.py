@@ -7,12 +7,14 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from robfast.core.classification import Margin
 from robfast.core.errors import InputError
+from robfast.core.objective import lowest_margins
 from robfast.core.record import Record
 from robfast.core.threat import Threat
-from robfast.core.verdict import FOOLED, Verdict, is_near_tie
+from robfast.core.verdict import FOOLED, Verdict, is_near_tie, rounding
 from robfast.model.draws import accuracy_draws
-from robfast.model.fingerprint import matches, responses
+from robfast.model.fingerprint import TOLERANCE, is_same_margin, matches, responses
 from robfast.model.runner import ModelRunner
 from robfast.results.expected import Estimate, estimate
 from robfast.results.folder import Folder
@@ -99,15 +101,47 @@ def draw_again(
     return found
 
 
+def has_recorded_margins(folder: Folder, model: ModelRunner) -> bool:
+    """How a folder without a fingerprint of its margin function knows it."""
+    examples = folder.examples if folder.identity["images"] else dict[int, Tensor]()
+    for batch, images in model.source.batches(sorted(folder.records), model.batch.rows):
+        folder.check_examples(model.source, batch)
+        points = [examples.get(i, x) for i, x in zip(batch, images.cpu(), strict=True)]
+        outputs, (labels, ids) = model.outputs(torch.stack(points)), model.whose(batch)
+        now = lowest_margins(model.judged(outputs, labels, ids)[1], labels)
+        allowed = (TOLERANCE + 4 * rounding(outputs.dtype)) * (outputs.abs().amax(1) + now.abs())
+        for index, margin, slack in zip(batch, now.tolist(), allowed.tolist(), strict=True):
+            record = folder.records[index]
+            # Otherwise the record has the lowest margin of a search that began here.
+            is_its_point = not record.correct or (record.broken and index in examples)
+            if margin < record.margin - slack or (is_its_point and margin > record.margin + slack):
+                return False
+    return True
+
+
 def check_fingerprint(folder: Folder, model: ModelRunner) -> None:
-    if folder.fingerprint and not matches(responses(model), folder.fingerprint):
+    """Of the model, and of the caller's margin function."""
+    stored = folder.fingerprint
+    if stored and not matches(responses(model, folder.threat, stored.get("eps")), stored):
         raise another_model(folder, "its outputs on the same images differ")
+    if not isinstance(model.objective, Margin):
+        return
+    if margins := folder.header.get("margins"):
+        is_same = is_same_margin(model, margins)
+    else:
+        is_same = bool(folder.fact("random_model")) or has_recorded_margins(folder, model)
+    if not is_same:
+        raise InputError(
+            f"{folder.path} was made with another margin function: its values on the same logits "
+            "differ. Give that function, or evaluate afresh in another folder"
+        )
 
 
 def unsettled(folder: Folder, ids: Iterable[int], model: ModelRunner) -> set[int]:
     """Refuses a model that is not the folder's. Returns the ids whose records prove nothing: those
     that rounding has flipped, and all of a random model's."""
     check_fingerprint(folder, model)
+    folder.check_examples(model.source, ids := list(ids))
     if folder.facts and any(facts["random_model"] for facts in folder.facts) != model.is_random:
         raise another_model(folder, "only one of the two is random")
     if model.is_random:

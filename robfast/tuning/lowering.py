@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from robfast._core import Activation, Operation
+from robfast._core import LARGEST_MAXIMUM, Activation, Operation
 from robfast.kernels.cpu.network import Layer
 from robfast.model.activations import ACTIVATIONS, Piecewise, Scales, Sides, pair
 from robfast.model.slopes import POOLING_SPREAD, MaxPool
@@ -140,6 +140,7 @@ class Lowering:
         if isinstance(call, MaxPool):
             spreads = None if spreads is None else POOLING_SPREAD * spreads
             window = tuple(map(square, call.window))
+            require(window[0] <= LARGEST_MAXIMUM, "so large a maximum")
             return self.add(y, Operation.MAXIMUM, x, window=window, spreads=spreads)
         assert not isinstance(call.leak, Tensor)  # prelu was refused
         low = -math.inf if call.low is None else call.low

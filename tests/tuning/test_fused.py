@@ -85,6 +85,7 @@ REFUSED = {
     "a map for each pixel": lambda m, x: x * torch.linspace(0, 1, 10),
     "a weighted sum": lambda m, x: torch.add(x, m.a(x), alpha=2),
     "a write to a slice": lambda m, x: [x[:, :, ::2, ::2].relu_(), x][1],
+    "a large maximum": lambda m, x: F.max_pool2d(x, 10),
     "a crop": lambda m, x: x[:, :, 1:, 1:],
     "a mean of channels": lambda m, x: x.mean((1, 2)),
     "a hidden gradient": lambda m, x: x + m.a(x).detach(),
@@ -190,3 +191,24 @@ def test_auto_fuses_what_it_can_and_says_nothing_of_the_rest(monkeypatch, capsys
     assert "skipped" not in capsys.readouterr().err
     robfast.evaluate(model, images, model(images).argmax(1), 0.01, tune="fused")
     assert "no fused layer has this arithmetic" in capsys.readouterr().err
+
+
+def assert_fuses(layers, images):
+    model = nn.Sequential(*layers).eval()
+    copy, widths = FusedCopy(model, images), torch.zeros(len(images))
+    ours, theirs = both_passes(copy, images, widths), both_passes(lambda x, _: model(x), images, 0)
+    for got, want in zip(ours, theirs, strict=True):
+        assert (got - want).norm() < 1e-4 * want.norm()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("channels", [1, 5, 16, 17, 32, 48])
+def test_an_image_may_have_any_number_of_channels(channels, layout):
+    layers = nn.Conv2d(channels, 16, 3, padding=1), nn.Tanh(), nn.Flatten(), nn.Linear(576, 4)
+    assert_fuses(layers, torch.rand(3, channels, 6, 6).contiguous(memory_format=layout))
+
+
+@pytest.mark.parametrize("window", [nn.AdaptiveAvgPool2d(1), nn.AvgPool2d(2, 300)], ids=str)
+def test_a_window_or_a_stride_may_be_large(window):
+    layers = nn.Conv2d(1, 2, 1), nn.Tanh(), window, nn.Flatten(), nn.Linear(2, 4)
+    assert_fuses(layers, torch.rand(2, 1, 300, 300))

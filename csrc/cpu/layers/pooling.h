@@ -42,9 +42,13 @@ void pool(const Layer& layer, const float* x, float* y) {
     return for_windows(
         layer, [&](ptrdiff_t, ptrdiff_t at, auto each) { vector_at(y + at) = largest(x, each); });
   for_windows(layer, [&](ptrdiff_t, ptrdiff_t at, auto each) {
-    Vector sum{};
-    each([&](ptrdiff_t i) { sum += vector_at(x + i); });
-    vector_at(y + at) = share * sum;
+    Vector sum{}, part{};  // in parts, or a large window's sum would outgrow its terms
+    ptrdiff_t terms = 0;
+    each([&](ptrdiff_t i) {
+      part += vector_at(x + i);
+      if (++terms % 512 == 0) sum += part, part = Vector{};
+    });
+    vector_at(y + at) = share * (sum + part);
   });
 }
 

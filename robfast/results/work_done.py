@@ -1,0 +1,49 @@
+"""Which attacks did a job's work. Its identity says only which were asked for."""
+
+from typing import Any
+
+from robfast.attacks.square import Square
+from robfast.results.findings import MASKING
+from robfast.results.store import Store
+
+
+def cascade_of(identity: dict[str, Any]) -> list[str]:
+    """With the attacks of any earlier result. One search that went through several radii is one."""
+    if not (earlier := identity.get("survivors_of")):
+        return list(identity["attacks"])
+    is_one = earlier["attacks"] == identity["attacks"] and earlier["eps"] != identity["eps"]
+    return cascade_of(earlier) + ([] if is_one else identity["attacks"])
+
+
+def fitted_cascade(run: Store) -> tuple[str, ...]:
+    """On a model without a gradient, FAB is dropped and Square may be added."""
+    own, names = run.identity["attacks"], run.fact("attack_names")
+    earlier = cascade_of(run.identity)[: -len(own)]
+    if names:
+        has_fab = any(name in ("fab", "fab-t") for name in names)
+        own = [a for a in own if has_fab or not a.startswith(("FAB(", "UntargetedFAB("))]
+        own += [repr(Square())] * (len(names) > len(own))
+    return (*earlier, *own)
+
+
+def unreached(run: Store) -> int:
+    """How many of the cascade's last attacks had no sample left. A thin success ends no search."""
+    names, records = run.fact("attack_names") or run.identity["attacks"], run.records.values()
+    searched = [record for record in records if record.correct or record.hits]
+    if not (searched and run.identity["eps"]):
+        return len(fitted_cascade(run))
+    if run.is_curve or any(r.verdict != "broken" or r.hits for r in searched):
+        return 0
+    places = (names.index(r.attack) for r in searched if r.attack in names)
+    return len(names) - 1 - max(places, default=-1) if run.fact("attack_names") else 0
+
+
+def fallbacks(run: Store) -> int:
+    """On how many samples the search found its gradients useless."""
+    return sum(bool(record.notes & MASKING.keys()) for record in run.records.values())
+
+
+def had_gradients(run: Store) -> bool:
+    has_none = run.fact("has_slope") is False and fallbacks(run) > 0
+    is_helped = run.identity.get("surrogate") or run.fact("bridges")
+    return bool(not has_none or is_helped or any(r.had_slope for r in run.records.values()))
