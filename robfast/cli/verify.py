@@ -113,6 +113,7 @@ def verify(
                     "leave them out"
                 )
             folder = finished_folder(results)
+            folder.examples.are_checked = False  # a bad one is listed among the failures
             network = model_of(folder, model, weights, recipe.dataset)
             source, examples = source_of(folder, recipe), folder.examples
             threat, normalisation = folder.threat, folder.normalisation

@@ -79,7 +79,8 @@ def slopes(model: ModelRunner, threat: Threat, eps: float | None) -> Tensor:
 def margins(model: ModelRunner) -> Tensor:
     """Of the caller's function, on made-up logits with the data's labels, in units of their scale.
     Every other turn through the scales lifts the label's logit."""
-    labels, turn = model.source.labels.unique(), 2 * len(SCALES)
+    labels = torch.tensor(sorted(set(model.source.labels.tolist())), device="cpu")
+    turn = 2 * len(SCALES)
     count = max(min(turn * max(len(labels), 32), MOST_LOGITS // model.classes), turn)
     rows = torch.arange(count, device="cpu")
     labels, logits = labels[rows // turn % len(labels)], fixed_noise(0, count, model.classes)

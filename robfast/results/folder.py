@@ -55,6 +55,7 @@ class StoredExamples(Mapping[int, Tensor]):
     def __init__(self, path: Path, shape: torch.Size, are_kept: bool) -> None:
         self.path, self.shape, self.are_kept = path, shape, are_kept
         self.places: dict[int, tuple[Path, Place | None]] = {}
+        self.are_checked = True  # unless the reader judges each one itself
 
     def __getitem__(self, index: int) -> Tensor:
         if not self.are_kept:
@@ -62,7 +63,7 @@ class StoredExamples(Mapping[int, Tensor]):
         file, place = self.places[index]
         with reading(file):
             data = place.read(4 * self.shape.numel()) if place else b""
-            if not place or place.checksum not in (None, zlib.crc32(data)):
+            if not place or (self.are_checked and place.checksum not in (None, zlib.crc32(data))):
                 raise ValueError(f"the example of sample {index} is not as it was written")
             pixels = np.frombuffer(data, "<f4")
             return torch.from_numpy(pixels.reshape(self.shape).astype(np.float32))
@@ -106,7 +107,7 @@ class Folder(Store):
         while earlier:
             check_keys(earlier, IDENTITY)
             earlier = earlier["survivors_of"]
-        self.count, self.shape = identity["n"], torch.Size(identity["shape"])
+        self.count, self.shape = int(identity["n"]), torch.Size(identity["shape"])
         if identity["norm"] not in THREATS or not stored_objective(identity["goal"], self.count):
             return False
         check_keys(header, FINGERPRINTS)
@@ -140,7 +141,7 @@ class Folder(Store):
         """Those without a checksum must be allowed, and as far from their images as recorded."""
         for index in filter(self.examples.places.__contains__, ids):
             (file, place), record = self.examples.places[index], self.records[index]
-            if place is None or place.checksum is not None:
+            if place is None or place.checksum is not None or not self.examples.are_checked:
                 continue
             pair = self.examples[index][None], source.read([index]).cpu()
             distance, then = float(self.threat.distances(*pair)), record.distance

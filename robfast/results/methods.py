@@ -127,7 +127,7 @@ def limits_of(run: Store) -> Iterator[str]:
         free = radii[radii > 0]
         if len(free) < radii.numel():
             yield f"A mask let only {len(free) / radii.numel():.1%} of an image's elements change"
-        if len(free.unique()) > 1:
+        if len(free) and free.min() < free.max():
             yield f"Each element had its own radius, from {free.min():.4g} to {free.max():.4g}"
     if region.low is not None:
         yield "Each element was kept within its own range"
@@ -143,7 +143,9 @@ def narrowings(runs: Sequence[Store]) -> Iterator[Words]:
 
 def queries(runs: Sequence[Store]) -> Iterator[Words]:
     """Those that an attack turns to by itself."""
-    if any(found := [not had_gradients(run) for run in runs]):
+    if any(found := [not (had_gradients(run) or fallbacks(run)) for run in runs]):
+        yield [f"The model gave no gradient{scope(found)}, so only random points were tried."]
+    if any(found := [not had_gradients(run) and fallbacks(run) for run in runs]):
         yield [
             f"The model gave no gradient{scope(found)}, so the search rested on Square Attack",
             *(SQUARE, ", which needs none and is weaker."),

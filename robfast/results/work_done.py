@@ -44,6 +44,9 @@ def fallbacks(run: Store) -> int:
 
 
 def had_gradients(run: Store) -> bool:
-    has_none = run.fact("has_slope") is False and fallbacks(run) > 0
-    is_helped = run.identity.get("surrogate") or run.fact("bridges")
-    return bool(not has_none or is_helped or any(r.had_slope for r in run.records.values()))
+    """True, too, if the search asked for none."""
+    slopes = {record.had_slope for record in run.records.values()}
+    has_none = run.fact("has_slope") is False and (False in slopes or fallbacks(run) > 0)
+    return bool(
+        not has_none or True in slopes or run.identity.get("surrogate") or run.fact("bridges")
+    )

@@ -26,12 +26,12 @@ def test_a_plain_run_claims_nothing_more():
 
 @pytest.mark.parametrize("attack", ["race", "fgsm,fab"])
 def test_square_is_named_where_it_did_the_work(attack):
-    def outside(x):
-        return torch.from_numpy(x.detach().flatten(1).numpy()[:, :5] * 2)
+    def outside(x):  # only a search can raise every pixel far enough
+        lead = 0.4 - x.detach().flatten(1).numpy().mean(1, keepdims=True)
+        return torch.from_numpy(lead) * torch.tensor([1.0, -1.0])
 
-    text = robfast.evaluate(
-        outside, IMAGES[:2], outside(IMAGES[:2]).argmax(1), 0.5, attack
-    ).methods()
+    images, labels = torch.full((2, 3, 4, 4), 0.32), torch.zeros(2, dtype=torch.long)
+    text = robfast.evaluate(outside, images, labels, 0.1, attack).methods()
     assert "rested on Square Attack (Andriushchenko" in text
     assert "FAB" not in text
     assert "gradient ascent" not in text
