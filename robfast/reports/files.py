@@ -15,7 +15,7 @@ from robfast.core.errors import writing
 from robfast.core.text import as_csv, printable
 from robfast.reports import plots
 from robfast.reports.rows import Report
-from robfast.results.methods import Paragraph, methods_of
+from robfast.results.methods import WILSON, Paragraph, methods_of
 
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -107,5 +107,5 @@ def write_all(report: Report, root: Path) -> list[Path]:
     for number, table in enumerate(report.tables, 1):
         texts[f"table-{number}.tex" if number > 1 else "table.tex"] = tabular(table.grid())
     if finished:
-        texts |= methods_files(methods_of([row.folder for row in finished]))
+        texts |= methods_files(methods_of([row.folder for row in finished], [WILSON]))
     return write_texts(root, texts)

@@ -37,7 +37,9 @@ def recipe_of(folder: Folder, given: DataRecipe) -> DataRecipe:
         return stored
     if given.has_pictures and not (given.resize or given.crop):
         given = replace(given, grey=given.grey or stored.grey, **stored.sizing._asdict())
-    return replace(given, n=folder.count, bounds=folder.identity.get("bounds"))
+    return replace(
+        given, n=folder.count, bounds=folder.identity.get("bounds"), classes=stored.classes
+    )
 
 
 def source_of(folder: Folder, given: Source | DataRecipe | None) -> Source:
