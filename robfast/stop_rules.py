@@ -102,6 +102,11 @@ class SmallestDistance(StopRule):
         return replace(given, eps=eps)
 
     def for_model(self, model: ModelRunner, draws: int) -> StopRule:
+        if model.is_random:
+            raise InputError(
+                "the model is random, so no one distance fools it; run `evaluate` at each radius, "
+                "or look for dropout that stays on in eval mode"
+            )
         return self
 
     def stored(self) -> dict[str, Any]:

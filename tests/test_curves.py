@@ -124,3 +124,9 @@ def test_a_curve_cut_short_resumes_to_the_same_distances(tmp_path):
 def test_bad_settings_are_refused(settings, words):
     with pytest.raises(InputError, match=words):
         robfast.curve(*toys.wavy(), **settings)
+
+
+def test_a_random_model_is_refused():
+    model, images, labels = toys.wavy()
+    with pytest.raises(robfast.InputError, match="run `evaluate` at each radius"):
+        robfast.curve(lambda x: model(x + 0.1 * torch.randn_like(x)), images, labels)

@@ -53,7 +53,7 @@ def summary_rows(result: Result, verbose: bool) -> dict[str, str]:
     if len(result.broken_by) > 1:
         rows["broken by"] = ", ".join(f"{name} {n}" for name, n in result.broken_by.items())
     rows |= cost_rows(figures, verbose)
-    if result.audit.audited:
+    if result.audit.is_telling(result.robust_accuracy):
         rows["audit"] = result.audit.verdict(result.robust_accuracy)
     if figures["thin"]:
         rows["barely broken"] = f"{figures['thin']}, by no more than rounding noise"

@@ -13,6 +13,7 @@ from robfast.core.verdict import FOOLED, Verdict
 class Note(Enum):
     """What an attack may say of a sample, for the result to count."""
 
+    CLOSE = auto()  # the race gave up on it narrowly, so the audit draws it more often
     AUDITED = auto()
     AUDIT_SURVIVED = auto()
     NO_GRADIENT = auto()

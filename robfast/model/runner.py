@@ -131,11 +131,6 @@ class ModelRunner:
         return not (self.surrogate or self.bridges)
 
     @property
-    def is_copyable(self) -> bool:
-        """A copy would round otherwise at a bridged step, or draw other random numbers."""
-        return self.has_own_gradient and not self.is_random
-
-    @property
     def takes_widths(self) -> bool:
         """Of soft slopes, in each pass."""
         return not self.exact.smoothing.is_plain
@@ -324,8 +319,8 @@ class ModelRunner:
         def measure(rows: int) -> float:
             return visible_share(logits, self.first_images(), threat, rows, self.passes)
 
-        applies = self.is_checked and self.is_copyable and self.objective.has_classes
-        if applies and self.gradient.has_slope:
+        applies = self.is_checked and self.has_own_gradient and self.objective.has_classes
+        if applies and self.gradient.has_slope and not self.is_random:
             self.visible_share = self.batch.fitting(measure, IMAGES)
 
 

@@ -2,26 +2,31 @@
 
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from robfast.attacks.run import Attack
 from robfast.core.errors import InputError
 from robfast.core.record import Note, Record
 from robfast.core.workers import Workers
 from robfast.model.fingerprint import is_same_surrogate
 from robfast.model.runner import ModelRunner
 from robfast.results.folder import Folder
-from robfast.results.identity import PIXEL_KEYS, differences
+from robfast.results.identity import PIXEL_KEYS, differences, joint_revision
 from robfast.results.verification import unsettled
 
 SPOT_CHECKS = 16  # stored examples lie at the boundary, where a small change to a model shows
 
 
 def check_resumable(
-    folder: Folder, identity: dict[str, Any], model: ModelRunner, command: str
+    folder: Folder,
+    identity: dict[str, Any],
+    model: ModelRunner,
+    attacks: Sequence[Attack],
+    command: str,
 ) -> None:
     path, theirs = folder.path, folder.identity
     keys = identity.keys() - {"revision", "draws"}
@@ -47,7 +52,14 @@ def check_resumable(
             f"{path} was made with a model whose gradient differs: one of the two has none. To "
             "attack its survivors with this one, give it as survivors_of (--from), with a new out"
         )
-    if identity["revision"] != theirs["revision"] and not folder.is_finished:
+    if identity["revision"] == theirs["revision"] or folder.is_finished:
+        return
+    if theirs["revision"] == joint_revision(attack.previous_revision for attack in attacks):
+        count = len(folder.records)
+        print(
+            f"note: {count} finished samples had an earlier revision of the attack", file=sys.stderr
+        )
+    else:
         old, new = str(path.resolve()), f"{path.resolve()}-continued"
         options = shlex.join(["--from", old, "--out", new])
         python = f"run the same job with survivors_of={old!r}, out={new!r} ({options})"
@@ -90,7 +102,11 @@ class EarlierResult:
     def continued(self, fresh: Record) -> Record:
         if fresh.id in self.unsettled or (earlier := self.folder.records.get(fresh.id)) is None:
             return fresh
-        notes = earlier.notes - {Note.AUDITED, Note.AUDIT_SURVIVED}  # of the earlier attack
+        notes = earlier.notes - {
+            Note.CLOSE,
+            Note.AUDITED,
+            Note.AUDIT_SURVIVED,
+        }  # of the earlier attack
         return replace(earlier, label=fresh.label, notes=notes)
 
     def __call__(self, records: Iterable[Record]) -> Iterator[list[Record]]:

@@ -117,7 +117,7 @@ class Invocation:
             return None
         folder, command = Folder(path), str(self.provenance.get("command"))
         command = command if command.startswith(("robfast evaluate", "robfast curve")) else ""
-        check_resumable(folder, self.identity(), self.model, command)
+        check_resumable(folder, self.identity(), self.model, self.job.attacks, command)
         return folder
 
     def claim(self, path: Path, until: ExitStack) -> dict[int, bool]:

@@ -130,6 +130,7 @@ class Stages:
 
     def searched(self, waiting: list[Record]) -> Iterator[list[Record]]:
         self.tune(waiting, self.calibrate(waiting))
+        self.model.seed_draws(self.job.seed, self.workers.rank, "search")  # whatever tuning drew
         waiting = sorted(waiting, key=self.is_long, reverse=True)
         places = self.workers.hand_out(range(len(waiting)), self.model.batch.rows)
         scores = {record.id: self.scores[record.id] for record in waiting}

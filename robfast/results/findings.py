@@ -13,7 +13,7 @@ from robfast.results.expected import expected_of
 from robfast.results.statistics import upper_bound
 from robfast.results.store import Store
 
-FEWEST_AUDITED = 30  # with fewer, even no fall leaves a tenth of the survivors in doubt
+USEFUL_BOUND = 3  # points of robust accuracy
 MASKING = {
     Note.NO_GRADIENT: "are zero or missing",
     Note.NONFINITE_GRADIENT: "are not finite",
@@ -26,24 +26,37 @@ class Audit(NamedTuple):
     fell: int
     bound: float  # with 95% confidence, that search would break at most this share of all given up
 
+    def points(self, robust_accuracy: float) -> float:
+        """The bound, in points of robust accuracy."""
+        return math.ceil(1000 * self.bound * robust_accuracy) / 10
+
+    def is_telling(self, robust_accuracy: float) -> bool:
+        return bool(self.fell or (self.audited and self.points(robust_accuracy) <= USEFUL_BOUND))
+
     def verdict(self, robust_accuracy: float) -> str:
-        """What was measured, in points of robust accuracy."""
-        if self.audited < FEWEST_AUDITED:
-            reading = "too few to tell" + " how many more would" * bool(self.fell)
-        else:
-            points = math.ceil(1000 * self.bound * robust_accuracy) / 10
-            reading = (
-                f"on all of them it would lower robust accuracy by at most {points} points, "
-                "with 95% confidence"
-            )
-        return f"a stronger search broke {self.fell} of {self.audited} sampled survivors; {reading}"
+        """What was measured."""
+        text = f"a stronger search broke {self.fell} of {self.audited} sampled survivors"
+        if (points := self.points(robust_accuracy)) > USEFUL_BOUND:
+            return text
+        return (
+            f"{text}; on all of them it would lower robust accuracy by at most {points} points, "
+            "with 95% confidence"
+        )
 
 
 def audit_of(records: Sequence[Record]) -> Audit:
-    audited = [record for record in records if Note.AUDITED in record.notes]
-    # A thin success ends no search, and is as likely to be rounding as a miss.
-    fell = sum(Note.AUDIT_SURVIVED not in record.notes for record in audited)
-    return Audit(len(audited), fell, upper_bound(fell, len(audited)))
+    """Close survivors and the others are drawn at different rates, so each group has a bound of its
+    own. They share the 5% risk."""
+    given_up = [record for record in records if record.robust or Note.AUDITED in record.notes]
+    groups = [[r for r in given_up if (Note.CLOSE in r.notes) == close] for close in (True, False)]
+    groups, audited, fell, most = [group for group in groups if group], 0, 0, 0.0
+    for group in groups:
+        drawn = [record for record in group if Note.AUDITED in record.notes]
+        # A thin success ends no search, and is as likely to be rounding as a miss.
+        broken = sum(Note.AUDIT_SURVIVED not in record.notes for record in drawn)
+        most += len(group) * upper_bound(broken, len(drawn), 0.05 / len(groups))
+        audited, fell = audited + len(drawn), fell + broken
+    return Audit(audited, fell, most / len(given_up) if given_up else 1.0)
 
 
 def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:

@@ -34,6 +34,10 @@ def settings_of(job: Job, model: ModelRunner) -> dict[str, Any]:
     }
 
 
+def joint_revision(revisions: Iterable[int]) -> int:
+    return math.prod(revisions) % 2**53
+
+
 def stored_identity(job: Job, model: ModelRunner, keeps_images: bool) -> dict[str, Any]:
     """The part of an identity that only a stored result needs."""
     if type(job.threat) not in THREATS.values() or job.objective.stored() is None:
@@ -48,7 +52,7 @@ def stored_identity(job: Job, model: ModelRunner, keeps_images: bool) -> dict[st
         "data": model.source.digest(),
         "n": len(model.source),
         "shape": list(model.source.shape),
-        "revision": math.prod(attack.revision for attack in job.attacks) % 2**53,
+        "revision": joint_revision(attack.revision for attack in job.attacks),
         "images": keeps_images,
     }
 

@@ -233,10 +233,12 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
     audit = audit_of([record for run in runs for record in run.records.values()])
     if audit.audited:
         words: Words = [
-            f"As an audit, a stronger search on {audit.audited} randomly chosen survivors"
+            f"As an audit, a stronger search on {audit.audited} survivors, chosen at random with "
+            "a preference for the closest,"
             f"{' of all runs' * (len(runs) > 1)} broke {audit.fell or 'none'}"
         ]
-        if len(runs) == 1:  # several runs may audit the same image, so their sum has no bound
+        # Several runs may audit the same image, so their sum has no bound.
+        if len(runs) == 1 and audit.bound <= 0.1:
             words += [
                 f"; with 95% confidence it would break at most {audit.bound:.1%} of all survivors",
                 Cite("clopper1934use"),

@@ -17,12 +17,12 @@ def at_most(count: int, trials: int, share: float) -> float:
     return sum(map(math.exp, logs))
 
 
-def upper_bound(count: int, trials: int) -> float:
-    """Clopper and Pearson's one-sided bound: the share at which so few have a 5% chance."""
+def upper_bound(count: int, trials: int, risk: float = 0.05) -> float:
+    """Clopper and Pearson's one-sided bound: the share at which so few have that chance."""
     low, high = 0.0, 1.0
     for _ in range(40):
         middle = (low + high) / 2
-        low, high = (middle, high) if at_most(count, trials, middle) > 0.05 else (low, middle)
+        low, high = (middle, high) if at_most(count, trials, middle) > risk else (low, middle)
     return high
 
 

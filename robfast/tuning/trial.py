@@ -1,6 +1,7 @@
 """Checks a search copy against the user's model, and times it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from robfast.core import losses
 from robfast.core.record import Passes
 from robfast.core.timing import synchronize
-from robfast.core.verdict import without_masks
+from robfast.core.verdict import Model, without_masks
 from robfast.model.passes import Losses, gradient_pass
 from robfast.model.smoothing import SearchModel, SmoothedModel
 
@@ -27,6 +28,7 @@ class Trial:
     labels: Tensor
     eps: float
     passes: Passes
+    comparable: Callable[[Model], Model]  # gives a random model the same draws in each call
 
     def __post_init__(self) -> None:
         self.logits, self.gradient = self.run(self.model)
@@ -37,7 +39,9 @@ class Trial:
         smoothing = self.model.smoothing
         widths = None if smoothing.is_plain else self.images.new_zeros(len(self.images))
         logits, _, gradient = gradient_pass(
-            lambda x: model(x, widths)[:, -smoothing.classes :], self.images.clone(), margin
+            self.comparable(lambda x: model(x, widths)[:, -smoothing.classes :]),
+            self.images.clone(),
+            margin,
         )
         return logits, gradient().flatten(1)
 

@@ -58,7 +58,7 @@ class Tuner:
     ) -> None:
         """Gives the model a faster copy, if a job of so many passes and seconds repays one."""
         self.skipped, self.tf32 = [], NO_TF32
-        if not model.is_copyable:
+        if not model.has_own_gradient:  # a copy would round otherwise at a bridged step
             self.copy, self.is_settled = None, False
             return
         is_short = seconds < SHORTEST_TUNED_JOB or passes < FEWEST_TUNED_PASSES
@@ -69,7 +69,9 @@ class Tuner:
                     self.try_tf32(self.permitted)
             if self.copy or wanted:
                 with self.skipping("tuning"):
-                    if isinstance(model.exact.model, nn.Module):
+                    if isinstance(model.exact.model, nn.Module) and model.is_random:
+                        self.tune_random(model.exact.model)
+                    elif isinstance(model.exact.model, nn.Module):
                         self.tune(model.exact.model)
                     elif self.pinned or seconds > 1:
                         raise TypeError("the model is not an nn.Module, so it cannot be copied")
@@ -91,12 +93,13 @@ class Tuner:
         self.smoothed, self.device, self.batch = model.exact, model.device, model.batch
         ids, source, self.passes = list(ids[: model.batch.rows]), model.source, model.passes
         self.images, self.labels = source.read(ids), source.labels[ids]
+        self.comparable = model.comparable(seed=0)
         self.eps, self.seconds = threat.typical_change(source.shape), seconds
         self.rows, self.trials = max(passes // PASSES_PER_TRIAL_ROW, 2), dict[int, Trial]()
         try:
             yield
         finally:
-            del self.smoothed, self.images, self.labels, self.trials
+            del self.smoothed, self.images, self.labels, self.trials, self.comparable
         model.tuned, model.tf32, model.exact_below = self.copy, self.tf32, self.exact_below
         model.fused = self.copy.network if isinstance(self.copy, FusedCopy) else None
 
@@ -118,7 +121,9 @@ class Tuner:
             rows = self.batch.rows
         if rows not in self.trials:
             samples = self.tiled(self.images, rows), self.tiled(self.labels, rows)
-            self.trials[rows] = Trial(self.smoothed, *samples, self.eps, self.passes)
+            self.trials[rows] = Trial(
+                self.smoothed, *samples, self.eps, self.passes, self.comparable
+            )
         return self.trials[rows]
 
     def try_tf32(self, tf32: Tf32) -> None:
@@ -149,6 +154,15 @@ class Tuner:
                 share = trial.seconds(copy) / trial.seconds(self.copy or trial.model)
         if share <= 1 - (saving or 0):
             self.copy, self.error, self.seconds = copy, error, self.seconds * share
+
+    def tune_random(self, model: nn.Module) -> None:
+        """Only in ways that keep the model's own code, and so its draws. A copy must match the
+        model under the same draws."""
+        self.copy, skipped = None, list(self.skipped)
+        for tuning in (Tuning.FROZEN | Tuning.CHANNELS_LAST, Tuning.FROZEN):
+            if self.copy is None:
+                self.attempt(model, tuning)
+        self.skipped = skipped  # another layout may well draw in another order
 
     def tune(self, model: nn.Module) -> None:
         if kept := self.copy:

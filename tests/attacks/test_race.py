@@ -1,5 +1,7 @@
 """The race, its audit and its masking check."""
 
+import random
+
 import pytest
 import torch
 
@@ -8,7 +10,8 @@ from benchmarks import linear
 from robfast import InputError, bundled
 from robfast.attacks.race.efforts import EFFORTS
 from robfast.attacks.run import Attack
-from robfast.results.findings import Audit
+from robfast.core.record import Note, Record
+from robfast.results.findings import Audit, audit_of
 from robfast.results.statistics import upper_bound
 from tests import toys
 
@@ -84,7 +87,7 @@ def test_a_healthy_model_gets_no_warning_and_the_race_is_near_cr_for_less(fashio
     assert not race.warnings
     assert "off" not in (race.tuning, cr.tuning)
     assert race.robust.sum() <= cr.robust.sum() + 1
-    assert 2.5 * (race.forwards + race.backwards).sum() < (cr.forwards + cr.backwards).sum()
+    assert 2 * (race.forwards + race.backwards).sum() < (cr.forwards + cr.backwards).sum()
 
 
 def ambush(x):
@@ -96,7 +99,7 @@ def ambush(x):
 
 
 def test_the_audit_catches_a_model_built_to_fool_the_pruning(device, capsys):
-    images, labels = torch.full((600, 16), 0.5, device=device), [0] * 600
+    images, labels = torch.full((1500, 16), 0.5, device=device), [0] * 1500
     result = robfast.evaluate(ambush, images, labels, 0.1)
     assert result.audit.fell == result.audit.audited == (~result.robust).sum() > 3
     assert result.audit.bound == 1
@@ -106,7 +109,7 @@ def test_the_audit_catches_a_model_built_to_fool_the_pruning(device, capsys):
 
 
 def test_a_later_stage_does_not_inherit_the_audit(tmp_path):
-    model, data = torch.nn.Identity(), (torch.full((200, 16), 0.5), [0] * 200, 0.1)
+    model, data = torch.nn.Identity(), (torch.full((800, 16), 0.5), [0] * 800, 0.1)
     model.forward = ambush
     assert robfast.evaluate(model, *data, out=tmp_path).audit.fell
     later = robfast.evaluate(model, *data, robfast.PGD(steps=1), survivors_of=tmp_path)
@@ -117,7 +120,7 @@ def test_a_later_stage_does_not_inherit_the_audit(tmp_path):
 def test_the_audit_takes_its_share_and_no_verdict_depends_on_another_sample(device):
     model, images, labels, _ = toys.linear(3000, 10, device=device)
     whole = robfast.evaluate(model, images, labels, EPS)
-    assert 0.01 < whole.audit.audited / whole.robust.sum() < 0.03
+    assert 1 / 400 < whole.audit.audited / whole.robust.sum() < 1 / 50
     assert whole.audit.fell == 0
     part = robfast.evaluate(model, images[:500], labels[:500], EPS)
     assert torch.equal(part.forwards, whole.forwards[:500])
@@ -127,15 +130,47 @@ def test_thin_successes_raise_no_alarm(monkeypatch):
     def barely(x):
         return torch.stack([torch.ones_like(x[:, 0]), 1 + (x[:, 0] - 0.75 + 1e-6)], 1)
 
-    monkeypatch.setitem(EFFORTS, "standard", EFFORTS["standard"]._replace(audited=1))
+    monkeypatch.setitem(EFFORTS, "standard", EFFORTS["standard"]._replace(audited=4))
     result = robfast.evaluate(barely, [[0.5]] * 3, [0] * 3, 0.25, robfast.Race())
     assert result.thin.all()
     assert (result.audit.audited, result.warnings) == (0, [])
 
 
-def test_the_audit_speaks_in_points_or_says_that_it_cannot():
+def test_the_audit_speaks_in_points_only_when_it_has_something_to_say():
     assert "at most 1.4 points" in Audit(182, 0, upper_bound(0, 182)).verdict(0.84)
-    assert Audit(1, 0, upper_bound(0, 1)).verdict(0.84).endswith("too few to tell")
+    assert not Audit(1, 0, upper_bound(0, 1)).is_telling(0.84)
+    assert Audit(1, 1, 1).is_telling(0.84)
+
+
+def test_the_audits_bound_holds_though_close_survivors_are_drawn_more_often():
+    """Every miss is among those that are drawn least."""
+    rng, covered = random.Random(0), 0
+    for _ in range(60):
+        records = [
+            Record(index, 0, notes={Note.CLOSE} if index < 200 else set()) for index in range(1000)
+        ]
+        for record in records:
+            if rng.random() < (0.4 if Note.CLOSE in record.notes else 0.05):
+                is_miss = record.id >= 900
+                record.notes |= {Note.AUDITED} if is_miss else {Note.AUDITED, Note.AUDIT_SURVIVED}
+                record.verdict = "broken" if is_miss else "robust"
+        covered += audit_of(records).bound >= 0.1
+    assert covered >= 57
+
+
+def test_a_class_that_is_steep_on_one_image_alone_is_opened():
+    """The calibration's images never switch on the unit that the last class depends on."""
+
+    def model(x):
+        decoys = -torch.arange(1.0, 6) / 10 + x[:, :5] - 0.75
+        steep = 40 * (x[:, 5:6] - 0.6).relu() - 1
+        return torch.cat([torch.zeros_like(steep), decoys, steep], 1)
+
+    images = torch.full((20, 6), 0.3)
+    images[:, :5], images[-1, 5] = 0.5, 0.601
+    result = robfast.evaluate(model, images, [0] * 20, 0.1)
+    assert result.robust.tolist() == [True] * 19 + [False]
+    assert robfast.evaluate(model, images, [0] * 20, 0.1, effort="fast").robust.all()
 
 
 def test_the_bound_is_clopper_pearsons():

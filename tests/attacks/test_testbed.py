@@ -24,3 +24,8 @@ def test_the_default_attack_beats_autoattack_on_a_rugged_model(testbed, device):
 def test_thorough_breaks_half_of_what_only_a_solver_broke(testbed, device):
     result = robfast.evaluate(*testbed.load("mnist-cnn-hard"), effort="thorough", device=device)
     assert result.robust.sum() <= 10
+
+
+def test_the_default_attack_is_within_three_of_a_solvers_exact_count(testbed, device):
+    result = robfast.evaluate(*testbed.load("mnist-certified"), device=device)
+    assert 6367 <= result.robust.sum() <= 6370

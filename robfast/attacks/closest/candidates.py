@@ -7,14 +7,18 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
 
-from robfast.attacks.closest.plans import LANDING, PACE, query_plan, tracking_plan
+from robfast.attacks.closest.plans import COPY, LANDING, PACE, query_plan, tracking_plan
 from robfast.attacks.race.annealing import Annealing
 from robfast.attacks.race.candidates import Outcomes
-from robfast.attacks.run import Run, Sample, Search
+from robfast.attacks.run import Outcome, Run, Sample, Search
 
 DOUBT = 2  # a later point replaces a guess that is better by less than so many times its reach
 WORTH_LANDING = 2e-4  # a smaller gain is not worth the passes
 HALVINGS = 10  # of the range of radii, by Square
+
+
+def fools(sample: Sample, outcome: Outcome) -> bool:
+    return bool(logits := outcome.logits) and max(logits) > logits[sample.label]
 
 
 class ClosestPoint(NamedTuple):
@@ -31,9 +35,7 @@ class ClosestPoint(NamedTuple):
 class ClosestPoints:
     sample: Sample
     by_target: dict[int, ClosestPoint] = field(default_factory=dict)
-    success: ClosestPoint | None = (
-        None  # the closest point that fooled, kept in case the leader's does not
-    )
+    success: ClosestPoint | None = None  # the closest that fooled, in case the leader does not
 
     @property
     def ranking(self) -> list[ClosestPoint]:
@@ -73,9 +75,16 @@ class ClosestPoints:
         ]
         outcomes = (yield runs) if runs else []
         for run, outcome in zip(runs, outcomes, strict=True):
-            fools = max(outcome.logits) > outcome.logits[sample.label]
-            self.offer(ClosestPoint(run.target, run.shelf, -outcome.loss, outcome.radius, fools))
+            found = run.target, run.shelf, -outcome.loss, outcome.radius
+            self.offer(ClosestPoint(*found, fools(sample, outcome)))
         return outcomes
+
+    def adopt(self, point: ClosestPoint) -> Search:
+        """As the only leader. It is copied from a shelf that other runs will use."""
+        shelf = next(self.free_shelves())
+        yield [Run(COPY, 0, shelf, point.shelf, radius=point.radius)]
+        self.by_target = {}
+        self.offer(point._replace(shelf=shelf))
 
     def query(self, queries: int) -> Search:
         """Bisects the radius with Square."""

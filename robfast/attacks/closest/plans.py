@@ -24,6 +24,7 @@ class Effort(NamedTuple):
     reach: float  # a target gets an opening run if it is within so many times the nearest
     rounds: tuple[Round, ...]
     queries: int  # of Square at each radius, if the gradients fail
+    inside: float  # the race is run at a radius this share below the closest point's
 
 
 FIRST_SEARCH = Annealing(6, noise=0, start=Move.CLEAN)
@@ -33,15 +34,20 @@ ANNEAL = Annealing(14, finish=3)
 RESTART = Annealing(20, size=1.5, soft=0.3, noise=2.5, finish=10)
 
 EFFORTS = {
-    "fast": Effort(9, 2, (Round(0.2, 2, (POLISH,)), Round(0, 1, (ANNEAL,))), 100),
+    "fast": Effort(9, 2, (Round(0.2, 2, (POLISH,)), Round(0, 1, (ANNEAL,))), 100, 0.15),
     "standard": Effort(
-        9, 2.5, (Round(0.4, 3, (POLISH,)), Round(0.1, 2, (ANNEAL,)), Round(0, 1, (RESTART,))), 500
+        9,
+        2.5,
+        (Round(0.4, 3, (POLISH,)), Round(0.1, 2, (ANNEAL,)), Round(0, 1, (RESTART,))),
+        500,
+        0.06,
     ),
     "thorough": Effort(
         20,
         100,
         (Round(2, 9, (POLISH,)), Round(0.5, 4, (ANNEAL,)), Round(0.05, 2, RESTARTS[:3])),
         2000,
+        0.06,
     ),
 }
 
@@ -49,6 +55,8 @@ PACE = 0.3  # the share by which a run's first step may change its radius
 FIRST_PACE = 2.0
 SLOWEST = 0.1  # of that, in its last steps
 HELD = 0.5  # the share of a run with noise in which its radius is held
+
+COPY = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True, quiet=True)
 
 # From the best point, outwards by ever larger shares, until the model itself is fooled.
 LANDING = Plan(

@@ -2,12 +2,14 @@
 quiet, so a success ends nothing. Only the last run offers its points for verification."""
 
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from robfast.attacks.closest.candidates import ClosestPoint, ClosestPoints
+from robfast.attacks.closest.candidates import ClosestPoint, ClosestPoints, fools
 from robfast.attacks.closest.plans import (
+    ANNEAL,
     EFFORTS,
     FIRST_PACE,
     FIRST_SEARCH,
@@ -15,14 +17,17 @@ from robfast.attacks.closest.plans import (
     Effort,
     tracking_plan,
 )
-from robfast.attacks.race import masking
+from robfast.attacks.race import Race, masking
+from robfast.attacks.race.candidates import Candidates
 from robfast.attacks.race.targets import distance, nearest_first, risen, within_reach
-from robfast.attacks.run import Attack, Outcome, Run, Sample, Search
+from robfast.attacks.run import Attack, Move, Outcome, Run, Sample, Search
 from robfast.core.settings import choose
 from robfast.core.verdict import size_of
 
 T = TypeVar("T")
-REVISIONS = {"fast": 1394898753, "standard": 1859612274, "thorough": 1955800335}
+REVISION = 2  # change it whenever the same settings give other results
+PREVIOUS = {"fast": 1394898753, "standard": 1859612274, "thorough": 1955800335}
+CHALLENGES = 4
 NEWCOMERS = 2  # targets that may join from beyond the reach, since the opening raised them
 FIRST_SEARCHES, FAR = 4, 10  # a search that changed the radius by this factor is repeated
 BEYOND = 1.04  # times max_eps: from further, a last round is unlikely to come within it
@@ -38,6 +43,28 @@ def quietly(
             runs = search.send((yield changed))
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
+
+
+def first_success(
+    race: Race, sample: Sample, radius: float, first_shelf: int
+) -> Generator[list[Run], list[Outcome], ClosestPoint | None]:
+    """Of the race at one radius, on the shelves from the given one."""
+    sample = sample._replace(notes=set())
+    search = quietly(race.race(Candidates(sample), nearest_first(sample)), radius)
+    with suppress(StopIteration):
+        runs = next(search)
+        while True:
+            runs = [
+                run._replace(shelf=first_shelf + run.shelf, origin=first_shelf + run.origin)
+                for run in runs
+            ]
+            outcomes = yield runs
+            for run, outcome in zip(runs, outcomes, strict=True):
+                if fools(sample, outcome) and outcome.loss >= run.beat:
+                    target = sample.rivals(outcome.logits)[0]
+                    return ClosestPoint(target, run.shelf, radius, radius, fools=True)
+            runs = search.send(outcomes)
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,44 +88,73 @@ class Closest(Attack):
 
     @property
     def revision(self) -> int:
-        return REVISIONS[self.effort.strip().lower()]
+        return REVISION * self.race.revision
+
+    @property
+    def previous_revision(self) -> int:
+        return PREVIOUS[self.effort.strip().lower()]
+
+    @cached_property
+    def race(self) -> Race:
+        return Race(effort=self.effort)
 
     def shelves(self, classes: int) -> int:
+        return self.own_shelves(classes) + self.race.shelves(classes)
+
+    def own_shelves(self, classes: int) -> int:
         most = max(round.candidates * (1 + len(round.runs)) for round in self.budget.rounds)
         opened = min(self.budget.targets + NEWCOMERS, classes - 1)
         return 2 + max(opened, len(masking.TRIALS), most)
 
+    def challenge(self, points: ClosestPoints) -> Search:
+        """Runs the race just inside the closest point, so that a curve finds what `evaluate` would.
+        Each success is then followed to the boundary."""
+        sample, first_shelf = points.sample, self.own_shelves(len(points.sample.logits))
+        for _ in range(CHALLENGES):
+            radius = min(points.ranking[0].distance * (1 - self.budget.inside), 1)
+            if radius <= 0 or not (
+                found := (yield from first_success(self.race, sample, radius, first_shelf))
+            ):
+                return
+            yield from points.adopt(found)
+            for schedule in (FIRST_SEARCH._replace(start=Move.SHELF, size=1), ANNEAL):
+                yield from points.attempt(points.ranking[:1], [schedule])
+
     def search(self, sample: Sample) -> Search:
-        targets, race = nearest_first(sample)[: self.budget.targets], ClosestPoints(sample)
+        targets, points = nearest_first(sample)[: self.budget.targets], ClosestPoints(sample)
         nearest = targets[0]
         for _ in range(FIRST_SEARCHES):
-            start = race.radius
-            outcomes = yield from race.attempt([ClosestPoint(nearest)], [FIRST_SEARCH], FIRST_PACE)
-            if start / FAR < race.radius < start * FAR:
+            start = points.radius
+            outcomes = yield from points.attempt(
+                [ClosestPoint(nearest)], [FIRST_SEARCH], FIRST_PACE
+            )
+            if start / FAR < points.radius < start * FAR:
                 break
         fault, scale = None, size_of(sample.scores)
         if not masking.kept_promise(outcomes[0], 10, scale):
             trials = masking.diagnose(nearest, scale, first_shelf=1)
-            fault = yield from quietly(trials, min(race.radius, sample.typical_radius))
+            fault = yield from quietly(trials, min(points.radius, sample.typical_radius))
 
         reach = self.budget.reach * distance(sample, nearest)
         near = within_reach(sample, targets, 1, reach)
-        outcomes += yield from race.attempt(list(map(ClosestPoint, near)), [OPENING])
+        outcomes += yield from points.attempt(list(map(ClosestPoint, near)), [OPENING])
         newcomers = risen(sample, outcomes, [nearest, *near], leaders=1)[:NEWCOMERS]
-        yield from race.attempt(list(map(ClosestPoint, newcomers)), [OPENING])
+        yield from points.attempt(list(map(ClosestPoint, newcomers)), [OPENING])
 
-        for round in self.budget.rounds if race.by_target else ():
-            first, *rest = race.ranking[: round.candidates]
+        for round in self.budget.rounds if points.by_target else ():
+            first, *rest = points.ranking[: round.candidates]
             if first.radius == 1 and first.distance > BEYOND + 2 * round.within:
                 break
             limit = min(first.distance, 1) * (1 + round.within)
             kept = [first, *(point for point in rest if point.distance <= limit)]
-            race.by_target = {point.target: point for point in kept}
-            yield from race.attempt(kept, round.runs)
+            points.by_target = {point.target: point for point in kept}
+            yield from points.attempt(kept, round.runs)
+        if points.by_target and not fault:
+            yield from self.challenge(points)
         if fault:
             sample.notes.add(fault)
-            yield from race.query(self.budget.queries)
-        yield from race.land()
+            yield from points.query(self.budget.queries)
+        yield from points.land()
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ LAST_SIZE = 0.02
 FINISH_SIZES = 0.08, 0.004
 NOISY_SHARE = 0.8  # of the steps
 RELAXED_SHARE = 0.6
+TO_A_CORNER = Step(0, noise=100, judge=Judge.NONE)
 
 
 class Annealing(NamedTuple):
@@ -23,6 +24,7 @@ class Annealing(NamedTuple):
     start: Move = Move.SHELF
     momentum: float = 0.25
     finish: int = 0  # further tiny steps on true gradients, which no soft slope biases
+    from_corner: bool = False  # noise first takes the start to a random corner of the ball
 
 
 class Scaling(NamedTuple):
@@ -65,6 +67,8 @@ def annealing_plan(schedule: Annealing, has_soft_slopes: bool, norm: str = "Linf
         steps.append(Step(size, radius, noise=noise, judge=judge, soft=soft))
     first, last = FINISH_SIZES
     steps += [Step(first * (last / first) ** (i / schedule.finish)) for i in range(schedule.finish)]
+    if schedule.from_corner:
+        steps.insert(0, TO_A_CORNER)
     rule = Rule.MOMENTUM if schedule.steps > 1 else Rule.PLAIN
     steps = judged_to_the_end(steps)
     return Plan(steps, targeted_margin, schedule.start, rule, schedule.momentum, unsquashed=True)

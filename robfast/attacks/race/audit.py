@@ -1,4 +1,7 @@
-"""The audit: stronger searches, of several kinds, on a few samples that the race gave up on."""
+"""The audit: stronger searches, of several kinds, on a few samples that the race gave up on.
+
+Nearly all misses are among the survivors that came close, so those are drawn more often.
+"""
 
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -9,11 +12,13 @@ from robfast.attacks.run import Move, Note, Plan, Rule, Run, Sample, Search, Ste
 from robfast.attacks.square import square_plan
 from robfast.core import losses
 
+OTHERS_SHARE = 1 / 4  # of the rate at which close survivors are drawn
+
 # Neither has a target or a soft slope: conjugate true gradients, and Square's queries.
 FALLING = judged_to_the_end([Step(1 - i / 12) for i in range(12)])
 OTHER_KINDS = (
     Plan(FALLING, losses.margin, Move.BOX, Rule.HS, beta_floor=0, unsquashed=True),
-    square_plan(60, losses.margin, pace=15, unsquashed=True),
+    square_plan(20, losses.margin, pace=45, unsquashed=True),
 )
 
 
@@ -22,12 +27,16 @@ def uniform(seed: int, index: int) -> int:
     return int.from_bytes(blake2b(b"%d %d" % (seed, index), digest_size=8).digest())
 
 
-def is_drawn(seed: int, index: int, effort: Effort) -> bool:
-    return uniform(seed, index) < effort.audited * 2**64
+def is_drawn(seed: int, index: int, share: float) -> bool:
+    return uniform(seed, index) < share * 2**64
 
 
-def audit(sample: Sample, rivals: Sequence[int], roughness: float, effort: Effort) -> Search:
-    if not is_drawn(sample.seed, sample.id, effort):
+def audit(
+    sample: Sample, rivals: Sequence[int], roughness: float, gap: float, effort: Effort
+) -> Search:
+    if is_close := gap <= effort.audit.limit(roughness):
+        sample.notes.add(Note.CLOSE)
+    if not is_drawn(sample.seed, sample.id, effort.audited * (1 if is_close else OTHERS_SHARE)):
         return
     sample.notes.add(Note.AUDITED)
     yield [Run(plan, shelf=shelf) for shelf, plan in enumerate(OTHER_KINDS)]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, product
 from operator import attrgetter
 from typing import TypeAlias
 
@@ -40,43 +40,44 @@ class Candidates:
     def enter(self, targets: Iterable[int]) -> list[Candidate]:
         scores, known = self.sample.scores, len(self.remaining)
         own = scores[self.sample.label]
+        targets = list(targets)
         self.remaining += [
             Candidate(t, own - scores[t], shelf) for shelf, t in enumerate(targets, known)
         ]
         return self.remaining[known:]
 
+    @property
+    def gap(self) -> float:
+        return min(candidate.gap for candidate in self.remaining)
+
+    def __contains__(self, target: int) -> bool:
+        return any(candidate.target == target for candidate in self.remaining)
+
     def attempt(self, chosen: Sequence[Candidate], schedules: Sequence[Annealing]) -> Outcomes:
-        """Each schedule on each. A candidate's first run keeps its shelf; others take free ones."""
-        free = (shelf for shelf in count() if all(shelf != c.shelf for c in self.remaining))
-        plans = [
-            annealing_plan(schedule, self.sample.has_kinks, self.sample.norm)
-            for schedule in schedules
-        ]
-        runs = [
-            Run(
-                plan,
-                candidate.target,
-                next(free) if i else candidate.shelf,
-                candidate.shelf,
-                candidate.loss,
-            )
-            for candidate in chosen
-            for i, plan in enumerate(plans)
-        ]
+        return self.run(list(product(chosen, schedules)))
+
+    def run(self, pairs: Sequence[tuple[Candidate, Annealing]]) -> Outcomes:
+        """Side by side. A candidate's first run keeps its shelf, and its others take free ones."""
+        taken, sample = {candidate.shelf for candidate in self.remaining}, self.sample
+        free, runs, last = (shelf for shelf in count() if shelf not in taken), [], None
+        for candidate, schedule in pairs:
+            plan = annealing_plan(schedule, sample.has_kinks, sample.norm)
+            shelf, last = next(free) if candidate is last else candidate.shelf, candidate
+            runs.append(Run(plan, candidate.target, shelf, candidate.shelf, candidate.loss))
         outcomes = (yield runs) if runs else []
-        for i, outcome in enumerate(outcomes):
+        for (candidate, _), run, outcome in zip(pairs, runs, outcomes, strict=True):
             self.lowest_margin = min(self.lowest_margin, outcome.margin)
-            if outcome.loss > (candidate := chosen[i // len(plans)]).loss:
-                candidate.loss, candidate.shelf = outcome.loss, runs[i].shelf
+            if outcome.loss > candidate.loss:
+                candidate.loss, candidate.shelf = outcome.loss, run.shelf
         return outcomes
 
     def halve(self, rounds: Iterable[Round], roughness: float) -> Search:
         for round in rounds:
             for nth in range(1, round.repeats + 1):
-                limit = round.gap / nth**2 + round.slack * roughness / nth
+                limit = round.limit(roughness, nth)
                 close = [candidate for candidate in self.remaining if candidate.gap <= limit]
                 if not close:
-                    return
+                    break
                 self.remaining = sorted(close, key=attrgetter("gap"))[: round.candidates]
                 yield from self.attempt(self.remaining, round.runs)
 

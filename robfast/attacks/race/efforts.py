@@ -18,13 +18,17 @@ class Round(NamedTuple):
     runs: tuple[Annealing, ...]
     repeats: int = 1
 
+    def limit(self, roughness: float, nth: int = 1) -> float:
+        return self.gap / nth**2 + self.slack * roughness / nth
+
 
 class Effort(NamedTuple):
     targets: int  # the nearest wrong classes that may be attacked
     reach: float  # a target gets an opening run if it is within so many times the largest gain
+    sweep: float  # one that is within so many times gets at least one true step
     rounds: tuple[Round, ...]
-    audited: float  # the share of the samples given up on
-    audit: Round  # the audit's last
+    audited: float  # the share of the close survivors; see audit.py
+    audit: Round  # the audit's last. Its limit says which survivors are close.
     usual_gradients: int
     length: float = 1.0  # of the runs on a random model
 
@@ -43,55 +47,68 @@ RESTARTS = (
     Annealing(30, soft=0.6, noise=2, finish=30),
     Annealing(30, size=0.2, soft=0, noise=0.3, momentum=0.7, finish=30),
 )
+# For the last fraction of a per cent: slower annealing, and a noisy run on true gradients.
+LONG_RESTARTS = (
+    Annealing(100, size=1, soft=0.3, noise=1, relaxation=0.25, momentum=0.6, finish=20),
+    Annealing(60, soft=0, noise=2, relaxation=0.25, start=Move.BALL, finish=20),
+)
 
 EFFORTS = {
     "fast": Effort(
         targets=9,
         reach=1.5,
+        sweep=0,
         rounds=(Round(0.15, 0.1, 2, POLISH), Round(0.025, 0.01, 1, ANNEAL)),
-        audited=1 / 100,
-        audit=Round(0.03, 0.01, 2, RESTARTS, repeats=3),
+        audited=1 / 50,
+        audit=Round(0.08, 0.02, 1, RESTARTS),
         usual_gradients=6,
         length=0.3,
     ),
     "standard": Effort(
         targets=12,
         reach=2.25,
+        sweep=12,
         rounds=(
             Round(0.3, 0.5, 4, POLISH),
             Round(0.06, 0.04, 2, ANNEAL),
-            Round(0.022, 0.007, 2, RESTARTS, repeats=3),
+            Round(0.022, 0.007, 2, RESTARTS, repeats=2),
+            Round(0.002, 0.003, 1, RESTARTS + LONG_RESTARTS * 2),
         ),
         audited=1 / 50,
-        audit=Round(0.08, 0.016, 2, RESTARTS, repeats=6),
-        usual_gradients=12,
+        audit=Round(0.12, 0.03, 1, RESTARTS * 2),
+        usual_gradients=14,
     ),
     "thorough": Effort(
         targets=20,
         reach=6,
+        sweep=math.inf,
         rounds=(
             Round(0.8, 1.5, 9, POLISH),
             Round(0.15, 0.08, 4, ANNEAL),
             Round(0.12, 0.02, 2, RESTARTS, repeats=20),
+            Round(0.03, 0.005, 2, LONG_RESTARTS * 2, repeats=3),
         ),
-        audited=1 / 25,
-        audit=Round(0.3, 0.05, 2, RESTARTS, repeats=40),
+        audited=1 / 8,
+        audit=Round(0.3, 0.05, 2, RESTARTS + LONG_RESTARTS, repeats=8),
         usual_gradients=45,
         length=4,
     ),
 }
 
-# The audit's first rounds drop no target for its gap.
+# The audit's first round drops no target for its gap.
 AUDIT_TARGETS = 12
-AUDIT_ROUNDS = Round(math.inf, 0, AUDIT_TARGETS, (REOPENING,)), Round(math.inf, 0, 2, ANNEAL)
+AUDIT_ROUNDS = (
+    Round(math.inf, 0, AUDIT_TARGETS, (REOPENING._replace(steps=3),)),
+    Round(0.5, 0.5, 2, ANNEAL),
+)
 
 
 class NormSettings(NamedTuple):
-    """How a norm changes any effort's opening, and each of its three rounds."""
+    """How a norm changes any effort's opening, and each of its rounds."""
 
     opening: Annealing = OPENING
-    leeway: tuple[float, ...] = (1, 1, 1)  # multiplies the gap
-    more_runs: tuple[tuple[Annealing, ...], ...] = ((), (), ())
+    leeway: tuple[float, ...] = (1, 1, 1, 1)  # multiplies the gap
+    more_runs: tuple[tuple[Annealing, ...], ...] = ((), (), (), ())
 
     def rounds(self, effort: Effort) -> list[Round]:
         return [
@@ -101,23 +118,33 @@ class NormSettings(NamedTuple):
 
 
 # In L∞ one step takes every pixel as far as it can go. Elsewhere it takes a few to find the pixels
-# worth the budget. L1 has many local maxima, so it also starts afresh, in a wide ball with narrow
-# slopes.
+# worth the budget. L1 has many local maxima, so it also starts afresh, in a wide ball, with narrow
+# slopes and with wide ones.
 AFRESH = Annealing(8, size=4, soft=0.1, noise=0, relaxation=0.3, start=Move.CLEAN)
 # Without soft slopes, nothing at the clean image shows what a few large changes can do, as they do
 # to attention. So every target also starts at random, and the model counts as at least this rough.
 SCATTER, SCATTERED = AFRESH._replace(steps=6, relaxation=1.0, start=Move.BALL), 2.0
+WIDE = Annealing(8, size=4, soft=0.5, noise=0, relaxation=0.5, start=Move.BALL)
+LONG_WIDE = WIDE._replace(steps=20, finish=4)
+LONG_AFRESH = AFRESH._replace(steps=16, noise=1.5, start=Move.BALL, finish=4)
 BY_NORM = {
     "Linf": NormSettings(),
-    "L2": NormSettings(OPENING._replace(steps=3), (2, 4, 1)),
+    "L2": NormSettings(OPENING._replace(steps=3), (2, 4, 1, 1)),
     "L1": NormSettings(
         OPENING._replace(steps=3),
-        (3, 4, 2),
-        ((AFRESH,), (AFRESH._replace(steps=16, noise=1.5, start=Move.BALL, finish=4),), ()),
+        (3, 4, 2, 1),
+        ((AFRESH, WIDE, WIDE), (LONG_AFRESH, LONG_WIDE, LONG_WIDE), (LONG_WIDE,), ()),
     ),
 }
 
+# Soft slopes see past the nearest local maximum. Without them, only other starts do.
+CORNER = Annealing(16, size=1, noise=0, start=Move.CLEAN, finish=4, from_corner=True)
+WITHOUT_SOFT_SLOPES = {
+    "Linf": NormSettings(leeway=(1.5, 2.5, 1, 1), more_runs=((), (CORNER,), (CORNER,), ())),
+}
 
-def settings_for(norm: str) -> NormSettings:
+
+def settings_for(norm: str, has_soft_slopes: bool = True) -> NormSettings:
     """A threat of the caller's own gets those of L2."""
-    return BY_NORM.get(norm, BY_NORM["L2"])
+    settings = BY_NORM.get(norm, BY_NORM["L2"])
+    return settings if has_soft_slopes else WITHOUT_SOFT_SLOPES.get(norm, settings)

@@ -24,14 +24,15 @@ class EotRound(NamedTuple):
     run: Annealing
     draws: int
     is_targeted: bool = True
+    below: float = 4.0  # the best of several noisy estimates looks lower than it is
 
 
-FAR = 2.5  # standard deviations of one draw's margin
+FAR = 2.5  # above 0. This and `below` are in standard deviations of one draw's margin.
 ROUNDS = (
     EotRound(math.inf, 5, Annealing(3, 1.5, 0.6, 0, start=Move.CLEAN, momentum=0.8), 2),
     EotRound(1.0, 2, Annealing(14, 1.0, 0.5, 0, momentum=0.8), 4),
     EotRound(0.3, 1, Annealing(50, 0.5, 0.4, 0, momentum=0.85), 6, is_targeted=False),
-    EotRound(0.1, 1, Annealing(200, 0.4, 0.2, 0, momentum=0.95), 0, is_targeted=False),
+    EotRound(0.1, 1, Annealing(240, 0.4, 0.2, 0, momentum=0.95), 0, False, below=2.5),
 )
 SHELVES = ROUNDS[0].candidates
 ONE_DRAW = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True)
@@ -71,8 +72,8 @@ def search(sample: Sample, targets: Sequence[int], noise: float, length: float) 
     ]
     for round in ROUNDS:
         if round is ROUNDS[0]:
-            candidates = candidates[:1] if clean < -FAR * noise else candidates
-        elif candidates[0].loss > FAR * noise:
+            candidates = candidates[:1] if clean < -round.below * noise else candidates
+        elif candidates[0].loss > round.below * noise:
             break
         elif close := [c for c in candidates if -c.loss - round.gap * c.gain < FAR * noise]:
             candidates = close[: round.candidates]
