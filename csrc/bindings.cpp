@@ -174,12 +174,12 @@ void bind_scheduler(nb::module_& m) {
       .def("put_back", &Scheduler::put_back)
       .def("waiting", &Scheduler::waiting)
       .def("select",
-           [](Scheduler& self, BatchKind kind, size_t limit, bool shares) {
-             Batch batch = self.select(kind, limit, shares);
+           [](Scheduler& self, BatchKind kind, size_t limit, bool shares, bool riders) {
+             Batch batch = self.select(kind, limit, shares, riders);
              const size_t n = batch.table.size() / 4;
              return nb::make_tuple(to_numpy<int64_t>(std::move(batch.table), 4, n), batch.losses);
            },
-           "kind"_a, "limit"_a, "shares"_a = false)
+           "kind"_a, "limit"_a, "shares"_a = false, "riders"_a = false)
       .def("widths",
            [](const Scheduler& self) {
              std::vector<float> widths = self.widths();

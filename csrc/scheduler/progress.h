@@ -21,6 +21,7 @@ class Progress {
   Stage stage() const { return stage_; }
   // The width of the soft slopes in the pass that `stage` asks for.
   float width() const;
+  size_t steps_left() const { return run_.plan->steps.size() - step_; }
   int target() const;
   bool is_at_clean_image() const { return passes_ == 0 && run_.plan->start == Move::CLEAN; }
   float best_loss() const { return outcome_.loss; }

@@ -7,6 +7,13 @@
 namespace robfast {
 namespace {
 
+constexpr size_t LAST_STEPS = 2;  // of a run
+
+// Each of these is followed, in BatchKind, by the forward kind of the same precision.
+bool has_gradients(BatchKind kind) {
+  return kind == BatchKind::GRADIENT || kind == BatchKind::EXACT_GRADIENT;
+}
+
 void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
@@ -134,41 +141,45 @@ std::array<size_t, size_t(BatchKind::COUNT)> Scheduler::waiting() const {
   return counts;
 }
 
-bool Scheduler::selected_gradients() const {
-  return selected_kind_ == BatchKind::GRADIENT || selected_kind_ == BatchKind::EXACT_GRADIENT;
+bool Scheduler::needs_gradient(int slot) const {
+  return selected_kind_ != BatchKind::VERIFY && run_slots_[slot].progress.stage() == Stage::GRADIENT;
 }
 
 void Scheduler::put_back() {
-  auto& queue = queues_[size_t(selected_kind_)];
-  queue.insert(queue.begin(), selected_.begin(), selected_.end());
-  for (int slot : std::exchange(selected_, {})) {
+  for (; !selected_.empty(); selected_.pop_back()) {
+    const int slot = selected_.back();
+    const bool is_rider = has_gradients(selected_kind_) && !needs_gradient(slot);
+    queues_[size_t(selected_kind_) + is_rider].push_front(slot);
     SampleSlot& s = sample_slots_[run_slots_[slot].sample_slot];
     --s.forwards;
-    s.backwards -= selected_gradients();
+    s.backwards -= needs_gradient(slot);
   }
 }
 
-Batch Scheduler::select(BatchKind kind, size_t limit, bool shares) {
+Batch Scheduler::select(BatchKind kind, size_t limit, bool shares, bool riders) {
   require(selected_.empty(), "the last engine step is not finished");
-  auto& queue = queues_.at(size_t(kind));
-  const size_t n = std::min(limit, queue.size());
-  selected_.assign(queue.begin(), queue.begin() + n);
-  queue.erase(queue.begin(), queue.begin() + n);
+  for (size_t rider = 0; rider <= (riders && has_gradients(kind)); ++rider) {
+    auto& queue = queues_.at(size_t(kind) + rider);
+    const auto end = queue.begin() + std::min(limit - selected_.size(), queue.size());
+    selected_.insert(selected_.end(), queue.begin(), end);
+    queue.erase(queue.begin(), end);
+  }
+  const size_t n = selected_.size();
   selected_kind_ = kind;
   std::stable_sort(selected_.begin(), selected_.end(), [this](int a, int b) {
     return run_slots_[a].progress.run().loss < run_slots_[b].progress.run().loss;
   });
 
-  const Plane source = selected_gradients()   ? Plane::POINT
-                       : kind == BatchKind::VERIFY ? Plane::FOUND
-                                              : Plane::PROBE;
   Batch batch{std::vector<int64_t>(4 * n), {}};
   for (size_t row = 0; row < n; ++row) {
     const RunSlot& slot = run_slots_[selected_[row]];
     SampleSlot& s = sample_slots_[slot.sample_slot];
     const Run& run = slot.progress.run();
     ++s.forwards;
-    s.backwards += selected_gradients();
+    s.backwards += needs_gradient(selected_[row]);
+    const Plane source = kind == BatchKind::VERIFY        ? Plane::FOUND
+                         : needs_gradient(selected_[row]) ? Plane::POINT
+                                                            : Plane::PROBE;
     batch.table[row] = int64_t(source) * int64_t(run_slots_.size()) + selected_[row];
     if (shares && source == Plane::POINT && slot.progress.is_at_clean_image())
       batch.table[row] = int64_t(Plane::CLEAN) * int64_t(run_slots_.size()) + slot.sample_slot;
@@ -207,7 +218,7 @@ std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, c
     else if (!valid) ++s.nonfinite;
     command.row = int(row);
     if (problem_.exact_below > 0)
-      s.exact |= margin < problem_.exact_below * size_of(logits + row * classes, classes);
+      s.is_near |= margin < problem_.exact_below * size_of(logits + row * classes, classes);
     if (margin <= 0 && margin < s.last_candidate && !s.settled &&
         !slot.progress.run().plan->quiet) {
       slot.candidate = margin;
@@ -250,8 +261,9 @@ void Scheduler::next_round(int sample_slot, Ended& ended) {
   for (int slot : s.run_slots) {
     const Stage stage = run_slots_[slot].progress.stage();
     if (stage == Stage::OVER) continue;
-    const BatchKind gradient = s.exact ? BatchKind::EXACT_GRADIENT : BatchKind::GRADIENT;
-    const BatchKind forward = s.exact ? BatchKind::EXACT_FORWARD : BatchKind::FORWARD;
+    const bool exact = s.exact || (s.is_near && run_slots_[slot].progress.steps_left() <= LAST_STEPS);
+    const BatchKind gradient = exact ? BatchKind::EXACT_GRADIENT : BatchKind::GRADIENT;
+    const BatchKind forward = exact ? BatchKind::EXACT_FORWARD : BatchKind::FORWARD;
     queues_[size_t(stage == Stage::GRADIENT ? gradient : forward)].push_back(slot);
     ++s.awaited;
   }
@@ -274,6 +286,7 @@ Ended Scheduler::resume(const bool* settled, size_t rows, bool go_on) {
   for (size_t row = 0; row < rows; ++row) {
     const int sample_slot = run_slots_[selected_[row]].sample_slot;
     sample_slots_[sample_slot].settled = settled[row];
+    sample_slots_[sample_slot].exact |= !settled[row] && problem_.exact_below > 0;
     if (settled[row] && !go_on) release_run_slots(sample_slots_[sample_slot]);
     else next_round(sample_slot, ended);
   }

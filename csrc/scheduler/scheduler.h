@@ -13,8 +13,9 @@
 
 namespace robfast {
 
-// What the model does in one engine step. The exact kinds use the user's own model, for samples
-// whose margin is within the search copy's rounding error.
+// What the model does in one engine step. The exact kinds use the user's own model. A sample takes
+// them after a failed verification, and for a run's last steps if its margin is within the search
+// copy's rounding error.
 enum class BatchKind { GRADIENT, FORWARD, EXACT_GRADIENT, EXACT_FORWARD, VERIFY, COUNT };
 
 struct Batch {
@@ -41,7 +42,8 @@ class Scheduler {
   std::array<size_t, size_t(BatchKind::COUNT)> waiting() const;
   // Takes up to `limit` runs that wait for this kind of batch, and counts their passes. With
   // `shares`, runs at one clean image all point to its row, so that one forward pass serves them.
-  Batch select(BatchKind kind, size_t limit, bool shares);
+  // With `riders`, runs that need only a forward pass fill what a gradient batch leaves free.
+  Batch select(BatchKind kind, size_t limit, bool shares, bool riders = false);
   // For each selected row, the width of its soft slopes.
   std::vector<float> widths() const;
   // Undoes select, when the batch did not fit in memory.
@@ -67,7 +69,7 @@ class Scheduler {
     std::vector<bool> filled_shelves;  // which shelves hold a point of this sample
     std::vector<Run> unstarted;
     std::vector<int> run_slots;
-    bool exact = false, settled = false;
+    bool exact = false, is_near = false, settled = false;
     int awaited = 0;             // passes left in this round
     float last_candidate = INFINITE;  // the last candidate's margin; the next must be lower
   };
@@ -79,7 +81,7 @@ class Scheduler {
   };
 
   SampleSlot& idle_sample_slot(int sample_slot);
-  bool selected_gradients() const;
+  bool needs_gradient(int slot) const;
   void end_round(int sample_slot, Ended& ended);
   void next_round(int sample_slot, Ended& ended);
   void release_run_slots(SampleSlot& s);

@@ -27,6 +27,7 @@ from robfast.model.runner import ModelRunner
 
 KINDS = tuple(BatchKind)
 TUNED_KINDS = BatchKind.GRADIENT, BatchKind.FORWARD
+GRADIENT_KINDS = BatchKind.GRADIENT, BatchKind.EXACT_GRADIENT
 FORWARD_KINDS = BatchKind.FORWARD, BatchKind.EXACT_FORWARD
 Ended: TypeAlias = list[tuple[int, list[Outcome]]]  # by sample slot
 Arrival: TypeAlias = Callable[[], list[NDArray[Any]]]
@@ -103,8 +104,28 @@ class Engine:
             yield finished
             if not self.searches.active:
                 return
-            counts = self.scheduler.waiting()
-            self.step(KINDS[counts.index(max(counts))])
+            self.step(self.next_kind())
+
+    @property
+    def few_rows(self) -> int:
+        """So few are not worth a call of their own while other work waits."""
+        return self.model.batch.rows // 8
+
+    def takes_riders(self, kind: BatchKind) -> bool:
+        """Whether the forward-only rows of the same precision go with this gradient batch."""
+        if kind not in GRADIENT_KINDS:
+            return False
+        return self.scheduler.waiting()[kind + 1] <= self.few_rows
+
+    def next_kind(self) -> BatchKind:
+        """The one with most rows waiting. Candidates wait until they make a group."""
+        counts = self.scheduler.waiting()
+        if counts[BatchKind.VERIFY] <= self.few_rows and any(counts[: BatchKind.VERIFY]):
+            counts[BatchKind.VERIFY] = 0
+        for kind in GRADIENT_KINDS:
+            if counts[kind] and counts[kind + 1] <= self.few_rows:
+                counts[kind] += counts[kind + 1]
+        return KINDS[counts.index(max(counts))]
 
     def catch_up(self) -> None:
         """The host's work: the attacks' next runs, and new samples."""
@@ -118,7 +139,7 @@ class Engine:
                 self.tracer.start(starts)
 
     def step(self, kind: BatchKind) -> None:
-        waiting = self.scheduler.waiting()[kind]
+        waiting = sum(self.scheduler.waiting()[kind : kind + 1 + self.takes_riders(kind)])
         batch, arrival, gradient = self.model.batch.fitting(partial(self.launch, kind), waiting)
         if self.hides_host_work:
             self.catch_up()
@@ -137,7 +158,7 @@ class Engine:
 
     def launch(self, kind: BatchKind, rows: int) -> tuple[Batch, Arrival, Tensor | None]:
         """Takes up to so many waiting rows, and queues the model's passes on them."""
-        table, groups = self.scheduler.select(kind, rows, bool(self.fused))
+        table, groups = self.scheduler.select(kind, rows, bool(self.fused), self.takes_riders(kind))
         batch = Batch(kind, table, [(self.searches.losses[i], n) for i, n in groups])
         try:
             if kind == BatchKind.VERIFY:

@@ -151,3 +151,22 @@ def test_many_shelves_take_fewer_sample_slots_and_change_nothing(monkeypatch):
     tight = robfast.evaluate(*job, batch_size=4)
     for field in ("adversarial", "forwards", "margin"):
         assert torch.equal(getattr(tight, field), getattr(roomy, field))
+
+
+def test_forward_rows_ride_along_and_candidates_are_verified_in_groups(monkeypatch):
+    def evaluate():
+        calls = []
+        model, images, labels = toys.wavy(60)
+        result = robfast.evaluate(
+            lambda x: calls.append(len(x)) or toys.RowByRow(model)(x),
+            *(images, labels, 0.02, robfast.Race(effort="fast")),
+            batch_size=256,
+        )
+        return result, len(calls)
+
+    grouped, few = evaluate()
+    monkeypatch.setattr(loop.Engine, "few_rows", 0)
+    apart, many = evaluate()
+    assert few < 0.9 * many
+    for field in ("adversarial", "forwards", "backwards", "margin"):
+        assert torch.equal(getattr(grouped, field), getattr(apart, field))

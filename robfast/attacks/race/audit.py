@@ -47,5 +47,7 @@ def audit(
     targets = [*rivals[:near], *far[turn:], *far[:turn]][:AUDIT_TARGETS]
     candidates = Candidates(sample)
     candidates.enter(targets)
-    yield from candidates.halve((*AUDIT_ROUNDS, effort.audit), roughness)
+    # The very closest have had the race's last round, which is longer than the audit's.
+    is_new = gap > effort.rounds[-1].limit(roughness) or len(effort.rounds) < 4
+    yield from candidates.halve((*AUDIT_ROUNDS, *[effort.audit] * is_new), roughness)
     sample.notes.add(Note.AUDIT_SURVIVED)
