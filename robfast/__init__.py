@@ -3,7 +3,7 @@
 # Torch first, so that the extension shares its OpenMP runtime and threads.
 import torch  # noqa: F401
 
-from robfast import kernels
+from robfast import kernels, tasks
 from robfast.attacks.acg import ACG
 from robfast.attacks.apgd import APGD
 from robfast.attacks.cr import CR
@@ -46,4 +46,5 @@ __all__ = [
     "load",
     "perturb",
     "profile",
+    "tasks",
 ]

@@ -23,6 +23,7 @@ from robfast.core.objective import Objective
 from robfast.core.randomness import seed_from, seed_generators
 from robfast.core.record import Record
 from robfast.core.settings import check_function, check_seed, parse_normalisation
+from robfast.core.tasks import Task, parse_task
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.checks import as_tensor
@@ -98,11 +99,10 @@ def with_radii(job: Job, source: Source, radii: Tensor) -> Job:
 def set_up_batch(
     config: Config, images: Tensor, labels: Any, loss: Callable[..., Tensor] | None
 ) -> tuple[Job, Source]:
-    labels = (
-        torch.zeros(len(images), dtype=torch.long, device="cpu")
-        if labels is None
-        else as_tensor("labels", labels)
-    )
+    if labels is None:
+        shape = (len(images), 0) if parse_task(config.task) else (len(images),)
+        labels = torch.zeros(shape, dtype=torch.long, device="cpu")
+    labels = as_tensor("labels", labels)
     goals = config.target, config.top, config.reject, config.margin, config.task
     has_goal = any(goal is not None for goal in goals)
     if loss is not None and has_goal:
@@ -195,7 +195,7 @@ def perturb(
             seed_generators(device, runner.probe.generators, job.seed)
         check_gradient(runner)
         clean = source.whole().to(device).contiguous()
-        if labels is None:
+        if labels is None and not isinstance(job.objective, Task):
             runner.label_by_predictions(clean)
         if isinstance(own := job.objective, OwnLoss) and own.takes_clean_outputs:
             own.clean_outputs = [runner.outputs(clean).float().view(-1, *runner.probe.output_shape)]

@@ -15,13 +15,16 @@ from robfast.attacks.closest import Closest, Pilot
 from robfast.attacks.run import Attack, Outcome, Sample
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.norms import parse_eps
-from robfast.core.record import Record
+from robfast.core.record import Note, Record
+from robfast.core.tasks import Task
 from robfast.core.threat import Threat
+from robfast.core.verdict import FOOLED, Verdict
 from robfast.model.draws import FIRST_DRAWS, accuracy_draws, mean_scores
 from robfast.model.runner import ModelRunner
 
 Finished: TypeAlias = Iterable[list[Record]]
 PILOT_START = 1 / 32  # of the pixel range, as a root mean square
+CLEAR = 0.01  # of the clean margin
 SURE = 3  # a mean margin so many times its noise below 0 leaves nothing to gain
 
 
@@ -37,7 +40,14 @@ class StopRule:
         return given
 
     def for_model(self, model: ModelRunner, draws: int) -> "StopRule":
-        """No single success settles anything about a random model."""
+        """A task measures every sample. No single success settles anything about a random model."""
+        if isinstance(model.objective, Task):
+            if model.is_random:
+                raise InputError(
+                    f"the model is random, and the {model.objective.name} task needs one output "
+                    "for each image; look for dropout that stays on in eval mode"
+                )
+            return WorstMeasured(task=model.objective)
         return WorstOnAverage(draws) if model.is_random else self
 
     def stored(self) -> dict[str, Any]:
@@ -107,6 +117,8 @@ class SmallestDistance(StopRule):
                 "the model is random, so no one distance fools it; run `evaluate` at each radius, "
                 "or look for dropout that stays on in eval mode"
             )
+        if isinstance(model.objective, Task) and model.objective.limit is None:
+            raise InputError("a curve needs the task's threshold or tolerance, to know a success")
         return self
 
     def stored(self) -> dict[str, Any]:
@@ -188,6 +200,39 @@ class WorstOnAverage(StopRule):
             record.attack = record.attack if record.broken else None
             if not record.robust:
                 record.target = int((after if is_correct else before).rivals[row])
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorstMeasured(WorstPoint):
+    """The user's model is measured at each sample's worst point, and at its clean image."""
+
+    task: Task
+
+    def is_done(self, sample: Sample, lowest_rank: float) -> bool:
+        """Unless the task is graded, a success that rounding cannot undo is enough."""
+        clean = sample.logits[sample.label] - max(sample.logits[1:])
+        return not self.task.is_graded and lowest_rank < -CLEAR * abs(clean)
+
+    def finish(self, model: ModelRunner, threat: Threat, searched: Finished) -> Finished:
+        for records in in_batches(searched, model):
+            if records:
+                self.measure(model, threat, records)
+            yield records
+
+    def measure(self, model: ModelRunner, threat: Threat, records: list[Record]) -> None:
+        ids, clean, points = kept_points(model, threat, records)
+        measured = (model.measured(self.task, images, ids) for images in (clean, points))
+        for row, (record, before, after) in enumerate(zip(records, *measured, strict=True)):
+            if after.verdict == Verdict.INVALID:
+                record.notes.add(Note.NONFINITE_OUTPUT)
+            if after.verdict == Verdict.INVALID or not after.margin <= before.margin:
+                points[row], after = clean[row], before
+            record.adversarial, record.margin = points[row].clone(), after.margin
+            record.measured, record.forwards = [before.value, after.value], record.forwards + 2
+            if self.task.limit is not None and after.verdict in FOOLED:
+                is_wrong = before.verdict in FOOLED
+                record.verdict = "wrong" if is_wrong else Verdict(after.verdict).name.lower()
+            record.attack = record.attack if record.broken else None
 
 
 def in_batches(searched: Finished, model: ModelRunner) -> Iterator[list[Record]]:

@@ -129,6 +129,7 @@ class Sample(NamedTuple):
     has_goal: bool = False  # the objective is not any wrong class; `logits` are then its scores
     is_obstructed: bool = False  # the gradient is bridged, a surrogate's, or partly masked
     noise: float | None = None  # how far the margin of a random model's scores varies by itself
+    is_graded: bool = False  # how bad its worst point is matters, beyond any success
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
         """The wrong classes, highest logit first, without those that are masked with −∞."""

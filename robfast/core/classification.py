@@ -12,6 +12,7 @@ from robfast.core.errors import InputError, first_line
 from robfast.core.losses import pick
 from robfast.core.objective import Objective, without
 from robfast.core.settings import check_function, check_whole
+from robfast.core.tasks import TASKS
 from robfast.core.verdict import judge, without_masks
 
 MarginFunction: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # of logits and labels
@@ -214,8 +215,6 @@ def parse_objective(
     task: Objective | None = None,
 ) -> Objective:
     if task is not None:
-        if not isinstance(task, Objective):
-            raise InputError(f"task must be a robfast.Objective, not {task!r}")
         if any(part is not None for part in (target, top, reject, margin)):
             raise InputError("target, top, reject and margin are for classes; leave them out")
         return task
@@ -237,6 +236,8 @@ def stored_objective(stored: Any, samples: int) -> Objective | None:
     """None if it is of a later release."""
     if not isinstance(stored, dict):
         return WRONG_CLASS if stored == WRONG_CLASS.stored() else None
+    if task := TASKS.get(str(stored.get("task"))):
+        return task(**{name: value for name, value in stored.items() if name != "task"})
     if stored.keys() == {"margin"}:
         return Margin(str(stored["margin"]), None)
     return (

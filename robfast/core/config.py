@@ -104,8 +104,11 @@ class Config:
         None, "A function of logits and labels. Below 0 is a success.", CURVE, PERTURB
     )
     levels: int | None = option(None, "256 allows only 8-bit examples. For L∞.", PERTURB)
-    task: Objective | None = option(
-        None, "An `Objective`, for a model that is not a classifier.", CURVE, PERTURB
+    task: str | Objective | None = option(
+        None,
+        "segmentation, multilabel, regression or embedding, for a model that is no classifier.",
+        CURVE,
+        PERTURB,
     )
 
 

@@ -28,6 +28,8 @@ class Objective(ABC):
 
     has_classes: ClassVar[bool] = False  # labels are class numbers, and name the own column
     follows_order: ClassVar[bool] = True  # so a last softmax or sigmoid changes no verdict
+    is_graded: ClassVar[bool] = False  # how bad the worst point is matters, beyond any success
+    takes_widths: ClassVar[bool] = False  # it defines `annealed`
 
     @abstractmethod
     def margins(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -40,8 +42,19 @@ class Objective(ABC):
         is_batch = isinstance(margins, Tensor) and margins.shape[:1] == outputs.shape[:1]
         if not (is_batch and margins.is_floating_point()):
             raise InputError("`margins` must return a floating-point tensor with a row per sample")
-        margins = margins.reshape(len(outputs), -1).float()
+        return self.as_scores(margins)
+
+    def as_scores(self, margins: Tensor) -> Tensor:
+        margins = margins.reshape(len(margins), -1).float()
         return torch.cat([margins.new_zeros(len(margins), 1), -margins], 1)
+
+    def annealed(self, outputs: Tensor, labels: Tensor, ids: Tensor, widths: Tensor) -> Tensor:
+        """The same scores, with a gradient that is smoothed as far as each row's soft slopes."""
+        return self.scores(outputs, labels, ids)
+
+    def working_elements(self, output_shape: torch.Size, label_shape: torch.Size) -> int:
+        """The memory that it takes for one sample, if that could limit the batch."""
+        return 0
 
     def own_columns(self, labels: Tensor) -> Tensor:
         return labels if self.has_classes else labels.new_zeros(len(labels), dtype=torch.long)
@@ -50,7 +63,9 @@ class Objective(ABC):
         """Each row's `Verdict`, and its scores. A margin of exactly 0 is no success."""
         scores, own = self.scores(outputs, labels, ids), self.own_columns(labels)
         verdicts = judge(scores, own).masked_fill(lowest_margins(scores, own) == 0, Verdict.TIED)
-        return verdicts.where(outputs.flatten(1).amax(1).isfinite(), Verdict.INVALID), scores
+        return verdicts.where(
+            outputs.reshape(len(outputs), -1).amax(1).isfinite(), Verdict.INVALID
+        ), scores
 
     def only_targets(self, scores: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
         """A clean image's scores, with −∞ where a column is no target of its own."""

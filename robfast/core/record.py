@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
 from torch import Tensor
 
@@ -56,6 +57,8 @@ class Record:
     # Of a random model, a "1" for each fresh draw that was right: when clean, and on `adversarial`.
     # That is then the worst point found, whatever the verdict, which goes by the majority.
     hits: Sequence[str] | None = None
+    # Of a task, what it measured when clean, and on `adversarial`, which is the worst point too.
+    measured: Sequence[Any] | None = None
 
     @property
     def correct(self) -> bool:

@@ -14,6 +14,7 @@ from robfast.core.limits import SAMPLES, check_limit, check_size
 from robfast.core.threat import Bounds
 
 STRAY = 1e-6  # of the pixel range: how far outside it rounding may have put a pixel
+OTHER_TASKS = 'If they are no classes, use task="multilabel", "regression" or "embedding" (--task)'
 CHUNK = 2**22  # elements that are checked at once
 # The keys of a sample that is a dictionary. Hugging Face keeps `image` beside `pixel_values`.
 KEYS = {
@@ -60,6 +61,7 @@ def as_pair(item: Any) -> tuple[Tensor, Tensor]:
     if isinstance(image, Image.Image):
         pixels = np.array(image if image.mode.startswith(("L", "I", "F")) else image.convert("RGB"))
         image = np.atleast_3d(pixels).transpose(2, 0, 1)
+    label = np.array(label) if isinstance(label, Image.Image) else label
     return as_tensor("each image", image), as_tensor("each label", label)
 
 
@@ -104,23 +106,29 @@ def check_labels(values: Any, count: int) -> Tensor:
     if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
         ones = labels == 1
         if not ((ones | (labels == 0)).all() and (ones.sum(1) == 1).all()):
-            raise InputError("labels in rows must be one-hot; for soft labels, give their argmax")
+            raise InputError(
+                "labels in rows must be one-hot; for soft labels, give their argmax. " + OTHER_TASKS
+            )
         return ones.byte().argmax(1).cpu()
     if labels.numel() != count or labels.squeeze().ndim > 1:
         raise InputError(
             f"there are {count} images and labels of shape {tuple(labels.shape)}; give one label "
             "for each image, with the images along the first axis"
+            + '. For maps of classes, use task="segmentation" (--task)'
+            * (labels.ndim > 2)
         )
     labels = labels.reshape(count).cpu()
     if labels.is_floating_point() and (broken := labels.frac() != 0).any():
-        raise InputError(f"labels must be whole class numbers, not {labels[broken][0]:g}")
+        raise InputError(
+            f"labels must be whole class numbers, not {labels[broken][0]:g}. " + OTHER_TASKS
+        )
     return labels.to(torch.long, copy=True)
 
 
 def check_annotations(values: Any, count: int) -> Tensor:
-    """Labels of any shape, for a model that is no classifier."""
+    """Labels of any shape, for a model that is no classifier. Without any, the rows are empty."""
     if values is None:
-        return torch.zeros(count, device="cpu")
+        return torch.zeros(count, 0, device="cpu")
     if (labels := as_tensor("labels", values)).shape[:1] != (count,):
         raise InputError(
             f"there are {count} images and labels of shape {tuple(labels.shape)}; the labels need "

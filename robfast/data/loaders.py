@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 from robfast.core.errors import InputError, RobfastError, writing
 from robfast.core.limits import SAMPLES, UNPACKED_BYTES, check_limit, check_size
 from robfast.core.randomness import CPU, generators_kept
-from robfast.data.checks import as_pair, check_labels
+from robfast.data.checks import as_pair, check_annotations, check_labels
 
 T = TypeVar("T")
 
@@ -132,13 +132,16 @@ def is_plain(loader: DataLoader[Any]) -> bool:
     )
 
 
-def batches_of(loader: DataLoader[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+def batches_of(loader: DataLoader[Any], has_classes: bool) -> Iterator[tuple[Tensor, Tensor]]:
     for batch in loader:
         images, labels = as_pair(batch)
         has_rows = labels.shape[:1] == images.shape[:1] and images.ndim != 3
         if loader.batch_sampler is None and not has_rows:  # it gives single samples
             images, labels = images[None], labels[None]
-        yield images.cpu().contiguous(), check_labels(labels, len(images))
+        yield (
+            images.cpu().contiguous(),
+            (check_labels if has_classes else check_annotations)(labels, len(images)),
+        )
 
 
 def check_room(shape: list[int], element_bytes: int) -> None:
@@ -147,20 +150,20 @@ def check_room(shape: list[int], element_bytes: int) -> None:
     check_limit(size, UNPACKED_BYTES, "bytes from a DataLoader", "pass its Dataset, to stream it")
 
 
-def read_whole(loader: DataLoader[Any]) -> tuple[Tensor, Tensor]:
+def read_whole(loader: DataLoader[Any], has_classes: bool = True) -> tuple[Tensor, Tensor]:
     """Images and labels. The images are mapped from a temporary file, so need not fit in memory."""
     try:
         check_limit(length := len(loader), SAMPLES, "batches", "evaluate them in parts")
     except TypeError:  # an iterable data set need not know its length
         length = 0
     with generators_kept(CPU, "torch"), NamedTemporaryFile(prefix="robfast-") as file:
-        if not (trial := list(islice(batches_of(loader), COMPARED_BATCHES))):
+        if not (trial := list(islice(batches_of(loader, has_classes), COMPARED_BATCHES))):
             raise InputError("the DataLoader is empty")
         first = trial[0][0]
         labels: list[Tensor] = []
         count = 0
         check_room([max(length - 1, 1) * len(first), *first.shape[1:]], first.itemsize)
-        for number, (images, batch_labels) in enumerate(batches_of(loader)):
+        for number, (images, batch_labels) in enumerate(batches_of(loader, has_classes)):
             before = trial[number][0] if number < len(trial) else images
             if before.shape != images.shape or not torch.allclose(before, images, 0, 0, True):
                 raise InputError(

@@ -1,7 +1,7 @@
 """Samples by index, from memory or from a data set that decodes them on demand."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
 from itertools import chain, islice
@@ -94,7 +94,7 @@ class Source(ABC):
         """Of the pixels and labels, whatever they were read from."""
         labels = self.labels.numpy().astype("<i8").tobytes()
         if self.annotations is not None:
-            labels = digest_of(self.annotations.double())
+            labels = b"".join(digest_of(row.double()) for row in self.annotations.unsqueeze(1))
         return sha256(b"".join(self.image_digests()) + labels).hexdigest()
 
 
@@ -138,9 +138,15 @@ class TensorSource(Source):
         return total
 
 
+def compact(label: Tensor) -> NDArray[Any]:
+    """A map of classes in 64 bits would take more memory than its image."""
+    is_small = not label.is_floating_point() and torch.equal(label.short().to(label), label)
+    return (label.short() if is_small and label.element_size() > 2 else label).cpu().numpy()
+
+
 class Decoded(NamedTuple):
     pixels: NDArray[np.uint8 | np.float32]  # in 8 bits where that loses nothing
-    label: int
+    label: Any  # a class number, or else an array
     digest: bytes
     rounding: float
 
@@ -161,8 +167,13 @@ class DatasetSource(Source):
     waits until they are needed, so that a job past a limit is refused first. It keeps the pictures
     that it had to decode, as far as there is room."""
 
-    def __init__(self, dataset: Any, workers: Workers, bounds: Bounds = UNIT) -> None:
+    has_classes = True
+
+    def __init__(
+        self, dataset: Any, workers: Workers, bounds: Bounds = UNIT, has_classes: bool = True
+    ) -> None:
         self.dataset, self.workers, self.bounds = dataset, workers, bounds
+        self.has_classes = has_classes
         self.kept: dict[int, Decoded] = {}
         self.room = KEPT_BYTES // workers.count if reads_files(dataset) else 0
         check_size([len(dataset)])
@@ -181,11 +192,21 @@ class DatasetSource(Source):
         shares = workers.gather(lambda: [(i, s.label, s.digest, s.rounding) for i, s in mine])
         _, labels, digests, roundings = zip(*sorted(chain(*shares)), strict=True)
         self.workers = Workers()  # a process group cannot be pickled
-        return Index(torch.tensor(labels, device="cpu"), list(digests), max(roundings))
+        if len({np.shape(label) for label in labels}) > 1:
+            raise InputError("the labels differ in shape; resize and crop them to one size")
+        return Index(torch.from_numpy(np.array(labels)), list(digests), max(roundings))
 
     @property
     def labels(self) -> Tensor:
-        return self.index.labels
+        return self.index.labels if self.has_classes else self.no_classes
+
+    @cached_property
+    def no_classes(self) -> Tensor:
+        return torch.zeros(len(self), dtype=torch.long, device="cpu")
+
+    @property
+    def annotations(self) -> Tensor | None:  # type: ignore[override]
+        return None if self.has_classes else self.index.labels
 
     @property
     def rounding(self) -> float:
@@ -197,7 +218,8 @@ class DatasetSource(Source):
         given, label = as_pair(self.dataset[index])
         rounding = check_pixels(given[None], self.bounds)
         image = as_pixels(given, self.bounds).cpu()
-        facts = int(check_labels(label[None], 1)), digest_of(image), rounding
+        kept = int(check_labels(label[None], 1)) if self.has_classes else compact(label)
+        facts = kept, digest_of(image), rounding
         if self.room > 0:
             small = Decoded(image.mul(255).round_().byte().numpy(), *facts)
             if torch.equal(small.image, image):
@@ -251,6 +273,11 @@ def unchanged(source: Source, checksum: int) -> Source:
     return source
 
 
+def is_pairs(images: Any, labels: Any) -> bool:
+    is_indexed = hasattr(images, "__getitem__") and not isinstance(images, Tensor | np.ndarray)
+    return labels is None and is_indexed and isinstance(images[0], tuple | Mapping)
+
+
 def as_source(
     images: Any, labels: Any, workers: Workers, bounds: Bounds = UNIT, has_classes: bool = True
 ) -> Source:
@@ -260,7 +287,7 @@ def as_source(
         raise InputError(
             "samples are read more than once: pass a Dataset or a DataLoader, not an iterator"
         )
-    if not has_classes:
+    if not (has_classes or isinstance(images, Dataset | DataLoader) or is_pairs(images, labels)):
         return TensorSource(images, labels, bounds, has_classes)
     is_array = isinstance(images, Tensor | np.ndarray)
     is_radius = isinstance(labels, str) or (isinstance(labels, float) and 0 < labels < 1)
@@ -272,8 +299,8 @@ def as_source(
         )
     if isinstance(images, DataLoader):
         if is_plain(loader := unshuffled(images)):
-            return DatasetSource(loader.dataset, workers, bounds)
-        source = TensorSource(*read_whole(loader), bounds)
+            return DatasetSource(loader.dataset, workers, bounds, has_classes)
+        source = TensorSource(*read_whole(loader, has_classes), bounds, has_classes)
         if workers.count > 1 and len(set(workers.gather(source.checksum))) > 1:
             raise InputError("each worker needs all the samples; leave out the DistributedSampler")
         return source
@@ -281,4 +308,4 @@ def as_source(
         return TensorSource(images, labels, bounds)
     if is_array or not (hasattr(images, "__getitem__") and hasattr(images, "__len__")):
         raise InputError("give labels with the images, or a Dataset of (image, label) pairs")
-    return DatasetSource(images, workers, bounds)
+    return DatasetSource(images, workers, bounds, has_classes)

@@ -86,11 +86,12 @@ class Searches:
             *(record.id, label, row[: self.columns], self.job.seed, record.notes),
             scores=row[-self.columns :],
             spreads=self.spreads(label) if self.spreads else [1.0] * self.columns,
-            has_kinks=bool(self.smoothing.scales),
+            has_kinks=bool(self.smoothing.scales) or self.job.objective.takes_widths,
             norm=self.job.threat.norm,
             typical_radius=model.calibrated_radius(self.job.threat),
             has_goal=self.job.objective is not WRONG_CLASS,
             is_obstructed=not model.has_own_gradient or model.visible_share < 1,
+            is_graded=self.job.objective.is_graded and self.job.stop_rule.keeps_worst_point,
             noise=model.noise.get(record.id),
         )
 

@@ -13,6 +13,7 @@ from robfast.core.objective import lowest_margins
 from robfast.core.threat import Threat
 from robfast.core.verdict import rounding
 from robfast.model.borrowing import tensors_of
+from robfast.model.probing import thinned
 from robfast.model.runner import ModelRunner
 
 # In shares of the pixel range. Many defences leave a clean image as it is.
@@ -58,7 +59,7 @@ def inputs(model: ModelRunner, threat: Threat, eps: float | None) -> Iterator[Te
 
 def responses(model: ModelRunner, threat: Threat, eps: float | None) -> Tensor:
     with torch.no_grad():
-        outputs = [model.judge(x).to("cpu", copy=True) for x in inputs(model, threat, eps)]
+        outputs = [thinned(model.judge(x)).cpu() for x in inputs(model, threat, eps)]
     return torch.cat(outputs).nan_to_num()
 
 
@@ -127,7 +128,7 @@ def is_same_surrogate(surrogate: ModelRunner, threat: Threat, stored: Fingerprin
     if not matches(outputs, stored) or [*map(len, stored["slopes"])] != [*map(len, now)]:
         return False
     then, share = now.new_tensor(stored["slopes"]), SLOPE_TOLERANCE + 4 * rounding(outputs.dtype)
-    # On another device, rounding may take an input or two across a kink.
+    # On another device, rounding may take an input or two across a ReLU's corner.
     return int(((now - then).norm(dim=1) > share * then.norm(dim=1)).sum()) <= 2
 
 

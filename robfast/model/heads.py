@@ -15,7 +15,8 @@ from robfast.model.squash import keeps_order
 
 Place = int | str | None  # in the output: an index, a key or an attribute, or None for all of it
 
-OUTPUT_NAMES = "logits", "out"
+OUTPUT_NAMES = "logits", "out", "image_embeds", "pooler_output"
+ENCODER_NAMES = "image_embeds", "pooler_output", "last_hidden_state"
 VOTERS = 32  # images between two counts of the vote
 CLEAR_EARLY, CLEAR_AT_THE_END = 4, 2  # standard deviations of a sign test
 PROBABILITY_SAMPLES, NOISE_IMAGES = 128, 8  # on which a logit would surely have left [0, 1]
@@ -64,6 +65,14 @@ def heads_of(output: Any, rows: int) -> list[Head]:
         return [Head("logits")]
     if not isinstance(output, Mapping | tuple | list):
         return [Head()]
+    if isinstance(output, Mapping) and set(output) <= {
+        *ENCODER_NAMES,
+        "hidden_states",
+        "attentions",
+    }:
+        raise InputError('the model is an encoder, with no logits; use task="embedding" (--task)')
+    if isinstance(output, Mapping) and getattr(output.get("out"), "ndim", 0) == 4:
+        return [Head("out")]
     places = output if isinstance(output, Mapping) else range(len(output))
     return [head for head in map(Head, places) if is_scores(head.part(output), rows)] or [Head()]
 

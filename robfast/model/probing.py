@@ -21,11 +21,17 @@ def check_logits(logits: object, rows: int) -> Tensor:
     if not isinstance(logits, Tensor):
         raise InputError(f"the model must return a tensor of logits, not {type(logits).__name__}")
     if logits.ndim != 2 or len(logits) != rows or not logits.is_floating_point():
+        hint = '; for maps of logits, use task="segmentation" (--task)' * (logits.ndim == 4)
         raise InputError(
             f"the model must return floating-point logits of shape ({rows}, classes) for {rows} "
-            f"images, not {logits.dtype} of shape {tuple(logits.shape)}"
+            f"images, not {logits.dtype} of shape {tuple(logits.shape)}{hint}"
         )
     return logits
+
+
+def thinned(outputs: Tensor) -> Tensor:
+    """Enough of a large output to compare it. A copy, since a model may reuse its buffer."""
+    return outputs[:, :: -(-outputs.shape[1] // limits.CLASSES)].clone()
 
 
 def check_classes(classes: int, source: Source, is_binary: bool) -> None:
@@ -67,9 +73,8 @@ class Probe:
 
     def logits(self, images: Tensor) -> Tensor:
         batches, head = torch.split(images, self.rows), self.adapter.head
-        # Cloned, since a model may return the same buffer every time.
         return torch.cat(
-            [check_logits(head.logits(self.output(b)), len(b)).clone() for b in batches]
+            [thinned(check_logits(head.logits(self.output(b)), len(b))) for b in batches]
         )
 
 

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from robfast.core.classification import WRONG_CLASS
 from robfast.core.errors import InputError
+from robfast.core.limits import CLASSES
 from robfast.core.norms import Linf
 from robfast.core.objective import Objective, lowest_margins
 from robfast.core.randomness import generators, generators_kept, seed_generators, with_one_draw
 from robfast.core.settings import Normalisation
+from robfast.core.tasks import Task
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model, Verdict
 from robfast.data.sources import Source
@@ -37,7 +39,7 @@ from robfast.model.independence import (
 )
 from robfast.model.masked_gradient import visible_share
 from robfast.model.precision import NO_TF32
-from robfast.model.probing import Probe, check_logits, find_interface
+from robfast.model.probing import Probe, check_logits, find_interface, thinned
 from robfast.model.smoothing import PLAIN, SearchModel, SmoothedModel
 
 
@@ -51,6 +53,12 @@ class CleanPass(NamedTuple):
     ]  # ids and outputs: a full batch's last, and the closest call
     layer_bytes: int  # per image
     seconds: float  # per image, in the fastest batch
+
+
+class Measured(NamedTuple):
+    verdict: int
+    margin: float
+    value: Any  # as the task measures it
 
 
 class ModelRunner:
@@ -110,11 +118,16 @@ class ModelRunner:
         if not self.is_checked:
             return
         ids, outputs = zip(*witnesses * (PLACES // len(witnesses)), strict=True)
-        copies = self.outputs(images := self.source.read(ids)).cpu()
+        images = self.source.read(ids)
+
+        def again() -> Tensor:
+            return self.outputs(images, lambda batch: thinned(self.judge(batch))).cpu()
+
+        copies = again()
         self.passes.add(PLACES)
         if self.is_random or not differ(copies, torch.cat(outputs), LEAK_BETWEEN_SIZES):
             return
-        if any(differ(copies, self.outputs(images).cpu()) for _ in range(PLACES)):
+        if any(differ(copies, again()) for _ in range(PLACES)):
             raise FoundRandom("the model is random")
         raise dependence(self.given, "its place in the batch, or the batch's size")
 
@@ -133,7 +146,12 @@ class ModelRunner:
     @property
     def takes_widths(self) -> bool:
         """Of soft slopes, in each pass."""
-        return not self.exact.smoothing.is_plain
+        return self.objective.takes_widths or not self.exact.smoothing.is_plain
+
+    @property
+    def objective_bytes(self) -> int:
+        labels = torch.Size() if self.annotations is None else self.annotations.shape[1:]
+        return 4 * self.objective.working_elements(self.probe.output_shape, labels)
 
     def calibrated_radius(self, threat: Threat) -> float:
         """That of the calibration's noise, in units of the threat's."""
@@ -154,6 +172,19 @@ class ModelRunner:
             "visible_share": self.visible_share,
             "overhead": tuple(self.passes),
         }
+
+    def fit_task(self, task: Task) -> None:
+        """Makes the labels if there are none, and checks them against the first outputs."""
+
+        def outputs(images: Tensor) -> Tensor:
+            self.passes.add(len(images))
+            return self.outputs(images).view(-1, *self.probe.output_shape)
+
+        if self.annotations is None or not self.annotations.numel():
+            batches = self.source.batches(range(len(self.source)), self.batch.rows)
+            self.annotations = torch.cat([task.own_labels(outputs(x)) for _, x in batches])
+        count = max(min(IMAGES, CLASSES // self.classes), 1)
+        task.check(outputs(self.first_images()[:count]), self.annotations)
 
     def label_by_predictions(self, images: Tensor) -> None:
         predictions = self.outputs(images).argmax(1)
@@ -188,6 +219,18 @@ class ModelRunner:
         columns = self.source.labels[list(ids)].to(self.device)
         return columns, torch.tensor(ids, device=self.device)
 
+    def measured(self, task: Task, images: Tensor, ids: Sequence[int]) -> list[Measured]:
+        """On the user's own model, a batch at a time."""
+        found: list[Measured] = []
+        while len(found) < len(ids):
+            rows = slice(len(found), len(found) + self.batch.rows)
+            given = self.labelled(self.outputs(images[rows]), *self.whose(ids[rows]))
+            with torch.no_grad():
+                verdicts, scores = task.judged(*given)
+            margins = (-scores[:, 1:].amax(1)).tolist()
+            found += map(Measured, verdicts.tolist(), margins, task.measure(*given))
+        return found
+
     def clean_scores(self, outputs: Tensor, ids: Sequence[int]) -> Tensor:
         """As attacks choose their targets from them."""
         columns, places = self.whose(ids)
@@ -199,7 +242,15 @@ class ModelRunner:
     def search(self, widths: Tensor | None, columns: Tensor, ids: Tensor, is_exact: bool) -> Model:
         """From a batch of images to its scores. `widths` are those of its soft slopes."""
         model = self.exact if is_exact else self.tuned or self.exact
-        return lambda images: self.scores(model(images, widths).float(), columns, ids)
+        slopes = None if self.exact.smoothing.is_plain else widths
+
+        def scores(images: Tensor) -> Tensor:
+            outputs = model(images, slopes).float()
+            if self.objective.takes_widths and widths is not None:
+                return self.objective.annealed(*self.labelled(outputs, columns, ids), widths)
+            return self.scores(outputs, columns, ids)
+
+        return scores
 
     def precision(self, is_exact: bool) -> AbstractContextManager[None]:
         return nullcontext() if is_exact else self.tf32.allowed()
@@ -244,11 +295,14 @@ class ModelRunner:
                 )
             if not done:
                 last = min(len(rows), self.batch.rows) - 1
-                witnesses = [(rows[last], outputs[[last]].cpu())] * 2
-                layer_bytes = sum(sizes) // len(rows)
+                witnesses = [(rows[last], thinned(outputs[[last]]).cpu())] * 2
+                layer_bytes = sum(sizes) // len(rows) + self.objective_bytes
                 scores = scores.new_empty(len(ids), found.shape[1])
             if leads[row := int(leads.argmin())] < closest:
-                closest, witnesses[1] = float(leads[row]), (rows[row], outputs[[row]].cpu())
+                closest, witnesses[1] = (
+                    float(leads[row]),
+                    (rows[row], thinned(outputs[[row]]).cpu()),
+                )
             scores[here], correct[here], done = found, verdicts <= Verdict.TIED, here.stop
         return CleanPass(ids, scores, correct, chosen, witnesses, layer_bytes, seconds)
 
@@ -359,4 +413,7 @@ def prepare(
         probe.generators = drawn
         with first_call():
             find_interface(probe, objective.has_classes, has_labels)
-        yield ModelRunner(model, probe, normalisation, objective, batch)
+        runner = ModelRunner(model, probe, normalisation, objective, batch)
+        if isinstance(objective, Task):
+            runner.fit_task(objective)
+        yield runner

@@ -7,6 +7,7 @@ from robfast.core.config import USUAL_EPS, Config
 from robfast.core.errors import InputError
 from robfast.core.norms import Linf, is_by_element, parse_threat, threat_class
 from robfast.core.settings import check_seed
+from robfast.core.tasks import parse_task
 from robfast.core.workers import Workers
 from robfast.data.sources import Source, as_source
 from robfast.engine.job import Job
@@ -35,10 +36,10 @@ def set_up(
     bounds = images.bounds if isinstance(images, Source) else config.bounds
     threat = parse_threat(config.eps, bounds, kind, config.levels)
     attacks = stop_rule.attacks(config.attack, config.effort, threat.norm)
-    seed, has_classes = check_seed(config.seed), getattr(config.task, "has_classes", True)
+    seed, task = check_seed(config.seed), parse_task(config.task)
 
-    source = as_source(images, labels, workers, threat.bounds, has_classes)
-    goal = config.target, config.top, config.reject, config.margin, config.task
+    source = as_source(images, labels, workers, threat.bounds, task is None or task.has_classes)
+    goal = config.target, config.top, config.reject, config.margin, task
     objective = parse_objective(len(source), *goal)
     check_unambiguous(config.eps, source)
     threat = stop_rule.searched_threat(threat, source.shape)

@@ -15,7 +15,7 @@ from robfast.results.result import Result
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-OF_ONE_RADIUS = "robust_accuracy", "robust_interval", "broken_by", "audit", "eps"
+OF_ONE_RADIUS = "robust_accuracy", "robust_interval", "broken_by", "audit", "eps", "metrics"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

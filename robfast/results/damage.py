@@ -41,7 +41,7 @@ RECORD = {
     **dict.fromkeys(("example", "checksum"), (int, ABSENT)),
     **{"verdict": ("wrong", "robust", "broken", "thin"), "attack": (str, NoneType)},
     **{"target": (int, NoneType), "margin": NUMBER, "had_slope": (bool, NoneType), "notes": [str]},
-    **{"distance": (*NUMBER, ABSENT), "hits": ([str], ABSENT)},
+    **{"distance": (*NUMBER, ABSENT), "hits": ([str], ABSENT), "measured": (list, ABSENT)},
 }
 
 

@@ -78,7 +78,8 @@ def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
         yield (
             f"Clean accuracy is {accuracy:.1%}, and chance is {1 / classes:.1%}. Check that the "
             "weights were loaded, and the normalisation (mean and std, applied once), the pixel "
-            "range, the order of the channels, and the numbering of the labels."
+            "range, the order of the channels, and the numbering of the labels. For an encoder, "
+            'use task="embedding".'
         )
     if faulty := [record for record in records if Note.NONFINITE_OUTPUT in record.notes]:
         yield (
@@ -86,7 +87,7 @@ def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
             f"samples. That is no success and no proof of robustness, and "
             f"{sum(r.robust for r in faulty)} of them are counted as robust."
         )
-    if tied := [record for record in records if record.margin == 0]:
+    if classes and (tied := [record for record in records if record.margin == 0]):
         yield (
             f"The label's logit is tied with the highest other on {len(tied)} of {n} samples. The "
             f"first class wins, as in argmax, so {sum(r.robust for r in tied)} of "

@@ -131,7 +131,7 @@ class Folder(Store):
                 known = self.records.get(record.id)
                 if known is None or (record.broken and not known.broken):
                     self.records[record.id] = record
-                    if record.broken or record.hits:
+                    if record.broken or record.hits or record.measured:
                         self.examples.places[record.id] = file, commit.pixels.get(record.id)
         if facts or (self.records and not self.facts):
             check_keys(facts, FACTS)

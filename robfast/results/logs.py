@@ -16,7 +16,7 @@ from robfast.core.record import Note, Record
 from robfast.results.damage import RECORD, check_keys
 
 FIELDS = "id label verdict attack target margin forwards backwards had_slope".split()  # noqa: SIM905
-OPTIONAL = "distance", "hits"
+OPTIONAL = "distance", "hits", "measured"
 
 
 class Place(NamedTuple):

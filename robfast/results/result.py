@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from robfast.core.errors import InputError
 from robfast.core.record import Note, Record
+from robfast.core.tasks import Task
 from robfast.core.threat import Threat
 from robfast.data.sources import Source
 from robfast.engine.tracer import Trace
 from robfast.results.expected import Estimate, expected_of
 from robfast.results.findings import Audit, audit_of, warnings_of
 from robfast.results.methods import WILSON, methods_of
+from robfast.results.metrics import Metric, paired_metrics
 from robfast.results.statistics import wilson
 from robfast.results.store import Store
 
@@ -82,6 +85,32 @@ class Result:
         return self._store.threat
 
     @property
+    def _task(self) -> Task | None:
+        objective = self._store.objective
+        return objective if isinstance(objective, Task) and self._records[0].measured else None
+
+    @property
+    def _has_verdicts(self) -> bool:
+        return self._task is None or self._task.limit is not None
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("clean", "robust") and not self._has_verdicts:
+            raise InputError(
+                "without a threshold or tolerance, no sample is right or wrong; read `metrics`, or "
+                "give the task one (see robfast.tasks)"
+            )
+        return super().__getattribute__(name)
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        """By name, each with its `clean` and `attacked` value. A classifier has "accuracy"."""
+        if self._task is None:
+            return {"accuracy": Metric(self.clean_accuracy, self.robust_accuracy)}
+        return paired_metrics(
+            self._task, *zip(*(r.measured or () for r in self._records), strict=True)
+        )
+
+    @property
     def clean_accuracy(self) -> float:
         """The share of all samples that are classified correctly."""
         return (
@@ -110,6 +139,8 @@ class Result:
     @property
     def labels(self) -> Tensor:
         """The true classes. A folder of format 1 takes them from its clean data."""
+        if not self._store.objective.has_classes:
+            raise InputError("this task has no one class for each sample; read `metrics`")
         labels = torch.tensor([record.label for record in self._records], device="cpu")
         return self._source().labels.clone() if labels.min() < 0 else labels
 
@@ -146,7 +177,7 @@ class Result:
 
         These prove the figure, and stop at the boundary. To train on examples, or to transfer them,
         use `perturb`."""
-        images = self._source().read(range(len(self.clean)))
+        images = self._source().read(range(len(self._records)))
         for index, image in self._found.items():
             images[index] = image
         return images
@@ -172,14 +203,22 @@ class Result:
 
     def summary(self) -> dict[str, Any]:
         """The figures and settings, ready for JSON, with a format `version` of 1."""
-        count = len(self.clean)
+        count = len(self._records)
+        shares = dict.fromkeys(
+            ("clean_accuracy", "robust_accuracy", "clean_interval", "robust_interval")
+        )
+        if self._has_verdicts:
+            shares["clean_accuracy"], shares["robust_accuracy"] = (
+                self.clean_accuracy,
+                self.robust_accuracy,
+            )
+            shares["clean_interval"] = list(self.clean_interval)
+            shares["robust_interval"] = list(self.robust_interval)
         return {
             "version": 1,
             "n": count,
-            "clean_accuracy": self.clean_accuracy,
-            "robust_accuracy": self.robust_accuracy,
-            "clean_interval": list(self.clean_interval),
-            "robust_interval": list(self.robust_interval),
+            **shares,
+            "metrics": {name: metric._asdict() for name, metric in self.metrics.items()},
             "broken_by": self.broken_by,
             "thin": int(self.thin.sum()),
             "nonfinite": int(self.nonfinite.sum()),
@@ -194,6 +233,10 @@ class Result:
         }
 
     def __repr__(self) -> str:
+        if self._task:
+            name, (clean, attacked) = self._task.headline, self.metrics[self._task.headline]
+            figures = f"{name}: clean={clean:.4g}, attacked={attacked:.4g}"
+            return f"Result(n={len(self._records)}, eps={self.eps:.4g}, {figures})"
         return (
             f"Result(n={len(self.clean)}, eps={self.eps:.4g}, "
             f"clean_accuracy={self.clean_accuracy:.4f}, robust_accuracy={self.robust_accuracy:.4f})"

@@ -65,6 +65,12 @@ def load(folder: str | PathLike[str], images: Any = None, labels: Any = None) ->
     `adversarial` needs the clean data: give it here, as to `evaluate`, unless the command line
     made the folder."""
     opened = finished_folder(Path(folder))
-    given = None if images is None else as_source(images, labels, Workers(), opened.threat.bounds)
+    given = (
+        None
+        if images is None
+        else as_source(
+            images, labels, Workers(), opened.threat.bounds, opened.objective.has_classes
+        )
+    )
     result = result_of(opened, partial(source_of, opened, given))
     return curve_of(result, opened.shape) if opened.is_curve else result

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from robfast.core.classification import Margin
 from robfast.core.errors import InputError
 from robfast.core.objective import lowest_margins
 from robfast.core.record import Record
+from robfast.core.tasks import Task
 from robfast.core.threat import Threat
 from robfast.core.verdict import FOOLED, Verdict, is_near_tie, rounding
 from robfast.model.draws import accuracy_draws
@@ -18,6 +20,9 @@ from robfast.model.fingerprint import TOLERANCE, is_same_margin, matches, respon
 from robfast.model.runner import ModelRunner
 from robfast.results.expected import Estimate, estimate
 from robfast.results.folder import Folder
+from robfast.results.metrics import Metric, paired_metrics
+
+TASK_TOLERANCE = 0.01  # of a margin: on another device, a few pixels flip
 
 
 @dataclass
@@ -29,6 +34,7 @@ class Verification:
     flipped: list[int] = field(default_factory=list)  # not as stored, but only by rounding
     failures: dict[int, str] = field(default_factory=dict)
     expected: tuple[Estimate, Estimate] | None = None  # for a random model, in place of the counts
+    metrics: dict[str, Metric] | None = None  # for a task
 
 
 def verdicts(model: ModelRunner, images: Tensor, ids: list[int]) -> dict[int, tuple[int, bool]]:
@@ -48,6 +54,8 @@ def verify(
     """Every example must be allowed, and the model must bear out every record."""
     if any(record.hits for record in records.values()):
         return draw_again(model, ids, threat, examples)
+    if isinstance(model.objective, Task) and any(record.measured for record in records.values()):
+        return measure_again(model, model.objective, ids, threat, examples, records)
     found = Verification()
     for batch, images in model.source.batches(ids, model.batch.rows):
         points = {i: point for i in batch if (point := examples.get(i)) is not None}
@@ -101,6 +109,37 @@ def draw_again(
     return found
 
 
+def measure_again(
+    model: ModelRunner,
+    task: Task,
+    ids: Iterable[int],
+    threat: Threat,
+    examples: Mapping[int, Tensor],
+    records: Mapping[int, Record],
+) -> Verification:
+    """Each worst point must be allowed, and as bad as recorded."""
+    found, values = Verification(), (list[Any](), list[Any]())
+    for batch, images in model.source.batches(ids, model.batch.rows):
+        clean = images.cpu()
+        points = torch.stack([examples.get(i, x) for i, x in zip(batch, clean, strict=True)])
+        measured = (model.measured(task, rows, batch) for rows in (clean, points))
+        allowed = threat.allows(points, clean).tolist()
+        for index, is_allowed, before, after in zip(batch, allowed, *measured, strict=True):
+            values[0].append(before.value)
+            values[1].append(after.value)
+            found.n, found.correct = found.n + 1, found.correct + (before.verdict not in FOOLED)
+            found.broken += before.verdict not in FOOLED and after.verdict in FOOLED
+            stored = records[index].margin
+            slack = TASK_TOLERANCE * max(abs(stored), abs(before.margin), abs(task.limit or 0))
+            if not is_allowed:
+                found.failures[index] = "is outside the ball or the pixel range"
+            elif index in examples and not abs(after.margin - stored) <= slack:
+                found.failures[index] = f"has the margin {after.margin:.4g}, not {stored:.4g}"
+    if found.n == len(model.source):
+        found.metrics = paired_metrics(task, *values)
+    return found
+
+
 def has_recorded_margins(folder: Folder, model: ModelRunner) -> bool:
     """How a folder without a fingerprint of its margin function knows it."""
     examples = folder.examples if folder.identity["images"] else dict[int, Tensor]()
@@ -139,7 +178,8 @@ def check_fingerprint(folder: Folder, model: ModelRunner) -> None:
 
 def unsettled(folder: Folder, ids: Iterable[int], model: ModelRunner) -> set[int]:
     """Refuses a model that is not the folder's. Returns the ids whose records prove nothing: those
-    that rounding has flipped, and all of a random model's."""
+    that rounding has flipped, and all of a random model's or a task's, whose worst points a
+    new search may better."""
     check_fingerprint(folder, model)
     folder.check_examples(model.source, ids := list(ids))
     if folder.facts and any(facts["random_model"] for facts in folder.facts) != model.is_random:
@@ -151,7 +191,7 @@ def unsettled(folder: Folder, ids: Iterable[int], model: ModelRunner) -> set[int
     if found.failures:
         index, why = min(found.failures.items())
         raise another_model(folder, f"sample {index} {why}")
-    return set(found.flipped)
+    return set(folder.records if isinstance(model.objective, Task) else found.flipped)
 
 
 def another_model(folder: Folder, sign: str) -> InputError:

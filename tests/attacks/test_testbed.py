@@ -29,3 +29,9 @@ def test_thorough_breaks_half_of_what_only_a_solver_broke(testbed, device):
 def test_the_default_attack_is_within_three_of_a_solvers_exact_count(testbed, device):
     result = robfast.evaluate(*testbed.load("mnist-certified"), device=device)
     assert 6367 <= result.robust.sum() <= 6370
+
+
+def test_segmentation_beats_sea_in_a_twentieth_of_its_passes(testbed, device):
+    result = robfast.evaluate(*testbed.load("camvid-small"), task="segmentation", device=device)
+    assert result.metrics["pixel_accuracy"].attacked <= 0.57
+    assert (result.forwards + result.backwards).float().mean() <= 120

@@ -1,7 +1,7 @@
 """One sample's candidate targets, and the successive halving that gives passes to the closest."""
 
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count, product
 from operator import attrgetter
@@ -37,13 +37,20 @@ class Candidates:
     remaining: list[Candidate] = field(default_factory=list)
     lowest_margin: float = math.inf
 
+    def free_shelves(self) -> Iterator[int]:
+        taken = {candidate.shelf for candidate in self.remaining}
+        return (shelf for shelf in count() if shelf not in taken)
+
+    def keep_best(self, how_many: int) -> None:
+        self.remaining = sorted(self.remaining, key=attrgetter("loss"))[-how_many:]
+
     def enter(self, targets: Iterable[int]) -> list[Candidate]:
         scores, known = self.sample.scores, len(self.remaining)
-        own = scores[self.sample.label]
-        targets = list(targets)
-        self.remaining += [
-            Candidate(t, own - scores[t], shelf) for shelf, t in enumerate(targets, known)
-        ]
+        own, pairs = (
+            scores[self.sample.label],
+            zip(list(targets), self.free_shelves(), strict=False),
+        )
+        self.remaining += [Candidate(t, own - scores[t], shelf) for t, shelf in pairs]
         return self.remaining[known:]
 
     @property
@@ -58,8 +65,7 @@ class Candidates:
 
     def run(self, pairs: Sequence[tuple[Candidate, Annealing]]) -> Outcomes:
         """Side by side. A candidate's first run keeps its shelf, and its others take free ones."""
-        taken, sample = {candidate.shelf for candidate in self.remaining}, self.sample
-        free, runs, last = (shelf for shelf in count() if shelf not in taken), [], None
+        sample, free, runs, last = self.sample, self.free_shelves(), [], None
         for candidate, schedule in pairs:
             plan = annealing_plan(schedule, sample.has_kinks, sample.norm)
             shelf, last = next(free) if candidate is last else candidate.shelf, candidate

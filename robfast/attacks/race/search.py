@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import product
 from operator import attrgetter
 
-from robfast.attacks.race import audit, eot, masking, queries
+from robfast.attacks.race import audit, eot, graded, masking, queries
 from robfast.attacks.race.candidates import Candidates, shelves_for
 from robfast.attacks.race.efforts import (
     AUDIT_ROUNDS,
@@ -117,6 +117,9 @@ class Race(Attack):
         return {c.target: o for c, o in zip(nearest + near + newcomers, outcomes, strict=True)}
 
     def search(self, sample: Sample) -> Search:
+        if sample.is_graded:
+            yield from graded.search(sample, self.budget)
+            return
         rivals = nearest_first(sample)
         if sample.noise is not None:
             targets = rivals[: self.budget.targets]

@@ -1,0 +1,330 @@
+"""Tasks other than classification. Each is an objective that also measures the model."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, fields
+from numbers import Real
+from statistics import fmean
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from robfast.core.errors import InputError
+from robfast.core.limits import CLASSES, check_limit
+from robfast.core.objective import Objective
+from robfast.core.settings import check_whole
+
+# A segmentation loss's temperature, as a share of the image's mean absolute margin.
+HOTTEST, USUAL_TEMPERATURE, COLDEST = 0.5, 0.15, 0.03
+
+
+@dataclass(frozen=True, eq=False)
+class Task(Objective):
+    """Every sample keeps its worst point, and is measured there and at its clean image."""
+
+    name: ClassVar[str]
+    headline: ClassVar[str]  # the metric that a table shows
+    is_graded = True
+
+    def __post_init__(self) -> None:
+        if self.limit is not None and not (
+            isinstance(self.limit, Real) and math.isfinite(self.limit)
+        ):
+            raise InputError(f"the {self.name} task's limit must be a number, not {self.limit!r}")
+
+    @property
+    @abstractmethod
+    def limit(self) -> float | None:
+        """What a sample must keep to, to be robust. Without one there are no verdicts."""
+
+    @abstractmethod
+    def check(self, outputs: Tensor, labels: Tensor) -> None:
+        """Refuses what does not fit. It gets the first few outputs, and all the labels."""
+
+    @abstractmethod
+    def measure(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> list[Any]:
+        """What `metrics` needs of each sample, as JSON."""
+
+    @abstractmethod
+    def metrics(self, measured: list[Any]) -> dict[str, Any]: ...
+
+    def own_labels(self, outputs: Tensor) -> Tensor:
+        """Those that stand in if none are given."""
+        return outputs.float()
+
+    def stored(self) -> Any:
+        options = {option.name: getattr(self, option.name) for option in fields(self)}
+        return {"task": self.name} | {k: np.asarray(v).tolist() for k, v in options.items()}
+
+    def __str__(self) -> str:
+        return self.name + ("" if self.limit is None else f" within {self.limit:g}")
+
+
+def check_same_size(task: Task, outputs: Tensor, labels: Tensor) -> None:
+    if outputs[0].numel() != labels[0].numel():
+        hint = '; for maps of classes, use task="segmentation"' * (
+            outputs.ndim == labels.ndim + 1 > 3
+        )
+        raise InputError(
+            f"the {task.name} task needs labels shaped like the outputs, which are "
+            f"{tuple(outputs.shape[1:])} for each image, not {tuple(labels.shape[1:])}{hint}"
+        )
+    if not labels.isfinite().all():
+        raise InputError("the labels contain NaN or infinity; leave those samples out")
+    check_limit(2 * outputs[0].numel(), CLASSES, "targets", "return a summary of the outputs")
+
+
+def rows(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).float()
+
+
+@dataclass(frozen=True, eq=False)
+class Segmentation(Task):
+    """The attack seeks the most wrong pixels. Pixels labelled `ignore` do not count. With a
+    `threshold`, a sample is robust if at least that share of its pixels stays right."""
+
+    ignore: int = 255
+    threshold: float | None = None
+    name, headline, takes_widths = "segmentation", "miou", True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_whole("ignore", self.ignore, -(2**31), 2**31)
+        if not 0 <= (self.threshold or 0) <= 1:
+            raise InputError(
+                f"threshold is a share of the pixels, from 0 to 1, not {self.threshold}"
+            )
+
+    @property
+    def limit(self) -> float | None:
+        return self.threshold
+
+    def check(self, outputs: Tensor, labels: Tensor) -> None:
+        if outputs.ndim != 4 or labels[0].squeeze(0).ndim != 2:
+            raise InputError(
+                "segmentation needs logits of shape (N, classes, H, W) and labels of shape "
+                f"(N, H, W); an image has {tuple(outputs.shape[1:])} and {tuple(labels.shape[1:])}"
+                + "; for a classifier, leave out task"
+                * (outputs.ndim == 2)
+            )
+        classes = max(outputs.shape[1], 2)
+        for index, label in enumerate(labels):
+            values = label.unique().double()
+            is_class = (values >= 0) & (values < classes) & (values.frac() == 0)
+            if len(strays := values[~is_class & (values != self.ignore)]):
+                raise InputError(
+                    f"label map {index} has the value {strays[0]:g}, and the model's classes are 0 "
+                    f"to {classes - 1}; number them so, or give that value as `ignore` (--ignore)"
+                )
+
+    def working_elements(self, output_shape: torch.Size, label_shape: torch.Size) -> int:
+        return 4 * output_shape[0] * label_shape.numel()
+
+    def own_labels(self, outputs: Tensor) -> Tensor:
+        return self.logits(outputs, outputs).argmax(1).short()
+
+    def logits(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """At the labels' resolution. A single map is the logit of class 1."""
+        logits, size = outputs.float(), labels.shape[-2:]
+        if logits.shape[2:] != size:
+            logits = functional.interpolate(logits, size, mode="bilinear", align_corners=False)
+        return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
+
+    def margins(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self.annealed_margins(outputs, labels, None)
+
+    def annealed(self, outputs: Tensor, labels: Tensor, ids: Tensor, widths: Tensor) -> Tensor:
+        return self.as_scores(self.annealed_margins(outputs, labels, widths))
+
+    def annealed_margins(self, outputs: Tensor, labels: Tensor, widths: Tensor | None) -> Tensor:
+        """The share of right pixels, with the gradient of a sigmoid of each pixel's margin. So the
+        steps go to the pixels that are about to flip, or to flip back."""
+        logits = self.logits(outputs, labels)
+        labels = labels.reshape(len(logits), 1, *logits.shape[2:]).long()
+        counts = labels != self.ignore
+        labels, total = labels * counts, counts.sum((1, 2, 3)).clamp(min=1)
+        first, second = logits.detach().topk(2, 1).indices.chunk(2, 1)
+        wrong = ((logits.detach().argmax(1, True) != labels) & counts).sum((1, 2, 3))
+        share = 1 - wrong.double() / total
+        margin = (share - (self.threshold or 0)).float()
+        if not logits.requires_grad:
+            return margin
+        leads = logits.gather(1, labels) - logits.gather(1, second.where(first == labels, first))
+        leads = leads.nan_to_num(0, 0, 0)
+        heat = torch.full_like(margin, USUAL_TEMPERATURE)
+        if widths is not None:
+            heat = widths.clamp(COLDEST, HOTTEST).where(widths > 0, heat)
+        temperatures = heat * (leads.detach().abs() * counts).sum((1, 2, 3)) / total + 1e-30
+        soft = ((leads / temperatures.view(-1, 1, 1, 1)).sigmoid() * counts).sum((1, 2, 3)) / total
+        return margin + (soft - soft.detach())
+
+    def measure(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> list[Any]:
+        """For each class that occurs: its number, and its right, labelled and predicted pixels."""
+        found, classes = [], max(outputs.shape[1], 2)
+        for output, label in zip(outputs, labels, strict=True):
+            chosen = self.logits(output[None], label).argmax(1).flatten()
+            label = label.flatten().long()
+            chosen, label = chosen[label != self.ignore], label[label != self.ignore]
+            parts = (label[chosen == label], label, chosen)
+            table = torch.stack([part.bincount(minlength=classes) for part in parts], 1).tolist()
+            found.append([[number, *row] for number, row in enumerate(table) if any(row)])
+        return found
+
+    def metrics(self, measured: list[Any]) -> dict[str, Any]:
+        """Over all images' pixels together. The mean is of the classes labelled or predicted."""
+        totals: dict[int, Any] = {}
+        for number, *counts in (row for sample in measured for row in sample):
+            totals[number] = totals.get(number, 0) + np.array(counts)
+        iou = {k: float(t[0] / (t[1] + t[2] - t[0])) for k, t in sorted(totals.items())}
+        if not iou:
+            raise InputError(f"every pixel's label is {self.ignore}, which is ignored")
+        right, labelled, _ = np.sum(list(totals.values()), 0)
+        return {"pixel_accuracy": float(right / labelled), "miou": fmean(iou.values()), "iou": iou}
+
+    def __str__(self) -> str:
+        return self.name + ("" if self.threshold is None else f", {self.threshold:.0%} right")
+
+
+@dataclass(frozen=True, eq=False)
+class MultiLabel(Task):
+    """A label is predicted if its output is above `threshold`: 0 for logits, and 0.5 for
+    probabilities. The attack seeks to flip any one."""
+
+    threshold: float = 0.0
+    name, headline, is_graded = "multilabel", "accuracy", False
+
+    @property
+    def limit(self) -> float:
+        return self.threshold
+
+    def check(self, outputs: Tensor, labels: Tensor) -> None:
+        check_same_size(self, outputs, labels)
+        if not ((labels == 0) | (labels == 1)).all():
+            raise InputError('multi-label rows hold 0 and 1; for numbers, use task="regression"')
+        are_probabilities = outputs.numel() >= 16 and ((outputs >= 0) & (outputs <= 1)).all()
+        if self.threshold == 0 and are_probabilities:
+            raise InputError(
+                "the outputs look like probabilities; return logits, or use "
+                "robfast.tasks.MultiLabel(threshold=0.5) (--threshold 0.5)"
+            )
+
+    def own_labels(self, outputs: Tensor) -> Tensor:
+        return outputs > self.threshold
+
+    def margins(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        leads, is_present = rows(outputs) - self.threshold, rows(labels) > 0
+        # An output that equals the threshold predicts no label.
+        return torch.where(is_present, leads - 1e-30 * (leads == 0), -leads)
+
+    def measure(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> list[Any]:
+        return (self.margins(outputs, labels) < 0).sum(1).tolist()
+
+    def metrics(self, measured: list[Any]) -> dict[str, Any]:
+        return {"accuracy": measured.count(0) / len(measured)}
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Regression(Task):
+    """A sample's error is the largest absolute error among its outputs, which the attack raises.
+    With a `tolerance`, the sample is robust if that stays within it."""
+
+    tolerance: float | None = None
+    name, headline = "regression", "mean_error"
+
+    @property
+    def limit(self) -> float | None:
+        return self.tolerance
+
+    def check(self, outputs: Tensor, labels: Tensor) -> None:
+        check_same_size(self, outputs, labels)
+        if (self.tolerance or 0) < 0:
+            raise InputError(f"tolerance must be at least 0, not {self.tolerance:g}")
+
+    def margins(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        errors = rows(outputs) - rows(labels)
+        return (self.tolerance or 0) - torch.cat([errors, -errors], 1)
+
+    def measure(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> list[Any]:
+        return (rows(outputs) - rows(labels)).abs().amax(1).tolist()
+
+    def metrics(self, measured: list[Any]) -> dict[str, Any]:
+        return {"mean_error": fmean(measured), "worst_error": max(measured)}
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding(Task):
+    """The attack lowers the cosine between the output and the reference. Where `match` is False,
+    for all samples or by one value for each, it raises it. With a `threshold`, a sample is robust
+    if its cosine stays on the right side."""
+
+    threshold: float | None = None
+    match: Any = True
+    name, headline = "embedding", "cosine"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        match = torch.as_tensor(self.match, device="cpu")
+        if match.ndim > 1 or not ((match == 0) | (match == 1)).all():
+            raise InputError("match must be True or False, or one of them for each sample")
+        if not -1 <= (self.threshold or 0) <= 1:
+            raise InputError(f"threshold is a cosine, from -1 to 1, not {self.threshold:g}")
+        object.__setattr__(self, "match", match.bool().numpy())
+
+    @property
+    def limit(self) -> float | None:
+        return self.threshold
+
+    def check(self, outputs: Tensor, labels: Tensor) -> None:
+        if outputs[0].numel() != labels[0].numel() or not labels.is_floating_point():
+            raise InputError(
+                f"each reference must be {outputs[0].numel()} floating-point numbers, like "
+                "the model's output; leave out the labels to use each clean image's own"
+            )
+        if self.match.shape not in ((), (len(labels),)):
+            raise InputError(f"match needs one value, or one for each of the {len(labels)} samples")
+        if not rows(labels).norm(dim=1).gt(0).all():
+            raise InputError("a reference is zero or NaN, so it has no cosine; leave it out")
+
+    def margins(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return functional.cosine_similarity(rows(outputs), rows(labels), eps=1e-30)
+
+    def scores(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
+        if (signs := vars(self).get("signs")) is None or signs.device != ids.device:
+            signs = vars(self)["signs"] = torch.tensor(2.0 * self.match - 1).float().to(ids.device)
+        leads = self.margins(outputs, labels) - (self.threshold or 0)
+        return self.as_scores(leads * (signs[ids] if signs.ndim else signs))
+
+    def measure(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> list[Any]:
+        return self.margins(outputs, labels).tolist()
+
+    def metrics(self, measured: list[Any]) -> dict[str, Any]:
+        cosines, match = np.array(measured), np.broadcast_to(self.match, len(measured))
+        found = {"cosine": cosines}
+        if match.any() and not match.all():
+            found |= {"matching_cosine": cosines[match], "other_cosine": cosines[~match]}
+        return {name: float(values.mean()) for name, values in found.items()}
+
+    def __str__(self) -> str:
+        return self.name + ("" if self.threshold is None else f", cosine {self.threshold:g}")
+
+
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Segmentation, MultiLabel, Regression, Embedding)
+}
+
+
+def parse_task(task: Any) -> Objective | None:
+    """None is classification."""
+    if task is None or isinstance(task, Objective):
+        return task
+    if (name := str(task).strip().lower().replace("-", "").replace("_", "")) == "classification":
+        return None
+    if name not in TASKS:
+        raise InputError(f"unknown task {task!r}; use one of {', '.join(TASKS)}, or an Objective")
+    return TASKS[name]()
