@@ -12,8 +12,10 @@ import torch
 from robfast import bundled
 from robfast.catalog.published import SAMPLES
 from robfast.catalog.recipe import BUNDLED, ModelRecipe
+from robfast.core.classification import WRONG_CLASS
 from robfast.core.errors import InputError, first_line
 from robfast.core.norms import THREATS, parse_eps
+from robfast.core.objective import Objective
 from robfast.core.settings import Normalisation
 from robfast.core.text import radius_text
 from robfast.core.threat import Threat
@@ -66,10 +68,12 @@ class Entry:
             entry = replace(entry, data=replace(self.data, n=n), published=Published())
         return entry
 
-    def load(self, device: torch.device, workers: Workers) -> tuple[Model, Source]:
+    def load(
+        self, device: torch.device, workers: Workers, task: Objective | None = None
+    ) -> tuple[Model, Source]:
         readings = self.data.readings(workers)
         model = workers.first_then_all(self.model.load)  # which may download it
-        return model, fitting_source(readings, model, device, self.model.normalisation)
+        return model, fitting_source(readings, model, device, self.model.normalisation, task)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -123,7 +127,9 @@ def read_entry(folder: Path) -> Entry | None:
 def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
     """Fills in what the model's name implies. Zoo weights in a file of another name are the
     user's own, and have no published figures."""
-    member = model.member
+    member, data = model.member, replace(data, task=model.task)
+    if member and model.task:
+        raise InputError(f"{member.full_name} is a classifier; leave out --task")
     if member and data.dataset not in (None, member.dataset):
         raise InputError(f"{member.full_name} is not a {data.dataset} model; leave out --dataset")
     if model.takes_plain_pixels and (model.normalisation or data.bounds):
@@ -134,7 +140,7 @@ def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
         raise InputError(f"give {model.title}'s test images with --data or --dataset")
     if data.has_pictures and model.is_grey():
         data = replace(data, grey=True)
-    if data.has_pictures != bool(data.dataset):  # a folder of pictures, or CIFAR
+    if data.has_pictures != bool(data.dataset) and not data.task:  # class folders, or CIFAR
         data = replace(data, classes=model.class_names())
     if data.has_pictures and not (data.resize or data.crop):
         data = replace(data, **model.sizing()._asdict())
@@ -154,6 +160,7 @@ def fitting_source(
     model: Model,
     device: torch.device,
     normalisation: Normalisation | None,
+    task: Objective | None = None,
 ) -> Source:
     """Chooses the axis order or class numbering that fits the model.
 
@@ -171,7 +178,9 @@ def fitting_source(
     logits = {}
     for name, source in readings.items():
         try:
-            with prepare(model, source, device, normalisation) as runner:
+            with prepare(
+                model, source, device, normalisation, objective=task or WRONG_CLASS
+            ) as runner:
                 logits[name] = runner.outputs(runner.probe.pair)
         except InputError as error:
             failure = error

@@ -42,8 +42,7 @@ def weakness_warnings(
 ) -> list[str]:
     """A warning, if the published AutoAttack run found more than this one."""
     published = entry.published.autoattack
-    measured = 100 * result.robust_accuracy
-    if published is None or measured <= published + ROUNDED:
+    if published is None or (measured := 100 * result.robust_accuracy) <= published + ROUNDED:
         return []
     summary = result.summary()
     words = ["--effort", "thorough"]

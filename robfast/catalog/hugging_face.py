@@ -1,5 +1,6 @@
-"""Hugging Face's image classifiers, with their normalisation inside. No code of theirs is run."""
+"""Hugging Face's image models, with their normalisation inside. No code of theirs is run."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -18,6 +19,15 @@ from robfast.model.adapter import Normalise
 
 WARPED_FROM = 384  # pixels; from this size on, ConvNeXt's processor squashes and does not crop
 ROUNDING = 2 / 255  # the mean difference that two libraries' resizing may leave
+PROBLEMS = {
+    "regression": "regression",
+    "multi_label_classification": "multilabel",
+    "single_label_classification": None,
+}
+KINDS: dict[str | None, tuple[str, str]] = {
+    "segmentation": ("AutoModelForSemanticSegmentation", "a semantic segmentation model"),
+    "embedding": ("AutoModel", "an image encoder"),
+}
 
 
 class Classifier(nn.Module):
@@ -29,15 +39,34 @@ class Classifier(nn.Module):
         return self.network(pixel_values=self.normalise(images)).logits
 
 
+class Encoder(Classifier):
+    """Its embedding is the pooled output. Without a trained pooler it is the first token, or the
+    mean of a map of features."""
+
+    def __init__(self, normalise: Normalise, network: nn.Module, is_pooled: bool) -> None:
+        super().__init__(normalise, network)
+        self.is_pooled = is_pooled
+
+    def forward(self, images: Tensor) -> Any:
+        encode = getattr(self.network, "get_image_features", self.network)  # as CLIP has
+        output = encode(pixel_values=self.normalise(images))
+        if isinstance(output, Tensor):
+            return output
+        if self.is_pooled and output.get("pooler_output") is not None:
+            return output["pooler_output"].flatten(1)
+        states = output["last_hidden_state"]
+        return states[:, 0] if states.ndim == 3 else states.mean((2, 3))
+
+
 @contextmanager
-def loading(name: str) -> Iterator[Any]:
+def loading(name: str, what: str = "an image classifier") -> Iterator[Any]:
     transformers = require_extra("transformers", "hf", "a Hugging Face model")
     try:
         yield transformers
     except Exception as error:  # from the hub's client, the network, or the files
         cause = first_line(error).partition(". ")[0]
         raise InputError(
-            f"{name} could not be loaded as an image classifier ({cause}); check the "
+            f"{name} could not be loaded as {what} ({cause}); check the "
             "name and the connection, or name a folder that `save_pretrained` wrote"
         ) from error
 
@@ -114,22 +143,44 @@ def sizing(name: str) -> Sizing:
     )
 
 
-def load(name: str, weights: Path | None, key: str | None = None) -> nn.Module:
-    with loading(name) as transformers:
-        network, report = transformers.AutoModelForImageClassification.from_pretrained(
+def check_task(name: str, task: str | None) -> None:
+    """Refuses a model whose configuration says that it was trained for another task."""
+    config = config_of(name)
+    own = PROBLEMS.get(problem := config.problem_type or "", task)
+    if any(kind.endswith("ForSemanticSegmentation") for kind in config.architectures or ()):
+        own, problem = "segmentation", "semantic segmentation"
+    if task not in (own, "embedding"):
+        fix = f"use --task {own}" if own else "leave out --task"
+        raise InputError(f"{name} was trained for {problem.replace('_', ' ')}; {fix}")
+
+
+def load(
+    name: str, weights: Path | None, key: str | None = None, task: str | None = None
+) -> nn.Module:
+    check_task(name, task)
+    kind, what = KINDS.get(task, ("AutoModelForImageClassification", "an image classifier"))
+    with loading(name, what) as transformers:
+        network, report = getattr(transformers, kind).from_pretrained(
             name, trust_remote_code=False, output_loading_info=True
         )
-    if (problem := network.config.problem_type) in ("regression", "multi_label_classification"):
-        raise InputError(
-            f"{name}'s problem_type is {problem}, so its highest output is not its answer; wrap it "
-            "in a model of your own, and give --margin"
-        )
     network.float()  # exact for half precision, which would round the pixels and `weights`
+    missing = [] if weights else sorted(report["missing_keys"])
     if weights:
         load_weights(network, weights, key)
-    elif missing := sorted(report["missing_keys"]):
+    if task == "embedding":
+        is_pooled = not any(part.startswith("pooler.") for part in missing)
+        if untrained := [part for part in missing if not part.startswith("pooler.")]:
+            raise InputError(f"{name} has no weights for {untrained[0]}; give --weights")
+        return Encoder(normalisation(name), network, is_pooled).eval()
+    if missing:
         raise InputError(
             f"{name} has no weights for {missing[0]}, so its classes would be random; name a model "
-            "that was trained to classify, or give --weights"
+            "that was trained for this task, give --weights, or for an encoder use --task embedding"
+        )
+    if task == "segmentation" and getattr(processor_of(name), "do_reduce_labels", False):
+        print(
+            f"note: {name} was trained with 0 ignored and every other label lowered by one; "
+            "your label maps must be numbered as its classes are",
+            file=sys.stderr,
         )
     return Classifier(normalisation(name), network).eval()

@@ -43,6 +43,7 @@ class ModelRecipe:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     weights_key: str | None = None  # which of the file's sets of weights
+    task: str | None = None  # unless it is to classify
 
     def __post_init__(self) -> None:
         for key, values in zip(("mean", "std"), self.normalisation or (), strict=False):
@@ -105,9 +106,11 @@ class ModelRecipe:
         if self.member:
             return zoo.load(self.member, Path(self.model_dir), weights)
         if self.name.startswith(TIMM):
-            return timm_hub.load(self.name.removeprefix(TIMM), weights, self.weights_key)
+            return timm_hub.load(self.name.removeprefix(TIMM), weights, self.weights_key, self.task)
         if self.name.startswith(HF):
-            return hugging_face.load(self.name.removeprefix(HF), weights, self.weights_key)
+            return hugging_face.load(
+                self.name.removeprefix(HF), weights, self.weights_key, self.task
+            )
         model = code.load_exported(Path(self.name)) if self.is_exported else code.build(self.name)
         if weights:
             load_weights(model, weights, self.weights_key)

@@ -1,4 +1,4 @@
-"""timm's classifiers, with their normalisation inside."""
+"""timm's classifiers and encoders, with their normalisation inside."""
 
 from difflib import get_close_matches
 from pathlib import Path
@@ -58,7 +58,11 @@ def unloadable(name: str, error: Exception) -> str:
     )
 
 
-def load(name: str, weights: Path | None, key: str | None = None) -> nn.Module:
+def load(
+    name: str, weights: Path | None, key: str | None = None, task: str | None = None
+) -> nn.Module:
+    if task == "segmentation":
+        raise InputError("timm's models give no maps; leave out --task, or use --task embedding")
     timm = require_extra("timm", "timm", "a timm model")
     found = settings(name)
     try:
@@ -68,4 +72,8 @@ def load(name: str, weights: Path | None, key: str | None = None) -> nn.Module:
         raise InputError(f"{unloadable(name, error)}, or give --weights") from error
     if weights:
         load_weights(network, weights, key)
+    if task == "embedding":
+        network.reset_classifier(0)
+    elif not network.num_classes:
+        raise InputError(f"{name} is an encoder, with no classes; use --task embedding")
     return nn.Sequential(Normalise(found.mean, found.std), network).eval()

@@ -47,6 +47,7 @@ def curve(
     ] = None,
     search: options.EffortOptions,
     goal: options.GoalOptions,
+    task_options: options.TaskOptions,
     surrogate_options: options.SurrogateOptions,
     out: options.Out = None,
     plot: options.Plot = None,
@@ -58,7 +59,9 @@ def curve(
     n: options.Count = None,
 ) -> None:
     """Find each image's smallest adversarial distance, and so the accuracy at every radius."""
-    own = data.entry(model, weights, n, norm)
+    if (task := task_options.parsed()) and task.limit is None:
+        raise InputError(f"a curve needs to know a success; give the {task.name} a --threshold")
+    own = data.entry(model, weights, n, norm, task)
     entry, bounds = own.at(0, norm=norm), own.data.pixel_range
     limit = math.inf if max_eps is None else parse_eps(max_eps, bounds, entry.norm)
     usual = [own.eps] if own.norm == entry.norm and own.eps <= limit else []
@@ -72,12 +75,12 @@ def curve(
     options.check_plot(plot)
     arguments = [*(["--max-eps", max_eps] if max_eps else []), *search.arguments()]
     recipe = surrogate_options.recipe(entry, weights.trust)
-    arguments += surrogate_options.arguments(entry) + goal.arguments()
-    settings |= goal.settings()
+    arguments += surrogate_options.arguments(entry) + goal.arguments() + task_options.arguments()
+    settings |= goal.settings(task)
     provenance = entry.curve_provenance(arguments)
     place = options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
-        network, source = entry.load(place, workers)
+        network, source = entry.load(place, workers, task)
         guards.check_clean(entry, network, source, place, workers, search.clean_tolerance)
         found = CurveEvaluator(source, None, limit, device=place, **settings).curve(
             network,

@@ -50,6 +50,7 @@ def evaluate(
     ] = None,
     search: options.SearchOptions,
     goal: options.GoalOptions,
+    task_options: options.TaskOptions,
     levels: Annotated[int | None, Option(help=HELP["levels"])] = None,
     surrogate_options: options.SurrogateOptions,
     out: options.Out = None,
@@ -65,9 +66,10 @@ def evaluate(
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
-    """Measure a model's clean and robust accuracy."""
-    first = data.entry(model, weights, n, norm)
-    if constraints := goal.arguments() + [f"--levels={levels}"] * (levels is not None):
+    """Measure a model's clean and robust accuracy, or the metrics of another --task."""
+    first = data.entry(model, weights, n, norm, task := task_options.parsed())
+    constraints = task_options.arguments() + goal.arguments()
+    if constraints := constraints + [f"--levels={levels}"] * (levels is not None):
         first = replace(first, published=Published(first.published.clean))
     threat = first.data.pixel_range, norm or first.norm
     radii: Sequence[float | None] = [None] if eps is None else parse_radii(eps, *threat)
@@ -78,12 +80,12 @@ def evaluate(
     options.check_plot(plot)
     recipe = surrogate_options.recipe(first, weights.trust)
     arguments = search.arguments() + surrogate_options.arguments(first) + constraints
-    settings |= goal.settings() | {"levels": levels}
+    settings |= goal.settings(task) | {"levels": levels}
     place = options.use_device(device)
     results = []
     # The user's model may print.
     with redirect_stdout(sys.stderr), launched_workers() as workers, ExitStack() as stack:
-        network, source = first.load(place, workers)
+        network, source = first.load(place, workers, task)
         surrogate = recipe.load() if recipe else None
         guards.check_clean(first, network, source, place, workers, search.clean_tolerance)
         folders = [out]

@@ -51,18 +51,20 @@ def leaderboard(
     weights: options.BoardOptions,
     norm: options.Norm = "Linf",
     search: options.SearchOptions,
+    task_options: options.TaskOptions,
     device: options.Device = None,
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
     """Evaluate many models, compare them with their published figures, and write the reports."""
-    entries = data.entries(models, weights, eps, norm, n)
-    settings = search.settings_for(entries)
+    entries = data.entries(models, weights, eps, norm, n, task := task_options.parsed())
+    settings = search.settings_for(entries) | {"task": task}
+    arguments = search.arguments() + task_options.arguments()
     place = options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         settings["progress"] = workers.count == 1
         board = Leaderboard(
-            out, settings, search.arguments(), place, not search.no_images, search.clean_tolerance
+            out, settings, arguments, place, not search.no_images, search.clean_tolerance
         )
         outcomes = board.run(entries, workers)
     if workers.rank > 0:

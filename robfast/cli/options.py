@@ -20,6 +20,7 @@ from robfast.core.errors import InputError
 from robfast.core.norms import parse_bounds, parse_norm
 from robfast.core.objective import Objective
 from robfast.core.settings import check_seed, choose, parse_device, parse_normalisation
+from robfast.core.tasks import Regression, Segmentation, Task, name_of, parse_task
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 from robfast.reports.leaderboard import distinct
 from robfast.reports.model_lists import Defaults, entries_of
@@ -72,6 +73,36 @@ Trust = Annotated[
 
 
 @dataclass(frozen=True)
+class TaskOptions:
+    task: Annotated[str | None, goal_option(help=HELP["task"])] = None
+    threshold: Annotated[
+        float | None,
+        goal_option(
+            help="What a robust sample keeps to: a share of right pixels, an error or a cosine. "
+            "For multilabel, the output above which a label is predicted."
+        ),
+    ] = None
+    ignore: Annotated[
+        int | None, goal_option(help="The label of pixels that do not count. Default: 255.")
+    ] = None
+
+    def parsed(self) -> Task | None:
+        task = parse_task(self.task)
+        if self.ignore is not None and not isinstance(task, Segmentation):
+            raise InputError("--ignore is for --task segmentation")
+        if not isinstance(task, Task):
+            if self.threshold is not None:
+                raise InputError("--threshold is for a task other than classification; give --task")
+            return None
+        limit = "tolerance" if isinstance(task, Regression) else "threshold"
+        given: dict[str, Any] = {limit: self.threshold, "ignore": self.ignore}
+        return replace(task, **{name: value for name, value in given.items() if value is not None})
+
+    def arguments(self) -> list[str]:
+        return [f"--{name}={value}" for name, value in asdict(self).items() if value is not None]
+
+
+@dataclass(frozen=True)
 class WeightOptions:
     weights: Annotated[Path | None, Option(help="A state dict: .safetensors or .pt.")] = None
     weights_key: WeightsKey = None
@@ -106,6 +137,9 @@ class SampleOptions:
         Path | None,
         data_option(help="An .npz or .pt of `images` and `labels`, or an image folder."),
     ] = None
+    labels: Annotated[
+        Path | None, data_option(help="The folder of label maps, unless it is in --data.")
+    ] = None
     dataset: Dataset = None
     data_dir: Annotated[Path, data_option(help="The folder that holds --dataset.")] = Path("data")
     resize: Annotated[int | None, data_option(min=1, help="Pictures' shorter side.")] = None
@@ -119,7 +153,8 @@ class SampleOptions:
             )
         name = choose("dataset", self.dataset, DATASETS) if self.dataset else None
         path = absolute(given) if (given := self.data_dir if name else self.data) else None
-        return DataRecipe(name, path, None, self.resize, self.crop, self.grey)
+        maps = absolute(self.labels) if self.labels else None
+        return DataRecipe(name, path, None, self.resize, self.crop, self.grey, labels=maps)
 
 
 @dataclass(frozen=True)
@@ -145,12 +180,17 @@ class DataOptions(SampleOptions):
         return replace(model, mean=mean, std=std)
 
     def entry(
-        self, model: str | None, weights: WeightOptions, n: int | None, norm: str | None = None
+        self,
+        model: str | None,
+        weights: WeightOptions,
+        n: int | None,
+        norm: str | None = None,
+        task: Task | None = None,
     ) -> Entry:
         """At the model's own threat. `norm` only chooses between the zoos."""
         data = replace(self.recipe(), n=n)
         named = self.normalised(weights.recipe(model, data.dataset, norm))
-        return new_entry(named, data, absolute(self.data_dir))
+        return new_entry(replace(named, task=name_of(task)), data, absolute(self.data_dir))
 
     def entries(
         self,
@@ -159,9 +199,11 @@ class DataOptions(SampleOptions):
         eps: str | None,
         norm: str | None,
         n: int | None,
+        task: Task | None = None,
     ) -> list[Entry]:
         """Of names, patterns, checkpoints and lists, as a leaderboard takes them."""
         shared = ModelRecipe(model_dir=absolute(weights.model_dir), weights_key=weights.weights_key)
+        shared = replace(shared, task=name_of(task))
         sources = self.normalised(shared), self.recipe(), absolute(self.data_dir)
         defaults = Defaults(*sources, weights.architecture, norm, eps)
         entries = [entry for word in words for entry in entries_of(word, defaults)]
@@ -190,8 +232,9 @@ class GoalOptions(MarginOption):
     top: Annotated[int | None, goal_option(min=1, help=HELP["top"])] = None
     reject: Annotated[int | None, goal_option(min=0, help=HELP["reject"])] = None
 
-    def settings(self) -> dict[str, Any]:
-        settings = asdict(self) | {"margin": code.find(self.margin) if self.margin else None}
+    def settings(self, task: Task | None = None) -> dict[str, Any]:
+        margin = code.find(self.margin) if self.margin else None
+        settings = asdict(self) | {"margin": margin, "task": task}
         parse_objective(0, **settings)
         return settings
 
@@ -212,7 +255,8 @@ class SurrogateOptions:
                 raise InputError("--surrogate-weights needs --surrogate, for the architecture")
             return None
         weights = WeightOptions(self.surrogate_weights, None, Path(entry.model.model_dir), trust)
-        return weights.recipe(self.surrogate, entry.data.dataset, entry.norm)
+        recipe = weights.recipe(self.surrogate, entry.data.dataset, entry.norm)
+        return replace(recipe, task=entry.model.task)
 
     def arguments(self, entry: Entry) -> list[str]:
         if (recipe := self.recipe(entry, trust=True)) is None:

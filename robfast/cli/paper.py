@@ -14,7 +14,8 @@ from typer import Option
 from robfast.catalog.entry import Entry
 from robfast.cli import options
 from robfast.cli.radii import parse_threats
-from robfast.core.errors import RobfastError
+from robfast.core.errors import InputError, RobfastError
+from robfast.core.tasks import name_of
 from robfast.core.text import printable
 from robfast.core.workers import Workers, launched_workers
 from robfast.reports.leaderboard import CurveLeaderboard, Leaderboard
@@ -85,6 +86,7 @@ def paper(
     *,
     weights: options.BoardOptions,
     search: options.SearchOptions,
+    task_options: options.TaskOptions,
     device: options.Device = None,
     data: options.DataOptions,
     n: options.Count = None,
@@ -93,8 +95,11 @@ def paper(
     from robfast.reports.paper import write_paper  # matplotlib is slow to import
     from robfast.reports.paper_runs import read_paper, stored_entries
 
-    own = data.entries(models, weights, None, None, n)
+    own = data.entries(models, weights, None, None, n, task := task_options.parsed())
     columns = by_threat(own, parse_threats(threats or []), stored := stored_entries(out))
+    if any(entry.model.task != name_of(task) for entry in stored):
+        raise InputError(f"{out} holds the table of another task; choose another --out")
+    curves = curves and (task is None or task.limit is not None)
     place = options.use_device(device)
     entries = [(name, entry) for column in columns.values() for name, entry in column.items()]
     working: set[str] = set()
@@ -103,14 +108,15 @@ def paper(
     each_seed = [replace(search, seed=search.seed + number) for number in range(seeds)]
     settings = [one.settings_for([entry for _, entry in entries]) for one in each_seed]
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
-        progress = {"progress": workers.count == 1}
+        shared, goal = {"progress": workers.count == 1, "task": task}, task_options.arguments()
         for column in columns.values():
             threat = next(iter(column.values())).threat
             failed: set[str] = set()
             stem = f"{threat.norm}-{threat.radius.replace('/', '_')}"
             for one, seed_settings in zip(each_seed, settings, strict=True):
                 root = out / "runs" / f"{stem}-seed-{one.seed}"
-                board = Leaderboard(root, seed_settings | progress, one.arguments(), *board_options)
+                arguments = one.arguments() + goal
+                board = Leaderboard(root, seed_settings | shared, arguments, *board_options)
                 failed |= run_board(board, column, workers)
             failures += len(failed)
             working |= column.keys() - failed
@@ -123,8 +129,8 @@ def paper(
                 if entry.norm == norm and name in working and end > 0
             }
             root = out / "runs" / f"{norm}-curve-to-{end:.4g}-seed-{search.seed}"
-            arguments = options.EffortOptions.arguments(search)
-            board = CurveLeaderboard(root, search.settings() | progress, arguments, *board_options)
+            arguments = options.EffortOptions.arguments(search) + goal
+            board = CurveLeaderboard(root, search.settings() | shared, arguments, *board_options)
             failures += len(run_board(board, column, workers))
     if workers.rank > 0:
         return

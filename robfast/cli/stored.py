@@ -1,6 +1,7 @@
 """`robfast compare` and `export`, and loading the model that made a results folder."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from robfast.cli import options, summaries
 from robfast.cli.options import WeightOptions
 from robfast.cli.summaries import print_json
 from robfast.core.errors import InputError, writing
+from robfast.core.tasks import name_of
 from robfast.core.verdict import Model
 from robfast.model.borrowing import unwrapped
 from robfast.model.fingerprint import weights_digest
@@ -45,7 +47,7 @@ def model_of(
         recipe = weights.recipe(name, dataset or stored.get("dataset"), folder.threat.norm)
     else:
         recipe = named_model(folder, weights)
-    model = unwrapped(recipe.load())
+    model = unwrapped(replace(recipe, task=name_of(folder.objective)).load())
     if differences({"weights": weights_digest(model)}, folder.identity, ["weights"]):
         raise InputError(f"these are not the weights that {folder.path} was made with")
     return model
@@ -58,6 +60,12 @@ def compare(
 ) -> None:
     """Count the samples robust in one result, both or neither, with McNemar's exact test."""
     first, second = folders = at_one_radius(a), at_one_radius(b)
+    for folder in folders:
+        if not folder.has_verdicts:
+            raise InputError(
+                f"{folder.path} has no threshold, so no sample is robust or broken; evaluate with "
+                "--threshold, or pair the rows that `robfast export --csv` writes"
+            )
     if differences(first.identity, second.identity, ["data"]):
         raise InputError(f"{a} and {b} are of different images, so their samples cannot be paired")
     pairs = Counter(tuple(f.records[i].robust for f in folders) for i in range(first.count))
@@ -97,6 +105,10 @@ def export(
     folder = finished_folder(results)
     if (model or weights.weights) and not png:
         raise InputError("only --png needs a model; a file's name follows --tensor or --csv")
+    if png and not folder.objective.has_classes:
+        raise InputError(
+            "--png is for classifiers; evaluate with --levels 256, and export the --tensor"
+        )
     recipe = data.recipe()
     if not (tensor or csv or png or robustbench):
         tensor = results / "adversarial.pt" if folder.identity["images"] else None
@@ -108,7 +120,7 @@ def export(
             say(f"wrote {path}")
     if csv:
         with writing(csv):
-            write_csv(csv, folder.records, folder.is_curve)
+            write_csv(csv, folder)
         say(f"wrote {csv}")
     if tensor:
         source = source_of(folder, recipe)

@@ -11,6 +11,7 @@ from robfast.catalog.entry import Entry
 from robfast.core.text import printable
 from robfast.reports.terminal import print_table
 from robfast.results.expected import Estimate
+from robfast.results.metrics import SHOWN, Metric, metric_text
 from robfast.results.result import Result
 from robfast.results.statistics import wilson
 
@@ -46,10 +47,26 @@ def print_json(fields: Mapping[str, Any]) -> None:
     print(json.dumps({"version": 1, **fields}, indent=2))
 
 
+def metric_rows(metrics: Mapping[str, Metric]) -> dict[str, str]:
+    """A plain accuracy is left to the rows that have its interval."""
+    return {
+        SHOWN[name][0]: f"{metric_text(name, clean)} clean, {metric_text(name, worst)} attacked"
+        for name, (clean, worst) in metrics.items()
+        if name in SHOWN and name != "accuracy"
+    }
+
+
+def label_rows(result: Result) -> dict[str, str]:
+    is_own = result._store.fact("own_labels")
+    return {"labels": "the model's own outputs on the clean images"} if is_own else {}
+
+
 def summary_rows(result: Result, verbose: bool) -> dict[str, str]:
-    figures = result.summary()
+    figures, rows = result.summary(), label_rows(result) | metric_rows(result.metrics)
+    if not result._has_verdicts:
+        return {"images": str(figures["n"])} | rows | cost_rows(figures, verbose)
     clean, robust = accuracies(result)
-    rows = {"clean accuracy": clean, "robust accuracy": robust}
+    rows |= {"clean accuracy": clean, "robust accuracy": robust}
     if len(result.broken_by) > 1:
         rows["broken by"] = ", ".join(f"{name} {n}" for name, n in result.broken_by.items())
     rows |= cost_rows(figures, verbose)
@@ -83,5 +100,13 @@ def published_rows(entry: Entry) -> dict[str, str]:
 
 
 def curve_rows(results: Sequence[Result]) -> dict[str, str]:
-    rows = {"clean accuracy": accuracies(results[0])[0]}
+    rows = label_rows(results[0])
+    if results[0]._store.is_graded:
+        name, title = results[0]._headline.name, results[0]._headline.title
+        rows[f"clean {title}"] = metric_text(name, results[0].metrics[name].clean)
+        for r in results:
+            rows[f"{title} at {r._threat.radius}"] = metric_text(name, r.metrics[name].attacked)
+    if not results[0]._has_verdicts:
+        return rows
+    rows["clean accuracy"] = accuracies(results[0])[0]
     return rows | {f"robust at {r._threat.radius}": accuracies(r)[1] for r in results}

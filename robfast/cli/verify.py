@@ -62,12 +62,19 @@ def show(found: Verification, folder: Folder | None, threat: Threat, as_json: bo
         where = f"their {NORMS[threat.norm]} distances"
     else:
         figures["robust accuracy"] = found.correct - found.broken
+    counts, metrics = asdict(found), found.metrics or {}
+    counts["metrics"] = {name: metric._asdict() for name, metric in metrics.items()} or None
+    if folder and not folder.has_verdicts:
+        figures, counts = {}, counts | {"correct": None, "broken": None}
     if as_json:
         shares = {name.replace(" ", "_"): count / found.n for name, count in figures.items()}
         heading = {"version": 1, "norm": threat.norm, "eps": None if is_curve else threat.eps}
-        print(json.dumps(heading | shares | asdict(found), indent=2))
+        print(json.dumps(heading | shares | counts, indent=2))
         return
     rows = {"verified examples": f"{found.broken} at {where}"}
+    if folder and folder.is_graded:
+        rows = {"verified points": f"{found.n - len(found.failures)} of {found.n} at {where}"}
+    rows |= summaries.metric_rows(metrics)
     rows |= {name: summaries.share(count, found.n) for name, count in figures.items()}
     listed = {"thin successes": found.thin, "flipped by rounding": found.flipped}
     rows |= {name: f"samples {', '.join(map(str, ids))}" for name, ids in listed.items() if ids}
@@ -113,6 +120,8 @@ def verify(
                     "leave them out"
                 )
             folder = finished_folder(results)
+            if folder.task and not folder.identity["images"]:
+                raise InputError(f"{results} has no images to measure again; leave out --no-images")
             folder.examples.are_checked = False  # a bad one is listed among the failures
             network = model_of(folder, model, weights, recipe.dataset)
             source, examples = source_of(folder, recipe), folder.examples

@@ -16,6 +16,7 @@ from robfast.core.errors import InputError
 from robfast.core.limits import CLASSES, check_limit
 from robfast.core.objective import Objective
 from robfast.core.settings import check_whole
+from robfast.core.sketches import SKETCHED, packed
 
 # A segmentation loss's temperature, as a share of the image's mean absolute margin.
 HOTTEST, USUAL_TEMPERATURE, COLDEST = 0.5, 0.15, 0.03
@@ -27,6 +28,7 @@ class Task(Objective):
 
     name: ClassVar[str]
     headline: ClassVar[str]  # the metric that a table shows
+    quantity: ClassVar[str]  # what `value` is
     is_graded = True
 
     def __post_init__(self) -> None:
@@ -50,6 +52,10 @@ class Task(Objective):
 
     @abstractmethod
     def metrics(self, measured: list[Any]) -> dict[str, Any]: ...
+
+    def value(self, measured: Any) -> float:
+        """One sample's measurement as a number."""
+        return float(measured)
 
     def own_labels(self, outputs: Tensor) -> Tensor:
         """Those that stand in if none are given."""
@@ -89,6 +95,7 @@ class Segmentation(Task):
     ignore: int = 255
     threshold: float | None = None
     name, headline, takes_widths = "segmentation", "miou", True
+    quantity = "pixel accuracy"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -162,21 +169,28 @@ class Segmentation(Task):
         return margin + (soft - soft.detach())
 
     def measure(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> list[Any]:
-        """For each class that occurs: its number, and its right, labelled and predicted pixels."""
+        """`counts` has a row for each class that occurs: its number, and its right, labelled and
+        predicted pixels."""
         found, classes = [], max(outputs.shape[1], 2)
-        for output, label in zip(outputs, labels, strict=True):
-            chosen = self.logits(output[None], label).argmax(1).flatten()
-            label = label.flatten().long()
+        for output, label, index in zip(outputs, labels, ids.tolist(), strict=True):
+            chosen = self.logits(output[None], label).argmax(1)[0]
+            sketch = {"sketch": packed(chosen)} if index < SKETCHED else {}
+            chosen, label = chosen.flatten(), label.flatten().long()
             chosen, label = chosen[label != self.ignore], label[label != self.ignore]
             parts = (label[chosen == label], label, chosen)
             table = torch.stack([part.bincount(minlength=classes) for part in parts], 1).tolist()
-            found.append([[number, *row] for number, row in enumerate(table) if any(row)])
+            counts = [[number, *row] for number, row in enumerate(table) if any(row)]
+            found.append({"counts": counts, **sketch})
         return found
+
+    def value(self, measured: Any) -> float:
+        right, labelled = (sum(row[column] for row in measured["counts"]) for column in (1, 2))
+        return float(right / labelled) if labelled else 1.0
 
     def metrics(self, measured: list[Any]) -> dict[str, Any]:
         """Over all images' pixels together. The mean is of the classes labelled or predicted."""
         totals: dict[int, Any] = {}
-        for number, *counts in (row for sample in measured for row in sample):
+        for number, *counts in (row for sample in measured for row in sample["counts"]):
             totals[number] = totals.get(number, 0) + np.array(counts)
         iou = {k: float(t[0] / (t[1] + t[2] - t[0])) for k, t in sorted(totals.items())}
         if not iou:
@@ -195,6 +209,7 @@ class MultiLabel(Task):
 
     threshold: float = 0.0
     name, headline, is_graded = "multilabel", "accuracy", False
+    quantity = "wrong labels"
 
     @property
     def limit(self) -> float:
@@ -235,7 +250,7 @@ class Regression(Task):
     With a `tolerance`, the sample is robust if that stays within it."""
 
     tolerance: float | None = None
-    name, headline = "regression", "mean_error"
+    name, headline, quantity = "regression", "mean_error", "error"
 
     @property
     def limit(self) -> float | None:
@@ -265,7 +280,7 @@ class Embedding(Task):
 
     threshold: float | None = None
     match: Any = True
-    name, headline = "embedding", "cosine"
+    name, headline, quantity = "embedding", "cosine", "cosine"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -317,6 +332,10 @@ class Embedding(Task):
 TASKS: dict[str, type[Task]] = {
     task.name: task for task in (Segmentation, MultiLabel, Regression, Embedding)
 }
+
+
+def name_of(objective: Objective | None) -> str | None:
+    return objective.name if isinstance(objective, Task) else None
 
 
 def parse_task(task: Any) -> Objective | None:

@@ -18,6 +18,8 @@ from robfast.core.limits import UNPACKED_BYTES, check_limit, check_size
 from robfast.core.threat import Bounds
 from robfast.data.checks import as_pixels, as_tensor
 
+NO_LABELS = "; an encoder needs no labels, with --task embedding"
+
 
 # Training scripts save other objects beside the weights. The types listed here are unpickled as
 # inert stand-ins, and torch's `weights_only` loader refuses every other type.
@@ -109,22 +111,24 @@ def check_header(archive: zipfile.ZipFile, name: str, path: Path) -> None:
         raise EOFError(f"{name} is cut short")
 
 
-def read_npz(path: Path) -> tuple[Tensor, Tensor]:
+def read_npz(path: Path, needs_labels: bool = True) -> tuple[Tensor, Tensor | None]:
     require_file(path)
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is not a whole .npz file; write it with numpy.savez")
     try:
         with np.load(path, allow_pickle=False) as arrays:
             names = {name.lower(): name for name in arrays}
-            if not {"images", "labels"} <= names.keys():
+            keys = ["images", "labels"] if needs_labels or len(names) > 1 else ["images"]
+            if not set(keys) <= names.keys():
                 found = ", ".join(list(arrays)[:5]) or "nothing"
                 raise InputError(
                     f"{path} must hold arrays named images and labels, but holds {found}"
+                    + NO_LABELS * (list(names) == ["images"])
                 )
-            for key in ("images", "labels"):
+            for key in keys:
                 check_header(arrays.zip, f"{names[key]}.npy", path)
-            images, labels = (as_tensor(key, arrays[names[key]]) for key in ("images", "labels"))
-            return images, labels
+            found_arrays = {key: as_tensor(key, arrays[names[key]]) for key in keys}
+            return found_arrays["images"], found_arrays.get("labels")
     except InputError:
         raise
     except MemoryError:
@@ -174,18 +178,25 @@ def read_tensors(path: Path, what: str) -> Any:
         ) from None
 
 
-def read_arrays(path: Path) -> tuple[Tensor, Tensor]:
-    """Images and labels: by those names, or from torch.save as a pair."""
+def read_arrays(path: Path, needs_labels: bool = True) -> tuple[Tensor, Tensor | None]:
+    """Images and labels: by those names, or from torch.save as a pair. Only images that are alone
+    in their file count as unlabelled, so that labels under another name are not passed over."""
     if path.suffix.lower() not in (".pt", ".pth", ".safetensors"):
-        return read_npz(path)
+        return read_npz(path, needs_labels)
     if isinstance(stored := read_tensors(path, "tensors"), dict):
-        stored = {str(name).lower(): value for name, value in stored.items()} | stored
+        if [str(name).lower() for name in stored] == ["images"]:
+            (stored,) = stored.values()
+        else:
+            stored = {str(name).lower(): value for name, value in stored.items()} | stored
     match stored:
+        case Tensor() if not needs_labels:
+            return stored, None
         case {"images": Tensor() as images, "labels": labels} | [Tensor() as images, labels]:
             if not isinstance(labels, Placeholder):
                 return images, labels
     raise InputError(
         f"{path} must hold a pair of images and labels, or a dictionary of the two, as tensors"
+        + NO_LABELS * isinstance(stored, Tensor)
     )
 
 

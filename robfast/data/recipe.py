@@ -1,23 +1,27 @@
 """Data as the command line names it. A results folder keeps this, to find its images again."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from robfast.core.errors import InputError
 from robfast.core.norms import parse_bounds
+from robfast.core.tasks import Embedding, Segmentation
 from robfast.core.text import printable
 from robfast.core.threat import Bounds
 from robfast.core.workers import Workers
-from robfast.data import vision
-from robfast.data.checks import check_labels
+from robfast.data import label_maps, vision
+from robfast.data.checks import as_tensor, check_annotations, check_labels
 from robfast.data.files import read_arrays
 from robfast.data.sources import DatasetSource, Source, TensorSource
 
 BUNDLED_IMAGES = Path(__file__).parents[1] / "bundled" / "images.npz"
 DATASETS = {name: name for name in ("cifar10", "cifar100", "imagenet")}
 LAYOUTS = {name: name for name in ("nchw", "nhwc", "nhw")}  # the first is "as stored"
+NO_LABEL = ()  # so the model's own clean output stands in
 
 
 class FolderSource(DatasetSource):
@@ -42,6 +46,8 @@ class DataRecipe:
     bounds: tuple[float, float] | None = None
     floor_crop: bool = False
     classes: tuple[str, ...] | None = None  # the model's own names for its logits
+    task: str | None = None  # unless the labels are classes
+    labels: str | None = None  # a folder of label maps
 
     def __post_init__(self) -> None:
         if self.bounds is not None:  # from text, or from JSON's list
@@ -73,6 +79,7 @@ class DataRecipe:
         """The options that name it. Another interpolation comes only with a model's name."""
         given: dict[str, Any] = {"--dataset": self.dataset, "-n": self.n, "--layout": self.layout}
         given["--data-dir" if self.dataset else "--data"] = self.path
+        given["--labels"] = self.labels
         if self.interpolation == "bilinear" and not (self.squash or self.floor_crop):
             given |= {"--resize": self.resize, "--crop": self.crop}
         words = [str(word) for pair in given.items() if pair[1] for word in pair]
@@ -88,10 +95,23 @@ class DataRecipe:
         name, sizing = self.dataset, self.sizing
         if self.layout and (name or self.has_pictures):
             raise InputError("--layout is for files of arrays only")
+        if self.labels and not (self.task == Segmentation.name and self.has_pictures):
+            raise InputError("--labels is for --task segmentation, with a folder as --data")
+        if self.task not in (None, Embedding.name) and (name or not self.path):
+            raise InputError(f"these images have classes; give the {self.task} data with --data")
         if name == "imagenet":
             sizing = sizing if self.resize or self.crop else vision.PREPROCESSINGS["Res256Crop224"]
-            pictures = self.pictures(vision.imagenet_files(path, self.n), sizing)
+            files = vision.imagenet_files(path, self.n)
+            if self.task:
+                return self.for_task([(file, NO_LABEL) for file, _ in files], sizing, workers)
+            pictures = self.pictures(files, sizing)
             return {"nchw": DatasetSource(pictures, workers, self.pixel_range)}
+        if self.has_pictures and self.task == Segmentation.name:
+            maps = Path(self.labels) if self.labels else None
+            return self.for_task(label_maps.paired_files(path, maps), sizing, workers)
+        if self.has_pictures and self.task:
+            unlabelled = [(file, NO_LABEL) for file in vision.all_pictures(path)]
+            return self.for_task(unlabelled, sizing, workers)
         if self.has_pictures:
             return self.folder(path, workers)
         if self.resize or self.crop or self.grey:
@@ -102,7 +122,7 @@ class DataRecipe:
             if own := vision.by_model_names(test_set.classes, self.classes):
                 targets = [own[test_set.classes[target]] for target in targets]
             return {"nchw": self.arrays(test_set.data.transpose(0, 3, 1, 2), targets)}
-        images, labels = read_arrays(path if self.path else BUNDLED_IMAGES)
+        images, labels = read_arrays(path if self.path else BUNDLED_IMAGES, not self.task)
         views = {"nchw": images}
         if images.ndim == 4 and (images.shape[3] in (1, 3, 4) or self.layout):
             views["nhwc"] = images.permute(0, 3, 1, 2)
@@ -121,14 +141,26 @@ class DataRecipe:
             raise InputError(f"-n is {self.n}, but the data has only {count} images")
 
     def arrays(self, images: Any, labels: Any) -> Source:
+        if self.task == Embedding.name and labels is not None:
+            given = as_tensor("labels", labels)
+            labels = None if given.ndim == 1 and not given.is_floating_point() else given  # classes
         if self.n is not None and images.ndim > 0:
             self.check_count(len(images))
-            images, labels = images[: self.n], check_labels(labels, len(images))[: self.n]
-        return TensorSource(images, labels, self.pixel_range)
+            checked = (check_annotations if self.task else check_labels)(labels, len(images))
+            images, labels = images[: self.n], checked[: self.n]
+        return TensorSource(images, labels, self.pixel_range, has_classes=not self.task)
 
-    def pictures(self, files: list[tuple[Path, int]], sizing: vision.Sizing) -> vision.Pictures:
+    def for_task(
+        self, files: Sequence[tuple[Path, Any]], sizing: vision.Sizing, workers: Workers
+    ) -> dict[str, Source]:
+        pictures = self.pictures(files, sizing)
+        return {"nchw": FolderSource(pictures, workers, self.pixel_range, has_classes=False)}
+
+    def pictures(self, files: Sequence[tuple[Path, Any]], sizing: vision.Sizing) -> vision.Pictures:
         self.check_count(len(files))
-        return vision.Pictures(files[: self.n], sizing.transform(self.grey))
+        has_maps = self.task == Segmentation.name
+        read_map = partial(label_maps.read_map, sizing=sizing) if has_maps else None
+        return vision.Pictures(files[: self.n], sizing.transform(self.grey), read_map)
 
     def folder(self, path: Path, workers: Workers) -> dict[str, Source]:
         pictures, skipped = vision.list_pictures(path)

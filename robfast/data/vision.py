@@ -1,9 +1,10 @@
 """CIFAR, ImageNet and folders of pictures, through torchvision's readers."""
 
 import json
+import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -55,10 +56,15 @@ PREPROCESSINGS = {
 
 
 class Pictures:
-    """Image files and their labels."""
+    """Image files and their labels. `read_label` gets a label and the size of its picture."""
 
-    def __init__(self, files: list[tuple[Path, int]], transform: Callable[[Any], Any]) -> None:
-        self.files, self.transform = files, transform
+    def __init__(
+        self,
+        files: Sequence[tuple[Path, Any]],
+        transform: Callable[[Any], Any],
+        read_label: Callable[[Any, tuple[int, int]], Any] | None = None,
+    ) -> None:
+        self.files, self.transform, self.read_label = files, transform, read_label
         # Those that a viewer would rotate or mirror. It is shared with a loader's workers.
         self.turned = torch.zeros(len(files), dtype=torch.bool, device="cpu")
         self.turned.share_memory_()  # type: ignore[no-untyped-call]
@@ -66,7 +72,7 @@ class Pictures:
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
         path, label = self.files[index]
         try:
             with Image.open(path) as picture:
@@ -75,6 +81,7 @@ class Pictures:
                 colours = picture.convert("RGB")
                 if picture.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
                     self.turned[index] = True
+                label = self.read_label(label, colours.size) if self.read_label else label
                 return self.transform(colours), label
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"{path} cannot be read as a picture: {first_line(error)}") from None
@@ -134,6 +141,21 @@ def is_hidden(path: Path) -> bool:
     return any(part.startswith((".", "__MACOSX", "@eaDir")) for part in path.parts)
 
 
+def is_picture(name: str) -> bool:
+    return name.lower().endswith((*torchvision().datasets.folder.IMG_EXTENSIONS, *MORE_FORMATS))
+
+
+def all_pictures(folder: Path) -> list[Path]:
+    """At any depth, in sorted order."""
+    paths = (
+        Path(root, name) for root, _, names in os.walk(folder, followlinks=True) for name in names
+    )
+    found = [p for p in paths if is_picture(p.name) and not is_hidden(p.relative_to(folder))]
+    if not found:
+        raise InputError(f"{folder} has no pictures")
+    return sorted(found)
+
+
 def list_pictures(folder: Path) -> tuple[dict[str, list[Path]], list[Path]]:
     """Each subfolder's pictures in torchvision's order, and the other files."""
     readers = torchvision().datasets.folder
@@ -145,10 +167,12 @@ def list_pictures(folder: Path) -> tuple[dict[str, list[Path]], list[Path]]:
     files = readers.make_dataset(folder, numbers, None, bool, allow_empty=True) if names else ()
     for file, number in files:
         if not is_hidden(Path(file).relative_to(folder)):
-            is_picture = file.lower().endswith((*readers.IMG_EXTENSIONS, *MORE_FORMATS))
-            (pictures[names[number]] if is_picture else skipped).append(Path(file))
+            (pictures[names[number]] if is_picture(file) else skipped).append(Path(file))
     if not any(pictures.values()):
-        raise InputError(f"{folder} must have a subfolder of pictures for each class")
+        raise InputError(
+            f"{folder} must have a subfolder of pictures for each class; an encoder needs none, "
+            "with --task embedding"
+        )
     return pictures, skipped
 
 

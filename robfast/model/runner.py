@@ -162,6 +162,7 @@ class ModelRunner:
         return self.source.facts() | {
             "classes": self.classes if self.objective.has_classes else None,
             "random_model": self.is_random,
+            "own_labels": (given := self.source.annotations) is not None and not given.numel(),
             "output": self.probe.choice,
             "has_slope": self.gradient.has_slope,
             "gradient_error": self.gradient.error,

@@ -107,5 +107,6 @@ def write_all(report: Report, root: Path) -> list[Path]:
     for number, table in enumerate(report.tables, 1):
         texts[f"table-{number}.tex" if number > 1 else "table.tex"] = tabular(table.grid())
     if finished:
-        texts |= methods_files(methods_of([row.folder for row in finished], [WILSON]))
+        runs = [row.folder for row in finished]
+        texts |= methods_files(methods_of(runs, [WILSON] * any(not r.is_graded for r in runs)))
     return write_texts(root, texts)

@@ -25,6 +25,7 @@ from robfast.curves import CurveEvaluator
 from robfast.data.sources import Source
 from robfast.reports import efforts
 from robfast.results.folder import HEADER
+from robfast.results.metrics import metric_text
 
 
 def folder_name(entry: Entry) -> str:
@@ -76,7 +77,7 @@ class Leaderboard:
 
     def evaluate(self, entry: Entry, first: Path, was_begun: bool) -> str:
         folder, earlier, level = efforts.next_run(first, entry.eps, asked := self.level())
-        model, source = entry.load(self.device, Workers())
+        model, source = entry.load(self.device, Workers(), self.settings.get("task"))
         if not (was_begun and read_entry(first) == entry):  # a resumed entry has passed
             check_clean(entry, model, source, self.device, Workers(), self.clean_tolerance)
         if not was_begun:  # so that a report can name the entry after an interruption
@@ -107,6 +108,9 @@ class Leaderboard:
             survivors_of=earlier,
             provenance=provenance,
         )
+        if result._store.is_graded:
+            name, title = result._headline.name, result._headline.title
+            return f"{title} {metric_text(name, result.metrics[name].attacked)} under attack"
         return f"{result.robust_accuracy:.2%} robust"
 
     def attempt(self, entry: Entry, heading: str) -> Outcome:

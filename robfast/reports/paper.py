@@ -15,6 +15,7 @@ from robfast.reports.files import methods_files, rendered, tabular, write_texts
 from robfast.reports.rows import Row
 from robfast.results.curve import Curve
 from robfast.results.methods import Paragraph, methods_of, span
+from robfast.results.metrics import Headline
 
 MISSING = "–"
 
@@ -27,7 +28,15 @@ class Cell:
 
     @property
     def accuracies(self) -> list[float]:
-        return [100 * run.result.robust_accuracy for run in self.runs]
+        """Or a graded task's headline metric, under attack."""
+        return [run.result._headline.attacked for run in self.runs]
+
+    @property
+    def headline(self) -> Headline:
+        return self.runs[0].result._headline
+
+    def rounded(self, value: float) -> float:
+        return round(value, 4) if self.headline.is_share else value
 
     @property
     def warnings(self) -> list[str]:
@@ -45,18 +54,22 @@ class Cell:
             "backwards_per_image",
         )
         found = {"norm": threat.norm, "eps": threat.eps, "n": each[0]["n"], "seeds": len(each)}
-        found |= {key: round(fmean(figures[key] for figures in each), 4) for key in means}
-        spread = round(stdev(self.accuracies), 4) if len(each) > 1 else None
+        found |= {"metric": self.headline.name} if self.runs[0].folder.is_graded else {}
+        for key in means:
+            values = [figures[key] for figures in each]
+            found[key] = None if None in values else self.rounded(fmean(values))
+        spread = self.rounded(stdev(self.accuracies)) if len(each) > 1 else None
         attack = "; ".join(dict.fromkeys(run.attack for run in self.runs))
         return found | {
             "spread": spread,
-            "lowest": round(min(self.accuracies), 4),
+            "lowest": self.rounded(min(self.accuracies)),
             "attack": attack,
         }
 
     def __str__(self) -> str:
-        spread = f" ± {stdev(self.accuracies):.2f}" if len(self.runs) > 1 else ""
-        return f"{fmean(self.accuracies):.2f}{spread}" + "*" * bool(self.warnings)
+        form = ".2f" if self.headline.is_share else ".2g"
+        spread = f" ± {stdev(self.accuracies):{form}}" if len(self.runs) > 1 else ""
+        return self.headline.text(fmean(self.accuracies)) + spread + "*" * bool(self.warnings)
 
 
 @dataclass
@@ -75,8 +88,9 @@ class Paper:
     def grid(self) -> list[dict[str, str]]:
         rows = []
         for name, own in self.cells.items():
-            clean = [100 * run.result.clean_accuracy for cell in own.values() for run in cell.runs]
-            row = {"model": name, "clean": f"{fmean(clean):.2f}" if clean else MISSING}
+            found = [run.result._headline for cell in own.values() for run in cell.runs]
+            clean = found[0].text(fmean(one.clean for one in found)) if found else MISSING
+            row = {"model": name, "clean": clean}
             rows.append(row | {threat: str(own.get(threat, MISSING)) for threat in self.threats})
         return rows
 
@@ -90,17 +104,20 @@ class Paper:
 
     def caption(self) -> str:
         figures = [cell.figures() for cell in self.all_cells]
-        half_width = max(
-            max(f["robust_high"] - f["robust"], f["robust"] - f["robust_low"]) for f in figures
-        )
         seeds = [f["seeds"] for f in figures]
         attacks = {run.attack for cell in self.all_cells for run in cell.runs}
         spread = f", as the mean ± standard deviation over {span(seeds)} seeds of the attack"
         is_incomplete = any(len(own) < len(self.threats) for own in self.cells.values())
+        what, reach = "Clean and robust accuracy in per cent", ""
+        if "metric" in figures[0]:
+            what = f"The {self.all_cells[0].headline.caption}, clean and under attack"
+        else:
+            ends = "robust_low", "robust_high"
+            half_width = max(abs(f[end] - f["robust"]) for f in figures for end in ends)
+            reach = f": its 95% Wilson intervals reach up to {half_width:.1f} points to either side"
         return (
-            f"Clean and robust accuracy in per cent{spread * (max(seeds) > 1)}. The uncertainty "
-            "from the choice of test images is not shown: its 95% Wilson intervals reach up to "
-            f"{half_width:.1f} points to either side."
+            f"{what}{spread * (max(seeds) > 1)}. The uncertainty from the choice of test images is "
+            f"not shown{reach}."
             + " The attack was not the same in every run." * (len(attacks) > 1)
             + " A * marks a figure with a warning." * bool(self.remarks())
             + f" A {MISSING} marks one that was not measured." * is_incomplete
@@ -131,7 +148,11 @@ def write_paper(paper: Paper, root: Path) -> list[Path]:
     if not paper.curves:
         return paths
     points = {
-        name: [(f["norm"], f["eps"], f["robust"]) for f in rows if f["model"] == name]
+        name: [
+            (f["norm"], f["eps"], f["robust"])
+            for f in rows
+            if f["model"] == name and "metric" not in f  # which is no accuracy
+        ]
         for name in paper.curves
     }
     figure = plots.overlaid(paper.curves, points)

@@ -33,14 +33,15 @@ def short(name: str, most: int = 48) -> str:
 
 def ranking(table: Table) -> Figure:
     rows = [row.figures() for row in table.rows]
-    places = range(len(rows))
+    places, is_graded = range(len(rows)), table.rows[0].folder.is_graded
     figure = Figure(figsize=(10, 1.2 + 0.3 * len(rows)), layout="constrained")
     widths = [2, 1] if table.has_published else [1]
     panels = figure.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)
     ax, *beside = panels[0]
     for kind, colour in (("clean", "0.55"), ("robust", "C0")):
         values = [row[kind] for row in rows]
-        spans = [[abs(row[f"{kind}_{end}"] - row[kind]) for row in rows] for end in ("low", "high")]
+        ends = [] if is_graded else [f"{kind}_low", f"{kind}_high"]
+        spans = [[abs(row[end] - row[kind]) for row in rows] for end in ends] or None
         ax.errorbar(values, places, xerr=spans, fmt="o", ms=4, color=colour, label=kind)
     for kind, (label, marker, colour) in PUBLISHED.items():
         if known := [i for i in places if rows[i][kind] is not None]:
@@ -48,7 +49,11 @@ def ranking(table: Table) -> Figure:
             ax.plot([rows[i][kind] for i in known], known, label=label, **style)
             beside[0].plot([rows[i][f"minus_{kind}"] for i in known], known, **style)
     ax.set_yticks(places, [short(row["name"]) for row in rows], parse_math=False)
-    ax.set(xlabel="accuracy, %, with 95% intervals", ylim=(len(rows) - 0.5, -0.5))
+    caption = table.rows[0].result._headline.caption
+    ax.set(
+        xlabel=caption if is_graded else "accuracy, %, with 95% intervals",
+        ylim=(len(rows) - 0.5, -0.5),
+    )
     for other in beside:
         other.axvline(0, color="black", linewidth=0.8)
         other.set_xlabel("ours minus published, points")
@@ -59,14 +64,17 @@ def ranking(table: Table) -> Figure:
 
 
 def radius_curve(results: Sequence[Result]) -> Figure:
-    points = {0.0: results[0].clean_accuracy} | {r.eps: r.robust_accuracy for r in results}
+    first = results[0]._headline
+    points = {0.0: first.clean} | {r.eps: r._headline.attacked for r in results}
     figure = Figure(figsize=(6, 4), layout="constrained")
     ax = figure.subplots()
     threat = results[0]._threat
-    ax.plot(list(points), [100 * accuracy for accuracy in points.values()], "o-", clip_on=False)
-    ax.set(xlabel=f"{NORMS[threat.norm]} radius ε", ylabel="accuracy, %", ylim=(0, 100))
+    ax.plot(list(points), list(points.values()), "o-", clip_on=False)
+    ax.set(xlabel=f"{NORMS[threat.norm]} radius ε", ylabel=first.title + ", %" * first.is_share)
+    if first.is_share:
+        ax.set_ylim(0, 100)
     ax.set_xticks(list(points), [replace(threat, eps=eps).radius for eps in points])
-    ax.set_title(f"{len(results[0].clean):,} images")
+    ax.set_title(f"{len(results[0].margin):,} images")
     ax.grid(alpha=0.3)
     return figure
 

@@ -1,6 +1,6 @@
 """Reads results folders into ranked tables, one for each set of samples and threat."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from robfast.catalog.entry import FILE, Entry, Published, read_entry
 from robfast.catalog.guards import weakness_warnings
 from robfast.core.errors import InputError, RobfastError
+from robfast.core.tasks import Embedding, Regression
 from robfast.core.text import duration
 from robfast.data.sources import Source
 from robfast.reports.efforts import begun, first_of
@@ -41,18 +42,30 @@ class Row:
         weak = weakness_warnings(self.entry, self.result, self.path, images) if self.entry else []
         return weak + self.result.warnings
 
+    @property
+    def merit(self) -> float:
+        """Higher is better."""
+        task, attacked = self.folder.task, self.result._headline.attacked
+        is_raised = isinstance(task, Embedding) and not task.match.any()
+        return -attacked if is_raised or isinstance(task, Regression) else attacked
+
     def figures(self) -> dict[str, Any]:
-        """Accuracies are in per cent, as leaderboards have them."""
+        """Accuracies are in per cent, as leaderboards have them. For a graded task, "clean" and
+        "robust" are its headline metric, which has no interval."""
         summary, n = self.result.summary(), self.folder.count
         found = {"name": self.name, "data": self.data, "n": n, "eps": self.result.eps}
         found |= {"rank": self.rank, "rank_change": self.rank_change}
-        for kind in ("clean", "robust"):
+        if self.folder.is_graded:
+            name, clean, attacked = self.result._headline
+            found |= {"metric": name, "clean": clean, "clean_low": None, "clean_high": None}
+            found |= {"robust": attacked, "robust_low": None, "robust_high": None}
+        for kind in () if self.folder.is_graded else ("clean", "robust"):
             shares = summary[f"{kind}_accuracy"], *summary[f"{kind}_interval"]
             names = kind, f"{kind}_low", f"{kind}_high"
             found |= {name: round(100 * s, 4) for name, s in zip(names, shares, strict=True)}
         found["published_clean"] = self.published.clean
         for kind, figure in zip(Published._fields[1:], self.published[1:], strict=True):
-            ours = 100 * self.result.robust_accuracy
+            ours = self.result._headline.attacked
             found[kind] = figure
             found[f"minus_{kind}"] = None if figure is None else round(ours - figure, 4) + 0.0
         for key in ("forwards_per_image", "backwards_per_image", "seconds"):
@@ -69,7 +82,8 @@ class Row:
         cells = {"rank": str(self.rank), "model": self.name + (" *" if figures["warnings"] else "")}
         for kind in ("clean", "robust"):
             low, high = figures[f"{kind}_low"], figures[f"{kind}_high"]
-            cells[kind] = f"{figures[kind]:.2f} [{low:.1f}, {high:.1f}]"
+            interval = "" if low is None else f" [{low:.1f}, {high:.1f}]"
+            cells[kind] = self.result._headline.text(figures[kind]) + interval
         for kind in published:
             theirs, difference = figures[kind], figures[f"minus_{kind}"]
             cells[HEADINGS[kind]] = "" if theirs is None else f"{theirs:.2f} ({difference:+.2f})"
@@ -91,8 +105,8 @@ class Table:
 
     def rank(self) -> None:
         """Equal figures share a rank."""
-        self.rows.sort(key=lambda row: (-row.result.robust_accuracy, row.name))
-        ours = [row.result.robust_accuracy for row in self.rows]
+        self.rows.sort(key=lambda row: (-row.merit, row.name))
+        ours = [row.merit for row in self.rows]
         known = [(o, r.published.lowest) for o, r in zip(ours, self.rows, strict=True)]
         both = [(own, theirs) for own, theirs in known if theirs is not None]
         for row, (own, theirs) in zip(self.rows, known, strict=True):
@@ -123,8 +137,12 @@ class Report:
     def legend(self) -> str:
         """Explains only the columns and marks that the tables have."""
         has_published = any(table.has_published for table in self.tables)
+        graded = [table.rows[0].folder.is_graded for table in self.tables]
         sentences = {
-            "Accuracies are in per cent, with 95% Wilson intervals for the choice of images.": True,
+            "Accuracies are in per cent, with 95% Wilson intervals for the choice of images.": (
+                not all(graded)
+            ),
+            "Robust is the metric in a task's title, under attack.": any(graded),
             "After a published figure, in brackets, is ours minus it.": has_published,
             "Change is the places gained against the order of published figures.": has_published,
             "Passes are forward + backward, per image.": True,
@@ -161,7 +179,7 @@ def strongest(rows: list[Row]) -> list[Row]:
             if is_source and is_same_model and earlier.result.eps == row.result.eps:
                 row.name, row.entry, row.data = earlier.name, earlier.entry, earlier.data
                 seconds = row.result.seconds + earlier.result.seconds
-                row.result = replace(row.result, seconds=seconds)
+                row.result = result_of(row.folder, row.result._source, seconds=seconds)
                 replaced.append(earlier)
                 break
     return [row for row in rows if not any(row is earlier for earlier in replaced)]
@@ -192,7 +210,8 @@ def read_report(root: Path) -> Report:
         is_named = row.entry and row.entry.data.dataset
         samples = "" if is_named else row.folder.identity["data"]
         n, threat = row.folder.count, row.folder.threat
-        table = Table(f"{row.data}, {n:,} images, {row.folder.title}")
+        metric = f": {row.result._headline.caption}" * row.folder.is_graded
+        table = Table(f"{row.data}, {n:,} images, {row.folder.title}{metric}")
         key = row.data, samples, n, threat.norm, threat.eps, table.title
         tables.setdefault(key, table).rows.append(row)
     for table in tables.values():

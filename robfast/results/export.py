@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from robfast.core.verdict import FOOLED
 from robfast.data.checks import as_pixels
 from robfast.data.sources import Source
 from robfast.model.runner import ModelRunner
+from robfast.results.store import Store
 
 FIELDS = ("id", "verdict", "attack", "target", "margin", "forwards", "backwards")
 
@@ -39,15 +41,26 @@ def write_tensor(path: Path, source: Source, found: Mapping[int, Tensor]) -> Non
         draft.replace(path)
 
 
-def write_csv(path: Path, records: Mapping[int, Record], is_curve: bool = False) -> None:
-    fields = (*FIELDS, "smallest_distance") if is_curve else FIELDS
-    labels = {i: None if record.label < 0 else record.label for i, record in records.items()}
+def row_of(store: Store, record: Record) -> dict[str, Any]:
+    row = {name: getattr(record, name) for name in FIELDS}
+    row |= {"smallest_distance": record.smallest_distance} if store.is_curve else {}
+    row["label"] = None if record.label < 0 else record.label
+    if not store.objective.has_classes:
+        del row["label"], row["target"]
+    if not store.has_verdicts:
+        del row["verdict"], row["attack"], row["margin"]
+    if task := store.task:
+        for side, measured in zip(("clean", "attacked"), record.measured or (), strict=True):
+            row[f"{side}_{task.quantity.replace(' ', '_')}"] = task.value(measured)
+    return row
+
+
+def write_csv(path: Path, store: Store) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
-        rows = (
-            [*(spreadsheet_text(getattr(records[i], name)) for name in fields), labels[i]]
-            for i in sorted(records)
-        )
-        csv.writer(file).writerows([[*fields, "label"], *rows])
+        writer = csv.writer(file)
+        writer.writerow(row_of(store, store.records[0]))
+        for index in sorted(store.records):
+            writer.writerow(map(spreadsheet_text, row_of(store, store.records[index]).values()))
 
 
 def rounded_within(wanted: Tensor, centre: Tensor, radius: float, p: float) -> tuple[Tensor, bool]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from robfast.core.norms import Linf
 from robfast.core.record import Note, Record
+from robfast.core.tasks import Segmentation
 from robfast.core.text import printable
 from robfast.data.vision import ClassFolders
 from robfast.results.expected import expected_of
@@ -96,6 +97,13 @@ def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
 
 
 def folder_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
+    if isinstance(task := store.task, Segmentation):
+        counts = (row for r in records for side in r.measured or () for row in side["counts"])
+        if {number for number, _, labelled, _ in counts if labelled} == {0}:
+            yield (
+                f"Every pixel that counts is labelled 0, and the value {task.ignore} is ignored. "
+                "If the masks are black and white, save them with the classes 0 and 1."
+            )
     if turned := max(facts.get("turned_pictures", 0) for facts in store.facts):
         yield (
             f"{turned} of the pictures have an EXIF rotation. They were read as stored, as "

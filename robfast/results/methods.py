@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from robfast.attacks.square import Square
 from robfast.core.record import Note
+from robfast.core.tasks import Embedding, MultiLabel, Regression, Segmentation, Task
 from robfast.results.findings import MASKING, audit_of
+from robfast.results.metrics import SHOWN
 from robfast.results.references import REFERENCES
 from robfast.results.store import Store
 from robfast.results.work_done import fallbacks, fitted_cascade, had_gradients, unreached
@@ -89,15 +91,75 @@ def attack_words(attack: str, norms: set[str]) -> Words:
     return [title, Cite(key), *sparse * is_sparse, f" with {settings.replace(chr(39), '')}"]
 
 
+def measured_by(run: Store) -> str:
+    return f"the {SHOWN[run.task.headline][0]} under attack" if run.task and run.is_graded else ""
+
+
+def task_sentences(task: Task) -> Iterator[str]:
+    if isinstance(task, Segmentation):
+        yield (
+            "The attack sought the most wrong pixels in each image, leaving out those labelled "
+            f"{task.ignore}. IoU is over the pixels of all images together, and its mean is over "
+            "the classes that are labelled or predicted."
+        )
+    elif isinstance(task, Regression):
+        yield "An image's error is the largest absolute error of its outputs; the attack raised it."
+    elif isinstance(task, Embedding):
+        aim = "lowered" if task.match.all() else "raised"
+        mixed = ", but lowered it for matching pairs" * bool(aim == "raised" and task.match.any())
+        yield f"The attack {aim} the cosine between each embedding and its reference{mixed}."
+    elif isinstance(task, MultiLabel):
+        yield (
+            f"A label is predicted if its output is above {task.threshold:g}, and an image is "
+            "right only if all its labels are."
+        )
+    if task.is_graded and task.limit is not None:
+        yield f"An image is robust if its {task.quantity} does not cross {task.limit:g}."
+
+
+def tasks(runs: Sequence[Store]) -> Iterator[Words]:
+    own = [[*task_sentences(r.objective)] if isinstance(r.objective, Task) else [] for r in runs]
+    for sentence in dict.fromkeys(sentence for sentences in own for sentence in sentences):
+        yield [f"{sentence[:-1]}{scope([sentence in sentences for sentences in own])}."]
+    if any(found := [run.fact("own_labels") for run in runs]):
+        yield [f"The model's own outputs on the clean images served as the labels{scope(found)}."]
+
+
+def races(runs: Sequence[Store]) -> Iterator[Words]:
+    raced = [run for run in runs if uses(run, "Race") and had_gradients(run)]
+    opening: Words = ["The race runs projected gradient ascent", Cite("madry2018towards")]
+    if counted := [run for run in raced if not run.is_graded]:
+        one, many = ("wrong class", "classes")
+        if not any(run.objective.has_classes for run in counted):
+            one, many = "label", "labels"
+        yield [
+            *opening,
+            *(f" on the margin of each nearby {one}", Cite("gowal2019alternative")),
+            *(", and gives longer runs, some in a relaxed ball", Cite("pan2025efficient")),
+            f", to the {many} that are closest to success.",
+        ]
+    if graded := [run.task for run in raced if run.is_graded]:
+        has_targets = any(isinstance(task, Regression) for task in graded)
+        yield [
+            *opening,
+            " with a shrinking step on every image, after short trials",
+            " that choose the output and the sign of its error." if has_targets else ".",
+        ]
+    if any(isinstance(run.task, Segmentation) and had_gradients(run) for run in runs):
+        yield ["The gradient was that of a sigmoid of each pixel's margin."]
+
+
 def what_was_run(runs: Sequence[Store]) -> Iterator[Words]:
     versions = listed(facts["robfast"] for run in runs for facts in run.facts)
     ranges = {run.threat.bounds for run in runs}
     yield [
-        f"We measured robust accuracy with robfast {versions} on "
+        f"We measured {listed(measured_by(run) or 'robust accuracy' for run in runs)} "
+        f"with robfast {versions} on "
         f"{span(len(run.records) for run in runs)} test images with pixels in "
         f"{listed(sorted(ranges))}, under "
         f"{listed(run.title for run in runs)}."
     ]
+    yield from tasks(runs)
     yield from narrowings(runs)
     cascades: dict[tuple[str, ...], int] = {}  # and how many of each one's attacks ran
     for run in runs:
@@ -111,13 +173,7 @@ def what_was_run(runs: Sequence[Store]) -> Iterator[Words]:
             words += ["; then, on the images left, "] * bool(place)
             words += attack_words(attack, {run.threat.norm for run in runs})
         yield [*words, "; no image was left for any further attack" * (ran < len(attacks)), "."]
-    if any(uses(run, "Race") and had_gradients(run) for run in runs):
-        yield [
-            *("The race runs projected gradient ascent", Cite("madry2018towards")),
-            *(" on the margin of each nearby wrong class", Cite("gowal2019alternative")),
-            *(", and gives longer runs, some in a relaxed ball", Cite("pan2025efficient")),
-            ", to the classes that are closest to success.",
-        ]
+    yield from races(runs)
 
 
 def limits_of(run: Store) -> Iterator[str]:
@@ -160,7 +216,7 @@ def queries(runs: Sequence[Store]) -> Iterator[Words]:
         ]
     found = [
         uses(run, "Race")
-        and not run.fact("random_model")
+        and not (run.fact("random_model") or run.is_graded)
         and bool(
             run.fact("bridges")
             or run.identity.get("surrogate")
@@ -211,8 +267,13 @@ def adaptations(runs: Sequence[Store]) -> Iterator[Words]:
             f"The model is random{scope(found)}, so the attack averaged over its noise",
             *(Cite("athalye2018obfuscated"), ", and accuracies are means over fresh draws."),
         ]
-    if not all(found):
-        which = "Otherwise an" if any(found) else "An"
+    if any(graded := [run.is_graded for run in runs]):
+        yield [
+            f"Each image kept its worst point within the threat model{scope(graded)}, and the "
+            "figures are those of the unmodified model at these points, at its own precision."
+        ]
+    if not all(is_random or run.is_graded for is_random, run in zip(found, runs, strict=True)):
+        which = "Otherwise an" if any(found) or any(graded) else "An"
         yield [
             f"{which} image counts as broken only if an example within the threat model fools the "
             "unmodified model at its own precision."
@@ -248,7 +309,10 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
     doubts = (sum(r.robust and bool(r.notes & masking) for r in s.records.values()) for s in runs)
     if most := max(doubts):
         yield [f"Gradients were unreliable on up to {most} of the images that a run left robust."]
-    yield ["Robust accuracy is an upper bound, not a certificate."]
+    if any(run.is_graded for run in runs):
+        yield ["A stronger attack may find worse points, so the figures are no certificate."]
+    else:
+        yield ["Robust accuracy is an upper bound, not a certificate."]
 
 
 def methods_of(runs: Sequence[Store], more: Iterable[str | Words] = ()) -> Paragraph:

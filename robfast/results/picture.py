@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from textwrap import fill
 from typing import TypeAlias
@@ -34,17 +35,19 @@ def show(ax: Axes, image: Tensor) -> None:
     ax.set(xticks=[], yticks=[])
 
 
+def class_name(names: Names, number: int | None) -> str:
+    if names is None or number is None:
+        return f"class {number}"
+    try:
+        return fill(printable(str(names[number])), 14, max_lines=3, placeholder="…")
+    except LookupError:
+        raise InputError(f"class_names has no name for class {number}; give all") from None
+
+
 def draw_examples(
     figure: SubFigure, examples: list[tuple[Record, Tensor | None]], source: Source, names: Names
 ) -> None:
-    def named(number: int | None) -> str:
-        if names is None or number is None:
-            return f"class {number}"
-        try:
-            return fill(printable(str(names[number])), 14, max_lines=3, placeholder="…")
-        except LookupError:
-            raise InputError(f"class_names has no name for class {number}; give all") from None
-
+    named = partial(class_name, names)
     axes = figure.subplots(3, len(examples), squeeze=False)
     low, high = source.bounds
     for (top, middle, bottom), (record, found) in zip(axes.T, examples, strict=True):
@@ -93,6 +96,25 @@ def draw_convergence(ax: Axes, records: list[Record]) -> None:
     ax.set_title(f"{accuracy[-1]:.2%} robust\n{tail}", fontsize=10)
 
 
+def chosen_samples(
+    records: list[Record],
+    found: Mapping[int, Tensor],
+    source: Callable[[], Source],
+    usual: list[int],
+    asked: Iterable[int] | None,
+) -> tuple[list[tuple[Record, Tensor | None]], Source | None]:
+    """With their examples, and the clean images if there is anything to show."""
+    chosen = usual
+    if asked is not None:
+        chosen = [check_whole("a sample", i, 0, len(records) - 1) for i in asked]
+        check_limit(len(chosen), MOST_EXAMPLES, "samples in a plot", "make several")
+    # A folder may lack its examples, or its clean images.
+    with suppress(*[InputError] * (asked is None)):
+        if examples := [(records[i], found.get(i)) for i in chosen]:
+            return examples, source()
+    return [], None
+
+
 def picture(
     records: list[Record],
     found: Mapping[int, Tensor],
@@ -101,15 +123,8 @@ def picture(
     samples: Iterable[int] | None = None,
 ) -> Figure:
     figure = Figure(figsize=(6, 4.2), layout="constrained")
-    clean = None
-    chosen = [*islice((index for index in sorted(found) if records[index].broken), EXAMPLES)]
-    if samples is not None:
-        chosen = [check_whole("a sample", i, 0, len(records) - 1) for i in samples]
-        check_limit(len(chosen), MOST_EXAMPLES, "samples in a plot", "make several")
-    # A folder may lack its examples, or its clean images.
-    with suppress(*[InputError] * (samples is None)):
-        if examples := [(records[i], found.get(i)) for i in chosen]:
-            clean = source()
+    broken = [*islice((index for index in sorted(found) if records[index].broken), EXAMPLES)]
+    examples, clean = chosen_samples(records, found, source, broken, samples)
     if clean is None:
         draw_convergence(figure.subplots(), records)
         return figure

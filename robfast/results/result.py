@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,7 +19,7 @@ from robfast.engine.tracer import Trace
 from robfast.results.expected import Estimate, expected_of
 from robfast.results.findings import Audit, audit_of, warnings_of
 from robfast.results.methods import WILSON, methods_of
-from robfast.results.metrics import Metric, paired_metrics
+from robfast.results.metrics import Headline, Metric, headline_of, paired_metrics
 from robfast.results.statistics import wilson
 from robfast.results.store import Store
 
@@ -86,12 +86,16 @@ class Result:
 
     @property
     def _task(self) -> Task | None:
-        objective = self._store.objective
-        return objective if isinstance(objective, Task) and self._records[0].measured else None
+        return self._store.task
 
     @property
     def _has_verdicts(self) -> bool:
-        return self._task is None or self._task.limit is not None
+        return self._store.has_verdicts
+
+    @cached_property
+    def _headline(self) -> Headline:
+        name = self._task.headline if self._task else "accuracy"
+        return headline_of(name, self.metrics[name])
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("clean", "robust") and not self._has_verdicts:
@@ -184,22 +188,25 @@ class Result:
 
     def methods(self) -> str:
         """A methods paragraph for a paper, filled in from this run, and its references."""
-        return methods_of([self._store], [WILSON]).text()
+        return methods_of([self._store], [WILSON] * self._has_verdicts).text()
 
     def plot(
         self,
         class_names: Sequence[str] | Mapping[int, str] | None = None,
         samples: Iterable[int] | None = None,
     ) -> "Figure":
-        """A few examples, and robust accuracy against the passes spent.
+        """A few examples, and robust accuracy against the passes spent. For another task than
+        classification: a few worst points, or predicted maps, and every sample's measurement.
 
         Args:
             class_names: By class number.
             samples: The positions of up to 20 samples to show. By default, the first five broken.
         """
         from robfast.results.picture import picture  # matplotlib is slow to import
+        from robfast.results.task_picture import task_picture
 
-        return picture(self._records, self._found, self._source, class_names, samples)
+        shown = self._records, self._found, self._source, class_names, samples
+        return task_picture(self._task, *shown) if self._task else picture(*shown)
 
     def summary(self) -> dict[str, Any]:
         """The figures and settings, ready for JSON, with a format `version` of 1."""
@@ -243,7 +250,12 @@ class Result:
         )
 
 
-def result_of(store: Store, source: Callable[[], Source], trace: Trace | None = None) -> Result:
+def result_of(
+    store: Store,
+    source: Callable[[], Source],
+    trace: Trace | None = None,
+    seconds: float | None = None,
+) -> Result:
     """`source` gives the clean images, if they are asked for."""
     records = [store.records[index] for index in range(len(store.records))]
     settings = {key: store.identity[key] for key in SETTINGS} | {
@@ -267,7 +279,7 @@ def result_of(store: Store, source: Callable[[], Source], trace: Trace | None = 
         warnings=warnings_of(store, audit),
         tuning=settings["tuning"],
         eps=settings["eps"],
-        seconds=store.seconds,
+        seconds=store.seconds if seconds is None else seconds,
         trace=trace,
         bridges=tuple(store.fact("bridges") or ()),
         expected=expected_of(records),

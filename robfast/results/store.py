@@ -13,6 +13,7 @@ from robfast.core.objective import Objective
 from robfast.core.record import Passes, Record
 from robfast.core.region import stored_region
 from robfast.core.settings import Normalisation, parse_normalisation
+from robfast.core.tasks import Task
 from robfast.core.threat import Threat
 
 
@@ -33,6 +34,20 @@ class Store:
     def objective(self) -> Objective:
         count = self.identity.get("n", len(self.records))
         return stored_objective(self.identity["goal"], count) or WRONG_CLASS
+
+    @property
+    def task(self) -> Task | None:
+        """If it measured each sample, which a curve does not."""
+        return self.objective if isinstance(self.objective, Task) and not self.is_curve else None
+
+    @property
+    def is_graded(self) -> bool:
+        """Its figures are then the task's metrics, and not a count of robust samples."""
+        return self.task is not None and self.task.is_graded
+
+    @property
+    def has_verdicts(self) -> bool:
+        return self.task is None or self.task.limit is not None
 
     @property
     def title(self) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from robfast.core.errors import InputError
+from robfast.core.tasks import name_of
 from robfast.core.workers import Workers
 from robfast.data.recipe import DataRecipe
 from robfast.data.sources import Source, as_source
@@ -34,11 +35,15 @@ def recipe_of(folder: Folder, given: DataRecipe) -> DataRecipe:
                 f"{folder.path}'s clean images are no longer at {stored.path}; "
                 f"give their new place with {option}, or give them to robfast.load"
             )
-        return stored
+        return replace(stored, labels=given.labels or stored.labels)
     if given.has_pictures and not (given.resize or given.crop):
         given = replace(given, grey=given.grey or stored.grey, **stored.sizing._asdict())
     return replace(
-        given, n=folder.count, bounds=folder.identity.get("bounds"), classes=stored.classes
+        given,
+        n=folder.count,
+        bounds=folder.identity.get("bounds"),
+        classes=stored.classes,
+        task=name_of(folder.objective),
     )
 
 

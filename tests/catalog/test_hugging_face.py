@@ -74,3 +74,45 @@ def test_what_its_folder_says_is_followed(run, tmp_path, channels, dtype):
     assert load("r").labels.tolist() == [2, 0, 1]
     (tmp_path / "p/fly").rename("p/gnat")
     assert "id2label" in run(line)[2]
+
+
+TOKENS = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+TOKENS |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 16}
+
+
+def for_task(folder, network, task):
+    network.eval().save_pretrained(folder)
+    plain = {"image_mean": [0] * 3, "image_std": [1] * 3, **PROCESSORS["ViTImageProcessor"]}
+    transformers.ViTImageProcessor(**plain).save_pretrained(folder)
+    return ModelRecipe(full_name(f"hf:{folder}"), task=task)
+
+
+def test_an_encoder_gives_its_trained_embedding(tmp_path):
+    images = torch.rand(2, 3, 32, 32)
+    dino = transformers.Dinov2Model(transformers.Dinov2Config(**TOKENS))
+    vit = transformers.ViTForImageClassification(transformers.ViTConfig(**TOKENS))
+    clip = transformers.CLIPModel(transformers.CLIPConfig(vision_config=TOKENS, text_config=TOKENS))
+    for name, network, expected in [
+        ("dino", dino, dino(images).pooler_output),
+        ("vit", vit, vit.vit(images).last_hidden_state[:, 0]),
+        ("clip", clip, clip.visual_projection(clip.vision_model(images).pooler_output)),
+    ]:
+        model = for_task(tmp_path / name, network, "embedding").load()
+        torch.testing.assert_close(model(images), expected)
+    with pytest.raises(InputError, match="--task embedding"):
+        for_task(tmp_path / "dino", dino, None).load()
+
+
+@pytest.mark.parametrize("task", ["segmentation", "regression", "multilabel"])
+def test_a_model_is_taken_under_its_own_task(tmp_path, task):
+    if task == "segmentation":
+        config = transformers.MobileNetV2Config(depth_multiplier=0.1)
+        network = transformers.MobileNetV2ForSemanticSegmentation(config)
+    else:
+        problem = task.replace("multilabel", "multi_label_classification")
+        config = transformers.ResNetConfig(**SMALL, problem_type=problem)
+        network = transformers.ResNetForImageClassification(config)
+    images, model = torch.rand(2, 3, 32, 32), for_task(tmp_path, network, task).load()
+    torch.testing.assert_close(model(images), network(images).logits)
+    with pytest.raises(InputError, match=f"use --task {task}"):
+        ModelRecipe(f"hf:{tmp_path}").load()

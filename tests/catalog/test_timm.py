@@ -46,3 +46,11 @@ def test_own_weights_on_a_picture_folder(run, tmp_path):
 def test_a_larger_imagenet_has_its_own_numbering():
     assert timm_hub.class_names(NAME) is None
     assert timm_hub.class_names("convnext_tiny.fb_in22k").index("n01440764") > 0
+
+
+def test_an_embedding_is_what_goes_into_the_head(tmp_path):
+    network = timm.create_model("test_resnet").eval()
+    torch.save(network.state_dict(), path := tmp_path / "w.pt")
+    images, recipe = torch.rand(2, 3, 32, 32), ("timm:test_resnet", str(path))
+    features = ModelRecipe(*recipe, task="embedding").load()(images)
+    torch.testing.assert_close(network.fc(features), ModelRecipe(*recipe).load()(images))
