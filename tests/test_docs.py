@@ -59,8 +59,8 @@ def test_the_tutorial_runs_as_written(run, capsys):
     assert all(Path(name).exists() for name in ("examples.png", "paper/curves.pdf"))
 
 
-def recipe(title):
-    (code,) = (code for _, name, code in blocks("recipes.md") if name == title)
+def recipe(title, page="recipes.md"):
+    (code,) = (code for _, name, code in blocks(page) if name == title)
     exec(code, names := {})
     return names
 
@@ -117,3 +117,21 @@ def test_the_cluster_recipe(run):
     subprocess.run(command, check=True, env=os.environ | {"PET_MASTER_PORT": str(port)})
     assert len(list(Path("shared-run").glob("records-*"))) == 2
     assert run(verify.removeprefix("robfast "))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("title", "metric"),
+    [
+        ("segmentation.py", "miou"),
+        ("embedding.py", "matching_cosine"),
+        ("multilabel.py", "accuracy"),
+        ("regression.py", "mean_error"),
+    ],
+)
+def test_the_recipe_of_a_task(title, metric, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = recipe(title, "tasks.md")["result"]
+    clean, attacked = result.metrics[metric]
+    assert attacked > clean if metric == "mean_error" else attacked < clean
+    rows = 4 if metric == "miou" else 3
+    assert len(result.plot(samples=[0, 3]).axes) == 2 * rows + 1

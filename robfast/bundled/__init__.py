@@ -21,4 +21,5 @@ def model() -> nn.Module:
 
 def data() -> tuple[Tensor, Tensor]:
     images, labels = read_npz(IMAGES)
+    assert labels is not None
     return images / 255, labels

@@ -1,4 +1,4 @@
-"""Small copies of predicted maps, which a result keeps so that it can be drawn without its model."""
+"""Small copies of predicted maps, kept so that a result can be drawn without its model."""
 
 import zlib
 from base64 import b64decode, b64encode

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 CPU_CACHE = 2**22  # bytes of activations per thread that a batch may take and still be fast
 CPU_MEMORY = 2**31  # that it may take at all
+FIRST_OUTPUTS = 2**28  # bytes that the outputs of the clean pass's batch may take
 CPU_SIZES = 32, 256  # below the first, each operation's fixed cost outweighs the cache
 GPU_SIZE, GPU_SHARE = 1024, 1 / 3  # of free memory: CUDA graphs take as much again
 ROWS_PER_SAMPLE = 2  # that a job keeps busy for long
@@ -38,6 +39,11 @@ class BatchSize:
         if self.is_provisional:
             self.needs, self.is_provisional = (length, layer_bytes, samples), False
             self.rows = best_batch_size(length, layer_bytes, device, samples)
+
+    def hold(self, output_bytes: int) -> None:
+        """The first size goes by the images, and a sample's outputs may be far larger."""
+        if self.is_provisional:
+            self.rows = min(self.rows, max(FIRST_OUTPUTS // output_bytes, 1))
 
     def widen(self, device: torch.device) -> None:
         """For reduced precision, unless the size is the caller's, or memory has run out."""

@@ -181,6 +181,7 @@ class ModelRunner:
             self.passes.add(len(images))
             return self.outputs(images).view(-1, *self.probe.output_shape)
 
+        self.batch.hold(max(self.objective_bytes, 4 * self.classes))
         if self.annotations is None or not self.annotations.numel():
             batches = self.source.batches(range(len(self.source)), self.batch.rows)
             self.annotations = torch.cat([task.own_labels(outputs(x)) for _, x in batches])

@@ -21,6 +21,7 @@ from robfast.tuning.graph import ALIASES, Graph, ModuleCall, Node, nodes_in
 from robfast.tuning.rewrite import Affine
 
 SMOOTH = {name.lower(): Activation[name] for name in ("SIGMOID", "TANH", "SILU", "GELU")}
+LARGEST_MAP = 2**10
 
 
 class NotFusible(Exception):
@@ -286,6 +287,8 @@ def lowered(graph: Graph, scales: Scales) -> list[Layer]:
     lowering.lower(graph.nodes)
     last = lowering.layer_of(output := graph.output)
     if output and (last.weight is None or last.weight.ndim != 2):
+        is_map = last.shape[0] < output.shape[1]  # its identity would have a row for each logit
+        require(not is_map or output.shape[1] <= LARGEST_MAP, "so large a map as its output")
         lowering.on_linear(output, output, identity(output.shape[1]))
         last = lowering.layers[-1]
     return fuse_activations(lowering.layers, last)

@@ -7,6 +7,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from robfast.catalog import timm_hub
+from robfast.catalog.recipe import ModelRecipe
 
 timm = pytest.importorskip("timm")
 NAME = "resnet18.a1_in1k"
@@ -49,8 +50,8 @@ def test_a_larger_imagenet_has_its_own_numbering():
 
 
 def test_an_embedding_is_what_goes_into_the_head(tmp_path):
-    network = timm.create_model("test_resnet").eval()
+    network = timm.create_model(NAME).eval()
     torch.save(network.state_dict(), path := tmp_path / "w.pt")
-    images, recipe = torch.rand(2, 3, 32, 32), ("timm:test_resnet", str(path))
+    images, recipe = torch.rand(2, 3, 32, 32), (f"timm:{NAME}", str(path))
     features = ModelRecipe(*recipe, task="embedding").load()(images)
     torch.testing.assert_close(network.fc(features), ModelRecipe(*recipe).load()(images))
