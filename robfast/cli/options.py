@@ -234,7 +234,7 @@ class GoalOptions(MarginOption):
 
     def settings(self, task: Task | None = None) -> dict[str, Any]:
         margin = code.find(self.margin) if self.margin else None
-        settings = asdict(self) | {"margin": margin, "task": task}
+        settings: dict[str, Any] = asdict(self) | {"margin": margin, "task": task}
         parse_objective(0, **settings)
         return settings
 

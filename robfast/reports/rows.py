@@ -142,7 +142,7 @@ class Report:
             "Accuracies are in per cent, with 95% Wilson intervals for the choice of images.": (
                 not all(graded)
             ),
-            "Robust is the metric in a task's title, under attack.": any(graded),
+            "Where a title names a metric, robust is that metric under attack.": any(graded),
             "After a published figure, in brackets, is ours minus it.": has_published,
             "Change is the places gained against the order of published figures.": has_published,
             "Passes are forward + backward, per image.": True,

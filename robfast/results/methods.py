@@ -142,8 +142,8 @@ def races(runs: Sequence[Store]) -> Iterator[Words]:
         has_targets = any(isinstance(task, Regression) for task in graded)
         yield [
             *opening,
-            " with a shrinking step on every image, after short trials",
-            " that choose the output and the sign of its error." if has_targets else ".",
+            " on every image, with no stop at a first success",
+            "; short trials choose the output and the sign of its error." if has_targets else ".",
         ]
     if any(isinstance(run.task, Segmentation) and had_gradients(run) for run in runs):
         yield ["The gradient was that of a sigmoid of each pixel's margin."]
@@ -201,7 +201,7 @@ def queries(runs: Sequence[Store]) -> Iterator[Words]:
     """Those that an attack turns to by itself."""
     if any(found := [not (had_gradients(run) or fallbacks(run)) for run in runs]):
         yield [f"The model gave no gradient{scope(found)}, so only random points were tried."]
-    if any(found := [not had_gradients(run) and fallbacks(run) for run in runs]):
+    if any(found := [not had_gradients(run) and fallbacks(run) > 0 for run in runs]):
         yield [
             f"The model gave no gradient{scope(found)}, so the search rested on Square Attack",
             *(SQUARE, ", which needs none and is weaker."),
