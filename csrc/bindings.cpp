@@ -153,7 +153,7 @@ void bind_plan(nb::module_& m) {
 }
 
 void bind_scheduler(nb::module_& m) {
-  using RunFields = std::tuple<std::shared_ptr<const Plan>, int, int, int, int, float, float>;
+  using RunFields = std::tuple<std::shared_ptr<const Plan>, int, int, int, int, float, float, int, nb::handle>;
   nb::class_<Problem>(m, "Problem")
       .def(nb::init<int, int, int, Norm, float, float, float, float, float, uint64_t>());
   nb::class_<Scheduler>(m, "Scheduler")
@@ -165,8 +165,8 @@ void bind_scheduler(nb::module_& m) {
       .def("begin",
            [](Scheduler& self, int sample_slot, const std::vector<RunFields>& fields) {
              std::vector<Run> runs;
-             for (const auto& [plan, loss, target, shelf, origin, beat, radius] : fields)
-               runs.push_back({plan, loss, target, shelf, origin, beat, radius});
+             for (const auto& [plan, loss, target, shelf, origin, beat, radius, place, corner] : fields)
+               runs.push_back({plan, loss, target, shelf, origin, beat, radius, place, !corner.is_none()});
              self.begin(sample_slot, std::move(runs));
            })
       .def("start_runs", [](Scheduler& self) { return to_table(self.start_runs()); })

@@ -97,7 +97,7 @@ namespace robfast {
   X(float, shrink)       /* if there is noise, the point is first clipped to radius - shrink */ \
   X(float, noise)        /* added after the step, up to this size, then clipped to radius */ \
   X(int32_t, norm) \
-  X(int32_t, support)    /* 0 stands for two thirds of the iterate's own */ \
+  X(int32_t, support)    /* 0 stands for two thirds of the iterate's own; or a patch's place */ \
   X(int32_t, emptied_top)   /* SQUARE's second window, of the same size, in L2 and L1 */ \
   X(int32_t, emptied_left) \
   X(float, loss)         /* at the iterate, for LINEARISE */

@@ -9,6 +9,7 @@ from robfast.attacks.apgd import APGD
 from robfast.attacks.cr import CR
 from robfast.attacks.pgd import FGSM, PGD
 from robfast.attacks.race import Race
+from robfast.attacks.rays import RayS
 from robfast.attacks.square import Square
 from robfast.core.errors import InputError, RobfastError, RobfastWarning
 from robfast.core.objective import Objective
@@ -35,6 +36,7 @@ __all__ = [
     "InputError",
     "Objective",
     "Race",
+    "RayS",
     "Result",
     "RobfastError",
     "RobfastWarning",

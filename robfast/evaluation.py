@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from robfast.attacks import AttackSpec
+from robfast.attacks.access import parse_access
 from robfast.core.config import CALL, HELP, Config, options_of, with_options
 from robfast.core.errors import InputError, first_line
 from robfast.core.settings import check_whole, parse_device, parse_normalisation
@@ -126,6 +127,8 @@ class Evaluator:
             self._tuner.permitted = callers_tf32(device)
             runner = self._checked(model, device, stack)
             if config.surrogate is not None:
+                if runner.access != "gradients":
+                    raise InputError("a surrogate gives gradients; leave out one of it and access")
                 try:
                     surrogate = self._checked(config.surrogate, device, stack)
                 except InputError as error:
@@ -167,7 +170,13 @@ class Evaluator:
 
     def _checked(self, model: Model, device: torch.device, until: ExitStack) -> ModelRunner:
         job, given = self._job, (model, self._source, device, self._normalisation)
-        borrowing = prepare(*given, threat=job.threat, objective=job.objective, batch=self._batch)
+        borrowing = prepare(
+            *given,
+            threat=job.threat,
+            objective=job.objective,
+            batch=self._batch,
+            access=parse_access(self._config.access),
+        )
         (runner := until.enter_context(borrowing)).check()
         return runner
 

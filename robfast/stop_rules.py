@@ -125,12 +125,16 @@ class SmallestDistance(StopRule):
         return super().stored() | {"curve": True}
 
     def first_threat(self, threat: Threat, shape: torch.Size) -> Threat:
+        if threat.is_discrete:
+            return threat
         change = min(threat.typical_change(shape), PILOT_START * threat.bounds.span)
         return threat.with_typical_change(change, shape)
 
     def typical_threat(
         self, threat: Threat, shape: torch.Size, try_out: Callable[[Attack], None]
     ) -> Threat:
+        if threat.is_discrete:  # its probes are the same at any radius
+            return threat
         try_out(pilot := Pilot(min(self.first_threat(threat, shape).eps / threat.eps, 1)))
         return replace(threat, eps=threat.eps * median_low(pilot.radii or [pilot.start]))
 

@@ -47,6 +47,8 @@ struct Run {
   std::shared_ptr<const Plan> plan;
   int loss, target, shelf, origin;
   float beat, radius;
+  int place;
+  bool is_given;  // the engine has put its start on the shelf `origin`
 };
 
 struct Problem {

@@ -34,7 +34,7 @@ float Progress::reach(float radius) const {
 // width is rescaled to the run's radius.
 float Progress::width() const {
   const float soft = stage_ == Stage::GRADIENT ? run_.plan->steps[step_].soft : 0;
-  if (soft == 0 || radius_ == problem_.calibrated) return soft;
+  if (soft == 0 || problem_.calibrated == 0 || radius_ == problem_.calibrated) return soft;
   const float calibrated = problem_.calibrated;
   return soft * std::sqrt(radius_ / calibrated * reach(radius_) / reach(calibrated));
 }

@@ -84,6 +84,7 @@ void Scheduler::begin(int sample_slot, std::vector<Run> runs) {
   std::vector<bool> claimed(shelves_);
   for (const Run& run : runs) {
     require(run.plan != nullptr, "the run has no plan");
+    require(run.place >= 0, "the run's place is negative");
     require(run.radius > 0 && run.radius < INFINITE, "the run's radius must be above 0");
     require(run.radius <= 1 || run.plan->quiet, "a run in a larger ball needs a quiet plan");
     require(run.target >= 0 && run.target < problem_.classes, "the run's target is not a class");
@@ -91,7 +92,7 @@ void Scheduler::begin(int sample_slot, std::vector<Run> runs) {
             "the run names a shelf beyond the attack's `shelves`");
     require(!claimed[run.shelf], "runs that are yielded together need a shelf each");
     claimed[run.shelf] = true;
-    require(run.plan->start != Move::SHELF || s.filled_shelves[run.origin],
+    require(run.plan->start != Move::SHELF || run.is_given || s.filled_shelves[run.origin],
             "the run starts from a shelf that no earlier run has filled");
     require(!run.plan->has_checkpoints || run.beat == -INFINITE,
             "a run with checkpoints needs its own best point, so it cannot take `beat`");
@@ -122,6 +123,7 @@ std::vector<Command> Scheduler::start_runs() {
       common.run = s.runs_started++;
       common.height = problem_.height;
       common.width = problem_.width;
+      common.support = run.place;
       common.norm = int(problem_.norm);
       common.low = problem_.low;
       common.high = problem_.high;

@@ -67,13 +67,10 @@ def with_inertia(rows: Rows, x: Tensor, new: Tensor) -> Tensor:
     return x + (1 - inertia) * (new - x) + inertia * (x - rows.read(Plane.TRAIL))
 
 
-def with_window(rows: Rows, low: Tensor, high: Tensor) -> Tensor:
-    """The iterate, with each channel of the window at `low` or `high` by its noise's sign."""
-    channel, y, x = coordinates(rows)
+def window_of(rows: Rows) -> Tensor:
+    _, y, x = coordinates(rows)
     top, bottom, left, right = map(rows.field, ("top", "bottom", "left", "right"))
-    inside = (top <= y) & (y < bottom) & (left <= x) & (x < right)
-    ends = torch.where(rows.noise().gather(1, channel) < 0, low, high)
-    return torch.where(inside, ends, rows.read(Plane.POINT))
+    return (top <= y) & (y < bottom) & (left <= x) & (x < right)
 
 
 class LinfMoves(Moves):
@@ -112,7 +109,9 @@ class LinfMoves(Moves):
         return (rows.read(Plane.CLEAN) + eps * noise).clamp_(low, high)
 
     def propose_square(self, rows: Rows) -> Tensor:
-        return with_window(rows, *rows.feasible(rows.field("eps")))
+        signs = rows.noise().gather(1, coordinates(rows)[0])
+        ends = torch.where(signs < 0, *rows.feasible(rows.field("eps")))
+        return torch.where(window_of(rows), ends, rows.read(Plane.POINT))
 
 
 class Geometry(Protocol):
@@ -133,6 +132,14 @@ class Geometry(Protocol):
     ) -> Tensor:
         """Adds noise of these sizes, made from `uniform` in [−1, 1], and projects."""
 
+    def propose(
+        self, points: Tensor, clean: Tensor, uniform: Tensor, window: Tensor, radii: Tensor, /
+    ) -> Tensor:
+        """A random search's next query."""
+
+    def at(self, places: Tensor, /) -> "Geometry":
+        """With each row held to its place."""
+
 
 class ThreatMoves(ProjectedMoves):
     """For a threat with no fused kernel."""
@@ -140,16 +147,19 @@ class ThreatMoves(ProjectedMoves):
     def __init__(self, threat: Geometry, shape: Sequence[int]) -> None:
         self.threat, self.shape = threat, tuple(shape)
 
+    def placed(self, rows: Rows) -> Geometry:
+        return self.threat.at(rows.field("support")[:, 0].long())
+
     def images(self, *points: Tensor) -> list[Tensor]:
         return [rows.view(len(rows), *self.shape) for rows in points]
 
     def project(self, rows: Rows, points: Tensor, clean: Tensor, radius: Tensor) -> Tensor:
         images, centres = self.images(points, clean)
-        return self.threat.project(images, centres, radius[:, 0]).reshape_as(points)
+        return self.placed(rows).project(images, centres, radius[:, 0]).reshape_as(points)
 
     def step_along(self, rows: Rows, x: Tensor, clean: Tensor, s: Tensor, radius: Tensor) -> Tensor:
         (images, centres, direction), size = self.images(x, clean, s), rows.field("size")
-        new = self.threat.ascend(images, centres, direction, size[:, 0], radius[:, 0])
+        new = self.placed(rows).ascend(images, centres, direction, size[:, 0], radius[:, 0])
         return new.reshape_as(x).clone()  # it is updated in place, and may be an argument
 
     def add_noise(
@@ -157,7 +167,9 @@ class ThreatMoves(ProjectedMoves):
     ) -> Tensor:
         images, centres, uniform = self.images(x, clean, rows.noise())
         sizes = rows.field(size_field)[:, 0]
-        return self.threat.add_noise(images, centres, uniform, sizes, radius[:, 0]).reshape_as(x)
+        return (
+            self.placed(rows).add_noise(images, centres, uniform, sizes, radius[:, 0]).reshape_as(x)
+        )
 
     def start(self, rows: Rows, move: Move) -> Tensor:
         clean, eps = rows.read(Plane.CLEAN), rows.field("eps")
@@ -168,5 +180,10 @@ class ThreatMoves(ProjectedMoves):
         return self.add_noise(rows, clean, clean, eps, size_field="eps")
 
     def propose_square(self, rows: Rows) -> Tensor:
-        proposal = with_window(rows, rows.field("low"), rows.field("high"))
-        return self.project(rows, proposal, rows.read(Plane.CLEAN), rows.field("eps"))
+        x, clean = rows.read(Plane.POINT), rows.read(Plane.CLEAN)
+        images, centres, uniform, window = self.images(x, clean, rows.noise(), window_of(rows))
+        return (
+            self.placed(rows)
+            .propose(images, centres, uniform, window, rows.field("eps")[:, 0])
+            .reshape_as(x)
+        )

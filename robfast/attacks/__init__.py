@@ -12,6 +12,7 @@ from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.pgd import FGSM, PGD
 from robfast.attacks.race import Race
 from robfast.attacks.race.masking import LastResort
+from robfast.attacks.rays import RayS
 from robfast.attacks.run import Attack
 from robfast.attacks.square import Square
 from robfast.core.errors import InputError
@@ -29,6 +30,7 @@ BY_NAME: dict[str, list[Attack]] = {
     "fgsm": [FGSM()],
     "pgd": [PGD()],
     "square": [Square()],
+    "rays": [RayS()],
     "fab": [UntargetedFAB()],
     "fab-t": [FAB()],
 }
@@ -68,6 +70,8 @@ def without_gradients(attacks: Sequence[Attack]) -> list[Attack]:
     """The race turns to Square by itself, and FAB cannot start without a slope."""
     kept = [attack for attack in attacks if not isinstance(attack, FAB | UntargetedFAB)]
     if any(isinstance(attack, Race | Closest) for attack in kept):
+        return kept
+    if all(isinstance(attack, RayS) for attack in attacks):
         return kept
     if any(isinstance(attack, Square) for attack in kept):
         needs_none = all(isinstance(attack, Square) for attack in attacks)

@@ -34,6 +34,10 @@ class FAB(Attack):
         return "fab-t"
 
     @property
+    def norms(self) -> tuple[str, ...]:
+        return "Linf", "L2", "L1"
+
+    @property
     def revision(self) -> int:
         return 2
 
@@ -55,6 +59,10 @@ class UntargetedFAB(Attack):
     @property
     def name(self) -> str:
         return "fab"
+
+    @property
+    def norms(self) -> tuple[str, ...]:
+        return "Linf", "L2", "L1"
 
     def search(self, sample: Sample) -> Search:
         yield [Run(fab_plan(self.steps, Boundary.NEAREST))]

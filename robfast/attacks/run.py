@@ -10,6 +10,9 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from robfast import _core
 from robfast._core import Boundary as Boundary
 from robfast._core import Judge as Judge
@@ -112,6 +115,8 @@ class Run(NamedTuple):
     origin: int = 0  # the shelf that Move.SHELF starts from
     beat: float = -math.inf  # leave the shelf as it is, unless the loss reaches this
     radius: float = 1.0  # the run takes so many times ε for its ε; above 1 it must be quiet
+    place: int = 0  # of a patch: 1 + its top left pixel's number, or 0 for any
+    corner: NDArray[np.int8] | None = None  # in L∞, signs that Move.SHELF starts from
 
 
 class Sample(NamedTuple):
@@ -130,6 +135,10 @@ class Sample(NamedTuple):
     is_obstructed: bool = False  # the gradient is bridged, a surrogate's, or partly masked
     noise: float | None = None  # how far the margin of a random model's scores varies by itself
     is_graded: bool = False  # how bad its worst point is matters, beyond any success
+    eps: float = 1.0
+    largest_radius: float = 1.0  # in units of ε: the one that holds every image
+    length: int = 1  # its number of elements
+    size: tuple[int, int] = (1, 1)  # its height and width
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
         """The wrong classes, highest logit first, without those that are masked with −∞."""
@@ -152,6 +161,10 @@ class Attack(ABC):
     def shelves(self, classes: int) -> int:
         """How many best points it keeps per sample. Runs that go side by side need one each."""
         return 1
+
+    def shelves_in(self, norm: str, classes: int) -> int:
+        """The same, for an attack whose need depends on the norm."""
+        return self.shelves(classes)
 
     @property
     def usual_gradients(self) -> int:
@@ -179,7 +192,7 @@ class Attack(ABC):
 
     @property
     def norms(self) -> Collection[str]:
-        """Those in which its steps make sense. With all three it takes any `Threat`."""
+        """Those in which its steps make sense. With all of them it takes any `Threat`."""
         return NORMS
 
     @property

@@ -61,7 +61,7 @@ class Config:
     bounds: Numbers = option(
         None, "The pixels' range, if it is not 0,1. ε is in its units.", CURVE, PERTURB
     )
-    norm: Norm = option("Linf", "Linf, L2 or L1, or a subclass of `Threat`.", PERTURB)
+    norm: Norm = option("Linf", "Linf, L2, L1, L0 or patch; or a subclass of `Threat`.", PERTURB)
     tune: str = option(
         "auto",
         "How to speed up the search's copy of the model: auto, float32 (auto without bf16 and "
@@ -104,6 +104,12 @@ class Config:
         None, "A function of logits and labels. Below 0 is a success.", CURVE, PERTURB
     )
     levels: int | None = option(None, "256 allows only 8-bit examples. For L∞.", PERTURB)
+    access: str = option(
+        "gradients", "What the attacker sees of the model: gradients, scores, or labels alone."
+    )
+    queries: int | None = option(
+        None, "Without gradients, the most calls of the model for one sample. Default: 5,000."
+    )
     task: str | Objective | None = option(
         None,
         "segmentation, multilabel, regression or embedding, for a model that is no classifier.",

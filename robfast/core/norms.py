@@ -13,6 +13,7 @@ from torch import Tensor
 from robfast.core.errors import InputError
 from robfast.core.region import Region
 from robfast.core.settings import Numbers, check_whole, parse_numbers
+from robfast.core.sparse import L0, Patch
 from robfast.core.text import radius_text
 from robfast.core.threat import UNIT, Bounds, Threat
 
@@ -87,15 +88,15 @@ class L1(Lp):
         return replace(self, eps=max(l2, l2 * l2 / self.bounds.span))
 
 
-THREATS: dict[str, type[Threat]] = {"Linf": Linf, "L2": L2, "L1": L1}
-NORMS = {"Linf": "L∞", "L2": "L2", "L1": "L1"}  # as they are printed
+THREATS: dict[str, type[Threat]] = {"Linf": Linf, "L2": L2, "L1": L1, "L0": L0, "patch": Patch}
+NORMS = {"Linf": "L∞", "L2": "L2", "L1": "L1", "L0": "L0", "patch": "patch"}  # as they are printed
 
 
 def parse_norm(norm: str) -> str:
     key = re.sub(r"^l|[\s_-]", "", str(norm).strip().lower()).removesuffix(".0")
-    names = {"inf": "Linf", "∞": "Linf", "2": "L2", "1": "L1"}
+    names = {"inf": "Linf", "∞": "Linf", "2": "L2", "1": "L1", "0": "L0", "patch": "patch"}
     if key not in names:
-        raise InputError(f"unknown norm {norm!r}; use Linf, L2 or L1")
+        raise InputError(f"unknown norm {norm!r}; use Linf, L2, L1, L0 or patch")
     return names[key]
 
 

@@ -22,6 +22,7 @@ class Note(Enum):
     MISLEADING_GRADIENT = auto()
     NONFINITE_OUTPUT = auto()
     CONSTANT_SCORES = auto()  # Square saw the same outputs throughout
+    LABELS_ONLY = auto()  # so the race turned to RayS
     RANDOM_MODEL = auto()
     IN_DOUBT = auto()  # it would fall, if the masked part of the gradient gained like the rest
 

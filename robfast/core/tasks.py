@@ -38,7 +38,8 @@ class Task(Objective):
     @property
     @abstractmethod
     def limit(self) -> float | None:
-        """What a sample must keep to, to be robust. Without one there are no verdicts."""
+        """What a sample must keep to, to be robust. Without one there are no verdicts, and margins
+        are never above 0, so that no sample gets the restarts of a near miss."""
 
     @abstractmethod
     def check(self, outputs: Tensor, labels: Tensor) -> None:
@@ -149,7 +150,7 @@ class Segmentation(Task):
         first, second = logits.detach().topk(2, 1).indices.chunk(2, 1)
         wrong = ((logits.detach().argmax(1, True) != labels) & counts).sum((1, 2, 3))
         share = 1 - wrong.double() / total
-        margin = (share - (self.threshold or 0)).float()
+        margin = (share - (1 if self.threshold is None else self.threshold)).float()
         if not logits.requires_grad:
             return margin
         leads = logits.gather(1, labels) - logits.gather(1, second.where(first == labels, first))
@@ -298,7 +299,8 @@ class Embedding(Task):
         if (signs := vars(self).get("signs")) is None or signs.device != ids.device:
             signs = vars(self)["signs"] = torch.tensor(2.0 * self.match - 1).float().to(ids.device)
         leads = self.margins(outputs, labels) - (self.threshold or 0)
-        return self.as_scores(leads * (signs[ids] if signs.ndim else signs))
+        leads = leads * (signs[ids] if signs.ndim else signs)
+        return self.as_scores(leads - (self.threshold is None))
 
     def measure(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> list[Any]:
         return self.margins(outputs, labels).tolist()

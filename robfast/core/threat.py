@@ -56,6 +56,7 @@ class Threat(ABC):
     region: Region | None = None  # in L∞; `eps` and `bounds` are then the widest of any element
 
     kernel: ClassVar[str | None] = None  # its norm in the fused step; None takes the eager step
+    is_discrete: ClassVar[bool] = False  # its distances are whole numbers
     overshoot: ClassVar[float] = 0  # other tools' examples leave the ball by less, through rounding
 
     @abstractmethod
@@ -79,6 +80,20 @@ class Threat(ABC):
     ) -> Tensor:
         """A projected random step. `uniform` is noise from −1 to 1."""
         return self.ascend(points, clean, uniform, sizes, radii)
+
+    def propose(
+        self, points: Tensor, clean: Tensor, uniform: Tensor, window: Tensor, radii: Tensor
+    ) -> Tensor:
+        """A random search's next query. By default each channel of the `window`, which is a mask,
+        goes to an end of the pixel range."""
+        channels = uniform.flatten(1)[:, : points.shape[1] if points.ndim > 3 else 1]
+        signs = channels.view(*channels.shape, *[1] * (points.ndim - 2))
+        ends = torch.where(signs < 0, *self.bounds.in_float32)
+        return self.project(ends.where(window, points), clean, radii)
+
+    def at(self, places: Tensor) -> Self:
+        """With each row held to its run's `place`, if the threat has places."""
+        return self
 
     def probes(self, clean: Tensor, signs: Tensor) -> Tensor:
         """Random points that move a model as an example does, for its calibration."""

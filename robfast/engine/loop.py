@@ -72,7 +72,7 @@ class Engine:
         self.job, self.model, shape = job, model, model.source.shape
         is_squashed = model.exact.smoothing.is_squashed
         self.columns = len(next(iter(clean.values()))) // (1 + is_squashed)
-        shelves = max(attack.shelves(self.columns) for attack in job.attacks)
+        shelves = max(attack.shelves_in(job.threat.norm, self.columns) for attack in job.attacks)
 
         def allocate(rows: int) -> tuple[Pool, Tracer | None]:
             # While samples wait, a run slot per row and kind of batch leaves one kind a full batch.
@@ -82,9 +82,11 @@ class Engine:
 
         self.pool, self.tracer = model.batch.fitting(allocate)
         ball, (height, width) = self.pool.ball, (1, *shape)[-2:]
+        # Soft slopes widen with a run's radius, unless its pixels go all the way in any case.
+        calibrated = 0 if job.threat.is_discrete else model.calibrated_radius(job.threat)
         problem = Problem(
             *(self.columns, height, width, ball.norm, ball.eps, ball.low, ball.high),
-            *(model.calibrated_radius(job.threat), model.exact_below, job.seed),
+            *(calibrated, model.exact_below, job.seed),
         )
         self.scheduler = Scheduler(*self.pool.size, problem)
         self.searches = Searches(job, model, self.pool, self.scheduler, clean, records)
@@ -133,6 +135,7 @@ class Engine:
         for slot, outcomes in ended:
             self.searches.next_runs(slot, outcomes)
         self.searches.admit()
+        self.searches.shelve_corners()
         if len(starts := self.scheduler.start_runs()):
             self.pool.step(starts)
             if self.tracer:

@@ -12,6 +12,7 @@ from robfast.engine.job import Job
 from robfast.kernels import Plane, new_state
 from robfast.kernels.table import COMMAND, upload
 
+FAR = 1e30
 SHELVES_PER_ROW = 32  # an attack with more gets fewer sample slots
 
 
@@ -58,6 +59,14 @@ class Pool:
         first = Plane.SHELF * self.size.run_slots
         row = slot if shelf is None else first + shelf * self.size.sample_slots + slot
         return self.examples(*upload(np.array([[slot], [row]], np.int64), self.device))[0]
+
+    def shelve_corners(self, places: NDArray[np.int64], signs: NDArray[np.int8]) -> None:
+        """Points beyond the range, which a run's start clips to its ball. A place is a sample slot
+        and a shelf."""
+        slots, shelves = places.T
+        rows = Plane.SHELF * self.size.run_slots + shelves * self.size.sample_slots + slots
+        points = FAR * upload(signs, self.device).float().view(-1, *self.points.shape[1:])
+        self.points.index_copy_(0, upload(rows, self.device), points)
 
     def step(self, words: NDArray[np.int32], gradient: Tensor | None = None) -> Tensor:
         rows = self.no_gradient if gradient is None else gradient.flatten(1).contiguous()

@@ -56,6 +56,10 @@ class Searches:
         self.clean, self.smoothing = clean, model.exact.smoothing
         self.columns = len(next(iter(clean.values()))) // (1 + self.smoothing.is_squashed)
         self.spreads = model.calibration and lru_cache(CACHED_LABELS)(model.calibration.spreads)
+        shape = model.source.shape
+        self.largest_radius = job.threat.largest(shape) / job.threat.eps
+        self.size = (1, *shape)[-2], shape[-1]
+        self.corners: dict[tuple[int, int], NDArray[np.int8]] = {}  # for shelves of slots
         records, ahead = tee(records)
         self.waiting = zip(model.source.stream(r.id for r in ahead), records, strict=True)
         self.free_slots = list(range(pool.size.sample_slots))
@@ -80,6 +84,12 @@ class Searches:
                 self.scheduler.admit(slot, record.id, record.label)
                 self.next_runs(slot, None)
 
+    def shelve_corners(self) -> None:
+        """All at once, before their runs start."""
+        if corners := self.corners:
+            self.corners = {}
+            self.pool.shelve_corners(np.array([*corners]), np.stack([*corners.values()]))
+
     def sample(self, record: Record) -> Sample:
         row, label, model = self.clean[record.id].tolist(), record.label, self.model
         return Sample(
@@ -92,6 +102,10 @@ class Searches:
             has_goal=self.job.objective is not WRONG_CLASS,
             is_obstructed=not model.has_own_gradient or model.visible_share < 1,
             is_graded=self.job.objective.is_graded and self.job.stop_rule.keeps_worst_point,
+            eps=self.job.threat.eps,
+            largest_radius=self.largest_radius,
+            length=model.source.shape.numel(),
+            size=self.size,
             noise=model.noise.get(record.id),
         )
 
@@ -112,6 +126,9 @@ class Searches:
             self.release(slot)
             return
         runs = active.runs
+        for run in runs:
+            if run.corner is not None:
+                self.corners[slot, run.origin] = run.corner
         if (shares := self.job.radius_shares) is not None:
             runs = [run._replace(radius=run.radius * shares[record.id].item()) for run in runs]
         try:

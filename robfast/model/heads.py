@@ -26,6 +26,7 @@ class Head(NamedTuple):
     place: Place = None
     lone: Literal["logit", "probability"] | None = None  # class 1's, from a binary classifier
     has_classes: bool = True  # if not, the output may have any shape, and is flattened
+    classes: int = 0  # if it has any, only the chosen class is seen, as a one-hot row
 
     def part(self, output: Any) -> Any:
         if self.place is not None:
@@ -40,6 +41,11 @@ class Head(NamedTuple):
         return part
 
     def logits(self, output: Any) -> Any:
+        if self.classes:
+            rows = self._replace(classes=0).logits(output)
+            chosen = rows.argmax(1) if rows.is_floating_point() else rows.flatten().long()
+            chosen = chosen.where((chosen >= 0) & (chosen < self.classes), self.classes - 1)
+            return torch.nn.functional.one_hot(chosen, self.classes).float()
         part = self.part(output)
         if not self.has_classes:
             return part.reshape(len(part), -1) if isinstance(part, Tensor) and part.ndim else part

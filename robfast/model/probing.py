@@ -103,6 +103,11 @@ def first_output(probe: Probe) -> object:
     ) from failure
 
 
+def are_class_numbers(output: object, rows: int) -> bool:
+    part = Head().part(output)
+    return isinstance(part, Tensor) and not part.is_floating_point() and part.numel() == rows
+
+
 def among_several(probe: Probe, output: object, rows: int) -> Head:
     """The logits, for a loss of the caller's own, if the labels are classes that tell which."""
     labels = probe.source.annotations
@@ -117,16 +122,29 @@ def among_several(probe: Probe, output: object, rows: int) -> Head:
     return Head((finder.best(heads) if len(heads) > 1 else heads[0]).place, has_classes=False)
 
 
-def find_interface(probe: Probe, has_classes: bool, has_labels: bool) -> None:
+def find_interface(
+    probe: Probe, has_classes: bool, has_labels: bool, labels_only: bool = False
+) -> None:
     """Sets up the adapter. Among several outputs, the labels say which is the logits."""
     adapter, output, rows = probe.adapter, first_output(probe), min(probe.rows, 2)
-    if has_classes:
+    if are_class_numbers(output, rows):
+        if not labels_only:
+            raise InputError(
+                'the model returns class numbers, not logits; use access="labels" (--access)'
+            )
+        # The last column stands for every class beyond the labels'.
+        adapter.head = Head(classes=int(probe.source.labels.max()) + 2)
+        probe.output_shape = adapter.head.logits(output).shape[1:]
+        check_classes(probe.output_shape[0], probe.source, False)
+    elif has_classes:
         finder = HeadFinder(probe.output, probe.source, probe.threat, rows)
         heads = finder.candidates(found := heads_of(output, rows), output)
         adapter.head = head = finder.best(heads) if len(heads) > 1 and has_labels else heads[0]
         probe.choice = str(head) if len(found) > 1 or head.lone else None
         probe.output_shape = check_logits(head.logits(output), rows).shape[1:]
         check_classes(probe.output_shape[0], probe.source, head.lone is not None)
+        if labels_only:
+            adapter.head = head._replace(classes=probe.output_shape[0])
     else:
         adapter.head = head = plain_head(output) or among_several(probe, output, rows)
         check_logits(head.logits(output), rows)

@@ -81,6 +81,7 @@ class ModelRunner:
             self.annotations = self.annotations.to(self.device, copy=True)
         self.judge: Model = probe.adapter.as_given()
 
+        self.access = "gradients"  # or else it is never differentiated or copied
         self.is_checked = self.is_random = False
         self.gradient = GradientCheck(exists=False)
         self.differentiable = probe.adapter  # or a float32 copy, with its bridges
@@ -101,8 +102,13 @@ class ModelRunner:
         self.is_checked = True
         if not is_repeatable(self.probe):
             self.set_random()
-        self.differentiable = in_float32(self.probe)
-        self.check_gradient()
+        if self.access == "gradients":
+            self.differentiable = in_float32(self.probe)
+            self.check_gradient()
+        elif self.is_random:
+            raise InputError(
+                "the model is random, and averaging would overrun the queries; leave out access"
+            )
 
     def set_random(self) -> None:
         self.is_random = True
@@ -169,6 +175,7 @@ class ModelRunner:
             "batch_size": self.batch.rows,
             "tf32": any(self.tf32),
             "bridges": list(dict.fromkeys(map(str, self.bridges))),
+            "access": self.access,
             "visible_share": self.visible_share,
             "overhead": tuple(self.passes),
         }
@@ -391,6 +398,7 @@ def prepare(
     for_verdicts: bool = True,
     keeps_generators: bool = True,
     has_labels: bool = True,
+    access: str = "gradients",
 ) -> Iterator[ModelRunner]:
     """Borrows the model, and finds out on two images how it is to be called. Unless it is
     `for_verdicts`, the caller's precision stays in force."""
@@ -412,8 +420,9 @@ def prepare(
         probe = Probe(adapter, source, threat or Linf(0, source.bounds), device, rows)
         probe.generators = drawn
         with first_call():
-            find_interface(probe, objective.has_classes, has_labels)
+            find_interface(probe, objective.has_classes, has_labels, access == "labels")
         runner = ModelRunner(model, probe, normalisation, objective, batch)
+        runner.access = access
         if isinstance(objective, Task):
             runner.fit_task(objective)
         yield runner

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from robfast.attacks.access import parse_access, query_attack
+from robfast.attacks.run import Attack
 from robfast.core.classification import parse_objective
 from robfast.core.config import USUAL_EPS, Config
 from robfast.core.errors import InputError
@@ -25,6 +27,18 @@ def check_unambiguous(eps: Any, source: Source) -> None:
         )
 
 
+def attacks_of(config: Config, stop_rule: StopRule, norm: str) -> list[Attack]:
+    if (access := parse_access(config.access)) == "gradients":
+        if config.queries is not None:
+            raise InputError('queries needs access="scores" or "labels" (--access)')
+        return stop_rule.attacks(config.attack, config.effort, norm)
+    if config.attack not in ("race", ["race"]) or config.effort is not None:
+        raise InputError(f"access to {access} has its own attack; leave out attack and effort")
+    if access == "labels" and (config.task or config.top or config.margin):
+        raise InputError("task, top and margin need more than labels; use the access 'scores'")
+    return [query_attack(access, config.queries, norm)]
+
+
 def set_up(
     config: Config, images: Any, labels: Any, stop_rule: StopRule, workers: Workers
 ) -> tuple[Job, Source]:
@@ -35,7 +49,7 @@ def set_up(
         raise InputError(f"{kind.__name__} has no default radius; give eps")
     bounds = images.bounds if isinstance(images, Source) else config.bounds
     threat = parse_threat(config.eps, bounds, kind, config.levels)
-    attacks = stop_rule.attacks(config.attack, config.effort, threat.norm)
+    attacks = attacks_of(config, stop_rule, threat.norm)
     seed, task = check_seed(config.seed), parse_task(config.task)
 
     source = as_source(images, labels, workers, threat.bounds, task is None or task.has_classes)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robfast.attacks import without_gradients
+from robfast.attacks.rays import RayS
 from robfast.attacks.run import Attack
 from robfast.attacks.square import Square
 from robfast.core.classification import WRONG_CLASS
@@ -65,7 +66,9 @@ def fitted(job: Job, model: ModelRunner) -> Job:
             "use another attack, such as the default"
         )
     gradient = model.gradient_source.gradient
-    needs_gradient = job.threat.eps > 0 and not all(isinstance(a, Square) for a in job.attacks)
+    needs_gradient = job.threat.eps > 0 and not all(
+        isinstance(a, Square | RayS) for a in job.attacks
+    )
     if gradient.is_fault and needs_gradient:
         raise InputError(
             f"the {'surrogate' if model.surrogate else 'model'}'s backward pass fails: "
@@ -190,4 +193,6 @@ class Stages:
         gradients = sum(attack.usual_gradients for attack in self.job.attacks)
         passes = len(records) * gradients // self.workers.count
         seconds = passes * FORWARDS_PER_GRADIENT * self.forward_seconds
+        if self.model.access != "gradients":  # a copy's answers would be no queries of the model
+            return
         self.tuner.speed_up(self.model, [record.id for record in records], threat, passes, seconds)

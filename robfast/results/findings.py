@@ -152,6 +152,11 @@ def attack_warnings(records: Sequence[Record], audit: Audit, store: Store) -> It
             f"may be overstated, and as low as {lowest(records, *MASKING)}. "
             f"A {other}surrogate may help."
         )
+    if count := counts[Note.LABELS_ONLY]:
+        yield (
+            f"The model's scores never moved on {count} samples, so there RayS took Square's "
+            "place. It needs only the predicted class, and is weaker still."
+        )
     blind = (r for r in records if r.had_slope is False and r.robust)
     if count := sum(record.notes.isdisjoint(MASKING) for record in blind):
         yield (

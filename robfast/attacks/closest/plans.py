@@ -56,7 +56,8 @@ FIRST_PACE = 2.0
 SLOWEST = 0.1  # of that, in its last steps
 HELD = 0.5  # the share of a run with noise in which its radius is held
 
-COPY = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True, quiet=True)
+OFFER = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True)  # for verification
+COPY = OFFER.quietly
 
 # From the best point, outwards by ever larger shares, until the model itself is fooled.
 LANDING = Plan(

@@ -10,14 +10,16 @@ from typing import TypeVar
 from robfast.attacks.closest.candidates import ClosestPoint, ClosestPoints, fools
 from robfast.attacks.closest.plans import (
     ANNEAL,
+    COPY,
     EFFORTS,
     FIRST_PACE,
     FIRST_SEARCH,
+    OFFER,
     OPENING,
     Effort,
     tracking_plan,
 )
-from robfast.attacks.race import Race, masking
+from robfast.attacks.race import Race, masking, sparse
 from robfast.attacks.race.candidates import Candidates
 from robfast.attacks.race.targets import distance, nearest_first, risen, within_reach
 from robfast.attacks.run import Attack, Move, Outcome, Run, Sample, Search
@@ -46,11 +48,13 @@ def quietly(
 
 
 def first_success(
-    race: Race, sample: Sample, radius: float, first_shelf: int
+    search: Generator[list[Run], list[Outcome], object],
+    sample: Sample,
+    radius: float,
+    first_shelf: int,
 ) -> Generator[list[Run], list[Outcome], ClosestPoint | None]:
-    """Of the race at one radius, on the shelves from the given one."""
-    sample = sample._replace(notes=set())
-    search = quietly(race.race(Candidates(sample), nearest_first(sample)), radius)
+    """Of a search at one radius, on the shelves from the given one."""
+    search = quietly(search, radius)
     with suppress(StopIteration):
         runs = next(search)
         while True:
@@ -110,17 +114,48 @@ class Closest(Attack):
         """Runs the race just inside the closest point, so that a curve finds what `evaluate` would.
         Each success is then followed to the boundary."""
         sample, first_shelf = points.sample, self.own_shelves(len(points.sample.logits))
+        unnoted = sample._replace(notes=set())
         for _ in range(CHALLENGES):
             radius = min(points.ranking[0].distance * (1 - self.budget.inside), 1)
             if radius <= 0 or not (
-                found := (yield from first_success(self.race, sample, radius, first_shelf))
+                found := (
+                    yield from first_success(
+                        self.race.race(Candidates(unnoted), nearest_first(sample)),
+                        sample,
+                        radius,
+                        first_shelf,
+                    )
+                )
             ):
                 return
             yield from points.adopt(found)
             for schedule in (FIRST_SEARCH._replace(start=Move.SHELF, size=1), ANNEAL):
                 yield from points.attempt(points.ranking[:1], [schedule])
 
+    def shelves_in(self, norm: str, classes: int) -> int:
+        return self.own_shelves(classes) + self.race.shelves_in(norm, classes)
+
+    def fewest_pixels(self, sample: Sample) -> Search:
+        """The race at doubling sizes until one succeeds, and then at bisected ones."""
+        fails, succeeds, found = 0, int(sample.eps) + 1, 0
+        while succeeds - fails > 1:
+            size = (fails + succeeds) // 2 if found else min(max(2 * fails, 1), succeeds - 1)
+            search, radius = (
+                self.race.search(sample._replace(eps=size)),
+                min((size + 0.5) / sample.eps, 1),
+            )
+            if point := (yield from first_success(search, sample, radius, first_shelf=2)):
+                yield [Run(COPY, shelf=found % 2, origin=point.shelf)]
+                succeeds, found = size, found + 1
+            else:
+                fails = size
+        for nth in range(found - 1, max(found - 3, -1), -1):  # the one before, in case of rounding
+            yield [Run(OFFER, shelf=2, origin=nth % 2)]
+
     def search(self, sample: Sample) -> Search:
+        if sample.norm in sparse.NORMS:
+            yield from self.fewest_pixels(sample)
+            return
         targets, points = nearest_first(sample)[: self.budget.targets], ClosestPoints(sample)
         nearest = targets[0]
         for _ in range(FIRST_SEARCHES):

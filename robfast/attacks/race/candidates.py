@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from robfast.attacks.race.annealing import Annealing, annealing_plan
 from robfast.attacks.race.efforts import Round
-from robfast.attacks.run import Outcome, Run, Sample, Search
+from robfast.attacks.run import Outcome, Plan, Run, Sample, Search
 
 Outcomes: TypeAlias = Generator[list[Run], list[Outcome], list[Outcome]]
 
@@ -64,10 +64,15 @@ class Candidates:
         return self.run(list(product(chosen, schedules)))
 
     def run(self, pairs: Sequence[tuple[Candidate, Annealing]]) -> Outcomes:
+        is_soft, norm = self.sample.has_kinks, self.sample.norm
+        return self.run_plans(
+            [(c, annealing_plan(schedule, is_soft, norm)) for c, schedule in pairs]
+        )
+
+    def run_plans(self, pairs: Sequence[tuple[Candidate, Plan]]) -> Outcomes:
         """Side by side. A candidate's first run keeps its shelf, and its others take free ones."""
-        sample, free, runs, last = self.sample, self.free_shelves(), [], None
-        for candidate, schedule in pairs:
-            plan = annealing_plan(schedule, sample.has_kinks, sample.norm)
+        free, runs, last = self.free_shelves(), [], None
+        for candidate, plan in pairs:
             shelf, last = next(free) if candidate is last else candidate.shelf, candidate
             runs.append(Run(plan, candidate.target, shelf, candidate.shelf, candidate.loss))
         outcomes = (yield runs) if runs else []

@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import cache
 
 from robfast.attacks.race.annealing import Annealing, annealing_plan
+from robfast.attacks.rays import RayS
 from robfast.attacks.run import Move, Note, Outcome, Plan, Run, Sample, Search
 from robfast.attacks.square import Square, square_plan
 from robfast.core import losses
 from robfast.core.verdict import ROUNDING
 
+FIRST_QUERIES = 50
 TRIALS = [
     replace(annealing_plan(Annealing(1, size, noise=0, start=Move.BALL), False), exact=True)
     for size in (1 / 2, 1 / 4, 1 / 8, 1 / 32)
@@ -42,8 +44,19 @@ def diagnose(
 
 
 @cache
-def fallback_plan() -> Plan:
-    return square_plan(Square.queries, losses.margin, unsquashed=True)
+def fallback_plan(queries: int) -> Plan:
+    return square_plan(queries, losses.margin, unsquashed=True)
+
+
+def fall_back(sample: Sample) -> Search:
+    """Square; or in L∞, if the scores do not move at all, an attack that needs only the class."""
+    if sample.norm == "Linf":
+        (outcome,) = yield [Run(fallback_plan(FIRST_QUERIES))]
+        if outcome.logits == outcome.last_logits == sample.logits:
+            sample.notes.add(Note.LABELS_ONLY)
+            yield from RayS(queries=Square.queries).search(sample)
+            return
+    yield [Run(fallback_plan(Square.queries))]
 
 
 class LastResort(Square):

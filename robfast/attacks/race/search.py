@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import product
 from operator import attrgetter
 
-from robfast.attacks.race import audit, eot, graded, masking, queries
+from robfast.attacks.race import audit, eot, graded, masking, queries, sparse
 from robfast.attacks.race.candidates import Candidates, shelves_for
 from robfast.attacks.race.efforts import (
     AUDIT_ROUNDS,
@@ -87,6 +87,9 @@ class Race(Attack):
         rounds += [*AUDIT_ROUNDS, self.budget.audit]
         return max(opened + len(masking.TRIALS), shelves_for(rounds, classes))
 
+    def shelves_in(self, norm: str, classes: int) -> int:
+        return max(self.shelves(classes), sparse.NORMS.get(norm, 0))
+
     def open(
         self, candidates: Candidates, targets: list[int]
     ) -> Generator[list[Run], list[Outcome], dict[int, Outcome]]:
@@ -125,10 +128,13 @@ class Race(Attack):
             targets = rivals[: self.budget.targets]
             yield from eot.search(sample, targets, sample.noise, self.budget.length)
             return
+        if sample.norm in sparse.NORMS:
+            yield from sparse.search(sample, rivals[: self.budget.targets], self.budget)
+            return
         candidates = Candidates(sample)
         roughness, fault = yield from self.race(candidates, rivals)
         if fault:
-            yield [Run(masking.fallback_plan())]
+            yield from masking.fall_back(sample)
         elif candidates.lowest_margin > 0:  # else it has a thin success, and was not given up on
             yield from audit.audit(sample, rivals, roughness, candidates.gap, self.budget)
 
