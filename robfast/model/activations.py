@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from robfast.kernels.activation.fused import fused_activation
 from robfast.kernels.activation.slopes import Pair, Spread, Window
 from robfast.model.slopes import Call, MaxPool, Ramp
 
@@ -116,20 +117,31 @@ class SoftSlopes(ActivationMode):
         self.scales, self.widths = scales, widths
         self.number = self.first_row = self.rows = 0
 
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is fused_activation and args[0].kind == "ramp":
+            activation, operands, _ = args
+            return func(activation, operands, self.next_spread(operands.x, operands.needs_gradient))
+        return ActivationMode.__torch_function__(self, func, types, args, kwargs)
+
     def at_activation(self, activation: Piecewise, call: Call, x: Tensor) -> Tensor:
+        spread = self.next_spread(x, x.requires_grad and torch.is_grad_enabled())
+        return call(x) if spread is None else activation.soften(call, x, spread)
+
+    def next_spread(self, x: Tensor, needs_gradient: bool) -> Spread | None:
+        """Counts an activation. None leaves it its true slope."""
         if self.number == len(self.scales):
             self.number, self.first_row = 0, self.first_row + self.rows
         scale, self.number = self.scales[self.number], self.number + 1
         if scale is None or x.shape[1:2] != scale.shape:
-            return call(x)
+            return None
         self.rows = len(x)
         if len(self.widths) == 1:  # a lone image may have been doubled
             widths = self.widths.repeat(self.rows)
         else:
             widths = self.widths[self.first_row : self.first_row + self.rows]
-        if len(widths) == self.rows and x.requires_grad and torch.is_grad_enabled():
-            return activation.soften(call, x, Spread(widths, scale))
-        return call(x)
+        return Spread(widths, scale) if len(widths) == self.rows and needs_gradient else None
 
 
 class ActivationInputs(ActivationMode):

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from robfast.kernels.cpu import layers
+from robfast.kernels.dispatch import available_backends
+from robfast.tuning.fused_activations import fuse_activations
 from robfast.tuning.graph import Graph, capture_graph
 from robfast.tuning.options import Tuning
 
@@ -140,8 +142,12 @@ def replace_layers(model: nn.Module, new: Callable[[nn.Module], nn.Module]) -> N
 
 
 def rewritten(model: nn.Module, images: Tensor, tuning: Tuning) -> nn.Module:
-    """A frozen copy with the replacements in place. Makes one forward pass over the images."""
+    """A frozen copy with the replacements in place. Makes one forward pass over the images, and
+    on CUDA a gradient pass too."""
     graph = rewritten_graph(model, images, tuning)
     whole = nn.Sequential(graph.model)  # so that the model itself can be replaced
     replace_layers(whole, lambda layer: graph.replacements.get(layer, layer))
-    return whole[0].requires_grad_(False)
+    network = whole[0].requires_grad_(False)
+    if images.is_cuda and "triton" in available_backends(images.device):
+        return fuse_activations(network, images, tuning.dtype)
+    return network
