@@ -23,6 +23,10 @@ from robfast.model.slopes import Ramp
 QUERIES = {"size", "dim", "__len__", "shape", "ndim", "dtype", "device", "is_floating_point"}
 # These would miss the part of a sum's gradient that stays inside the kernel.
 READS_GRADIENTS = {"register_hook", "retain_grad", "grad", "backward"}
+# These are common in a shortcut, which may run while the other branch is held back.
+NEVER_WRITE = {"to", "pad", "avg_pool2d", "__getitem__"}
+READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy"}
+READS_VALUES |= {"equal", "allclose", "is_nonzero"}
 SUMS = {torch.add, Tensor.add, Tensor.__add__, Tensor.add_, Tensor.__iadd__}
 SILUS, GELUS = set(spellings("silu")), set(spellings("gelu"))
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -105,7 +109,7 @@ class Deferring(TorchFunctionMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device, self.fused = device, 0
+        self.device, self.fused, self.may_branch = device, 0, False
         self.nans: dict[torch.dtype, Tensor] = {}
         # In order, so that gradients add up alike. What the model has dropped is never computed.
         self.held: WeakKeyDictionary[Deferred, None] = WeakKeyDictionary()
@@ -120,6 +124,7 @@ class Deferring(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in READS_GRADIENTS:
             raise NotDeferrable(f"the model calls {name}")
+        self.may_branch |= name in READS_VALUES
         is_in_place = name == "__iadd__" or name.rstrip("_") + "_" == name or kwargs.get("inplace")
         if func is torch.conv2d and len(args) == 7:
             result = self.convolve(*real(args))
@@ -131,7 +136,8 @@ class Deferring(TorchFunctionMode):
             result = self.activate(activation, args[0], bool(is_in_place))
         if result is not None:
             return result
-        self.compute_held()  # the call may write to any of their operands
+        if name not in NEVER_WRITE or "out" in kwargs:
+            self.compute_held()  # the call may write to any of their operands
         given = real(args)
         result = func(*given, **real(kwargs))
         return args[0] if args and result is given[0] else result

@@ -25,7 +25,7 @@ class FusedActivations(nn.Module):
 
 
 def fuse_activations(network: nn.Module, images: Tensor, dtype: torch.dtype | None) -> nn.Module:
-    """The network itself, if it has nothing to fuse or one gradient pass shows that it cannot be."""
+    """The network itself, if a gradient pass finds nothing to fuse, or finds an obstacle."""
     autocast = torch.autocast(images.device.type, dtype, dtype is not None, cache_enabled=False)
     x = images.detach().requires_grad_()
     try:
@@ -38,4 +38,6 @@ def fuse_activations(network: nn.Module, images: Tensor, dtype: torch.dtype | No
         raise
     except Exception:  # a fault of the model's own shows again in the copy's trial
         return network
-    return FusedActivations(network) if deferring.fused and not outputs.isnan().any() else network
+    # One pass says nothing of the branches that other values would take.
+    is_sound = not (deferring.may_branch or outputs.isnan().any())
+    return FusedActivations(network) if deferring.fused and is_sound else network

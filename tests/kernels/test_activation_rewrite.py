@@ -47,7 +47,7 @@ def pre_activation(net, x):
 def writes_to_an_operand(net, x):
     skip = x * 2
     total = net.a(x) + skip
-    skip[:, 0] = 1
+    skip[:, 0].fill_(1)
     return total.relu()
 
 
@@ -69,7 +69,7 @@ def uses_twice(net, x):
 
 def branches(net, x):
     y = net.a(x) + x
-    return net.b(y.relu() if len(x) == 2 or y.sum() > 1e9 else -y.relu()).relu()
+    return net.b(y.relu() if len(x) == 2 else -y.relu()).relu()
 
 
 def mixes_activations(net, x):
@@ -87,6 +87,11 @@ def stops_a_gradient(net, x):
 
 def broadcasts(net, x):
     return (net.a(x) + x.mean(1, keepdim=True)).relu() + (net.b(x) + 1).relu()
+
+
+def branches_on_values(net, x):
+    y = net.a(x).relu()
+    return Doubled.apply(net.b(y)) if y.sum() > 1e9 else y
 
 
 def custom_function(net, x):
@@ -169,7 +174,9 @@ def test_outputs_and_soft_gradients_are_unchanged(device, body, layout):
     assert_same_passes(network, fused, images)
 
 
-@pytest.mark.parametrize("body", [custom_function, overwrites_what_is_saved, hooks_a_gradient])
+@pytest.mark.parametrize(
+    "body", [branches_on_values, custom_function, overwrites_what_is_saved, hooks_a_gradient]
+)
 def test_what_it_cannot_follow_is_not_rewritten(device, body):
     network, fused, _ = build(body, device)
     assert fused is network
