@@ -18,7 +18,7 @@ def test_scheduler(benchmark, report, classes):
         rng.random((STEPS, SLOTS), np.float32),
     )
     logits[:, 0] = 2
-    run = (robfast.ACG().plans[0].compiled, 0, 1, 0, 0, -np.inf, 1)
+    run = (robfast.ACG().plans[0].compiled, 0, 1, 0, 0, -np.inf, 1, 0, None)
 
     def whole_runs():
         scheduler = Scheduler(

@@ -300,7 +300,7 @@ class Embedding(Task):
             signs = vars(self)["signs"] = torch.tensor(2.0 * self.match - 1).float().to(ids.device)
         leads = self.margins(outputs, labels) - (self.threshold or 0)
         leads = leads * (signs[ids] if signs.ndim else signs)
-        return self.as_scores(leads - (self.threshold is None))
+        return self.as_scores(leads - float(self.threshold is None))
 
     def measure(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> list[Any]:
         return self.margins(outputs, labels).tolist()
