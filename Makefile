@@ -52,17 +52,8 @@ bench: $(READY)
 	$(PY) -m pip install --quiet --editable ".[bench]"
 	$(PY) -m pytest benchmarks $(ARGS)
 
-# The most telling checks come first, and each part has a limit: nine minutes in all.
-GPU_TEST = $(PY) -m pytest --slow --device=cuda $(ARGS)
 gpu-check: $(READY)
-	failed=0; part() { timeout "$$@" || { failed=1; echo "FAILED or out of time: $$*"; }; }; \
-	part 50 $(PY) -m robfast selftest; \
-	part 110 $(GPU_TEST) tests/engine tests/tuning/test_search_copy.py -k "not compile"; \
-	part 100 $(GPU_TEST) tests/kernels/test_step.py tests/model/test_soft_gradients.py tests/test_perturbation.py; \
-	part 130 $(GPU_TEST) benchmarks/test_evaluations.py -k "on_a_gpu or by_precision"; \
-	part 70 $(GPU_TEST) benchmarks/test_step.py benchmarks/test_passes.py::test_gradient_pass; \
-	part 70 $(GPU_TEST) tests/tuning/test_search_copy.py -k compile; \
-	exit $$failed
+	$(PY) -m scripts.gpu_check gpu-check.txt $(ARGS)
 
 .venv/installed: $(SOURCES) Makefile
 	test -x $(PY) || $(PYTHON) -m venv .venv

@@ -13,6 +13,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where models and kernels run")
     parser.addoption("--slow", action="store_true", help="run the tests that are marked slow too")
     parser.addoption("--testbed", type=Path, help="folder of published models and peers' figures")
+    parser.addoption("--pretend-cuda", type=Path, help="a module that emulates a CUDA device")
     parser.addoption("--cr-code", type=Path, help="a clone of fzjcdt/constraint-relaxation-attack")
     parser.addoption("--autoattack-code", type=Path, help="a clone of fra31/auto-attack")
     parser.addoption("--autoattack-batches", type=int, default=0, help="of 250 images, to time")

@@ -19,8 +19,7 @@ from robfast.kernels.steps.comparison import Backend, compare
 from robfast.kernels.steps.eager_moves import Geometry, ThreatMoves
 from robfast.kernels.table import COLUMNS, COMMAND, Commands, as_words, takes_thresholds
 
-# A row longer than this takes Triton's two-launch path, which a shorter trial would not check.
-LONGEST_TRIAL = 2**18
+TRIAL_ELEMENTS = 36 * 2**18  # in a plane at once, which bounds a trial's memory
 
 
 def available_backends(device: torch.device | str = "cpu") -> list[str]:
@@ -56,7 +55,8 @@ def for_threat(threat: Geometry, shape: Sequence[int]) -> Backend:
 def checked(name: str, device: torch.device, length: int, thresholds: bool = False) -> str:
     """The name, or "eager" if that back end fails a trial: a faulty step overstates robustness."""
     try:
-        mismatch = compare(load(name), device, min(length, LONGEST_TRIAL), thresholds=thresholds)
+        at_once = max(TRIAL_ELEMENTS // length, 1)
+        mismatch = compare(load(name), device, length, thresholds=thresholds, at_once=at_once)
         fault = None if mismatch.passed else f"differs from eager PyTorch: {mismatch}"
     except torch.OutOfMemoryError:
         raise

@@ -24,7 +24,7 @@ from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.sources import Source
 from robfast.model.batching import BatchSize, first_batch_size
-from robfast.model.borrowing import BORROWING, device_behind, device_of, unwrapped
+from robfast.model.borrowing import BORROWING, device_behind, device_of, may_hide_a_gpu, unwrapped
 from robfast.model.independence import FoundRandom
 from robfast.model.precision import callers_tf32
 from robfast.model.runner import ModelRunner, prepare
@@ -156,8 +156,7 @@ class Evaluator:
     def _device_for(self, model: Model) -> torch.device:
         """Also drops what was tuned for another model or device."""
         device = self._device or device_of(model) or self._source.device
-        is_unplaced = not (self._device or isinstance(model, nn.Module)) and device.type == "cpu"
-        if is_unplaced and callable(model) and torch.cuda.is_available():
+        if not self._device and may_hide_a_gpu(model, device):
             device = device_behind(model, self._source.read([0, 0]))
         tuned_for = (weakref.ref(model), device) if isinstance(model, nn.Module) else None
         if tuned_for != self._tuned_for:

@@ -30,7 +30,7 @@ from robfast.data.sources import Source
 from robfast.engine.batched_pgd import highest_points
 from robfast.engine.job import Job
 from robfast.model.batching import BatchSize
-from robfast.model.borrowing import device_of, unwrapped
+from robfast.model.borrowing import device_behind, device_of, may_hide_a_gpu, unwrapped
 from robfast.model.runner import ModelRunner, prepare
 from robfast.pipeline.setup import set_up
 from robfast.pipeline.stages import Runtime, Stages, fitted, through
@@ -182,6 +182,8 @@ def perturb(
     config, given = Config(eps, attack, noise_key(seed), **options), as_tensor("images", images)
     job, source = set_up_batch(config, given, labels, loss)
     device = device_of(unwrapped(model)) or given.device
+    if may_hide_a_gpu(model, device):
+        device = device_behind(model, source.read([0, 0]))
     with prepare(
         *(model, source, device, parse_normalisation(config.mean, config.std)),
         threat=job.threat,

@@ -17,11 +17,13 @@ from robfast.core.errors import InputError, RobfastError
 from robfast.core.norms import parse_eps
 from robfast.core.record import Record
 from robfast.core.threat import Threat
+from robfast.core.verdict import size_of
 from robfast.model.draws import FIRST_DRAWS, accuracy_draws, mean_scores
 from robfast.model.runner import ModelRunner
 
 Finished: TypeAlias = Iterable[list[Record]]
 PILOT_START = 1 / 32  # of the pixel range, as a root mean square
+LEAST_LEAD = 1e-3  # of the range of a sample's clean scores; TF32 seldom moves a margin so far
 SURE = 3  # a mean margin so many times its noise below 0 leaves nothing to gain
 
 
@@ -71,6 +73,10 @@ class StopRule:
         scores = outcome.logits
         return scores.pop(sample.label) - max(scores)
 
+    def is_clear(self, margin: float, clean: NDArray[np.float32]) -> bool:
+        """Whether a verified example ends the search. If not, it stays until one leads by more."""
+        return True
+
     def is_done(self, sample: Sample, lowest_rank: float) -> bool:
         return False
 
@@ -111,6 +117,11 @@ class SmallestDistance(StopRule):
 
     def stored(self) -> dict[str, Any]:
         return super().stored() | {"curve": True}
+
+    def is_clear(self, margin: float, clean: NDArray[np.float32]) -> bool:
+        """The closest point is on the boundary, where another device's rounding would undo it."""
+        unmasked = clean[clean >= -size_of(clean.tolist())]
+        return -margin >= LEAST_LEAD * float(np.ptp(unmasked))
 
     def first_threat(self, threat: Threat, shape: torch.Size) -> Threat:
         change = min(threat.typical_change(shape), PILOT_START * threat.bounds.span)

@@ -5,11 +5,17 @@ import torch
 
 import robfast
 from benchmarks import linear
-from robfast import InputError
+from robfast import InputError, stop_rules
 from robfast.core.norms import THREATS
 from tests import toys
 
 norms = pytest.mark.parametrize("norm", toys.RADII)
+
+
+@pytest.fixture
+def on_the_boundary(monkeypatch):
+    """Examples take no lead against rounding, so that a distance is the search's alone."""
+    monkeypatch.setattr(stop_rules, "LEAST_LEAD", 0)
 
 
 def assert_verified(found, model, images, labels):
@@ -21,6 +27,7 @@ def assert_verified(found, model, images, labels):
     assert 0 <= points.min() <= points.max() <= 1
 
 
+@pytest.mark.usefixtures("on_the_boundary")
 @norms
 @pytest.mark.parametrize("effort", ["fast", "standard", "thorough"])
 def test_a_linear_models_distances_are_found(norm, effort):
@@ -47,7 +54,18 @@ def test_every_pass_is_counted_and_wrong_images_are_at_zero(norm, device):
     assert_verified(found, model.cpu(), images.cpu(), labels.cpu())
 
 
-@pytest.mark.usefixtures("untuned")
+@norms
+def test_examples_lead_clearly_at_little_cost(norm):
+    model, images, labels, _ = toys.linear()
+    found, clean = robfast.curve(model, images, labels, norm), model(images)
+    logits = model(found.adversarial)
+    leads = logits.amax(1) - logits.gather(1, labels[:, None])[:, 0]
+    assert (leads / (clean.amax(1) - clean.amin(1))).min() > 0.99 * stop_rules.LEAST_LEAD
+    exact = linear.smallest_distances(model, images, labels, norm)
+    assert found.distances.mean() < 1.01 * exact.mean()
+
+
+@pytest.mark.usefixtures("untuned", "on_the_boundary")
 @norms
 def test_max_eps_saves_the_work_beyond_it(norm):
     (model, images, labels, _), eps = toys.linear(), toys.RADII[norm] / 3

@@ -105,12 +105,32 @@ def random_state(count: int, length: int, rng: np.random.Generator) -> tuple[Ten
 
 
 def compare(
-    backend: Backend, device: torch.device, length: int, count: int = 36, thresholds: bool = False
+    backend: Backend,
+    device: torch.device,
+    length: int,
+    count: int = 36,
+    thresholds: bool = False,
+    at_once: int | None = None,
 ) -> Mismatch:
-    """The back end on the device against eager on the CPU."""
-    rng = np.random.default_rng(length)
-    state, gradient = random_state(count, length, rng)
+    """The back end on the device against eager on the CPU, on so many commands `at_once`."""
+    rng, at_once = np.random.default_rng(length), min(at_once or count, count)
+    start = random_state(at_once, length, rng)
     commands = (threshold_commands if thresholds else random_commands)(count, length, rng)
+    found = []
+    for first in range(0, count, at_once):
+        part = commands[first : first + at_once]
+        for name in ("slot", "seat", "row"):
+            part[name] = part[name].argsort().argsort()
+        part["seats"] = at_once + at_once // 2
+        found.append(differences(backend, device, *start, part))
+    in_state, in_stats = map(max, zip(*found, strict=True))
+    return Mismatch(in_state, in_stats, allowed=1e-4 * thresholds)
+
+
+def differences(
+    backend: Backend, device: torch.device, start: Tensor, gradient: Tensor, commands: Commands
+) -> tuple[float, float]:
+    state, length = start.clone(), start.shape[2]
     seed, theirs = 2**40 + 7, state.to(device, copy=True)
     stats = backend(theirs, gradient.to(device), commands, seed).cpu()
     expected = eager_step.step(state, gradient, commands, seed)
@@ -119,7 +139,7 @@ def compare(
     size[:, column(Measure.SUPPORT)] = 100 * length + 2e4  # pixels at the threshold may tie
     errors = (theirs.cpu() - state).abs(), (stats - expected).abs() / size
     in_state, in_stats = (error.nan_to_num(torch.inf).max().item() for error in errors)
-    return Mismatch(in_state, in_stats, allowed=1e-4 * thresholds)
+    return in_state, in_stats
 
 
 def hs_workload(

@@ -9,6 +9,7 @@ from triton.language import tensor
 from robfast.kernels.steps import eager_threshold
 
 BLOCK = tl.constexpr(1024)
+TRIALS = tl.constexpr(8)  # thresholds in a sweep
 SCRATCH_ROWS = tl.constexpr(3)
 TOP = tl.constexpr(eager_threshold.TOP)
 LARGEST_PULL = tl.constexpr(eager_threshold.LARGEST_PULL)
@@ -63,31 +64,39 @@ def size_at(kind: tensor, place: tensor, a: tensor, room: tensor) -> tensor:
 
 
 @triton.jit
-def cost_at(
-    kind: tensor, place: tensor, pull: tensor, room: tensor, LENGTH: tl.constexpr
+def costs_at(
+    kind: tensor, places: tensor, pull: tensor, room: tensor, LENGTH: tl.constexpr
 ) -> tensor:
-    total = tl.zeros([BLOCK], tl.float64)
+    """One sweep. A thread adds its four pixels in float32, since conversions are slow."""
+    totals = tl.zeros([TRIALS, BLOCK // 4], tl.float64)
+    block = 4 * tl.arange(0, BLOCK // 4)[None, :, None] + tl.arange(0, 4)[None, None, :]
     for first in range(0, LENGTH, BLOCK):
-        at = first + tl.arange(0, BLOCK)
+        at = first + block
         a = tl.abs(tl.load(pull + at, at < LENGTH, 0.0))
-        size = size_at(kind, place, a, tl.load(room + at, at < LENGTH, 0.0))
+        size = size_at(kind, places[:, None, None], a, tl.load(room + at, at < LENGTH, 0.0))
         weight = tl.where(kind <= L1_PLANE, a, tl.where(kind == L2_BALL, size, 1.0))
-        total += (size * weight).to(tl.float64)
-    return tl.sum(total)
+        totals += tl.sum(size * weight, 2).to(tl.float64)
+    return tl.sum(totals, 1)
 
 
 @triton.jit
 def fit(kind: tensor, pull: tensor, room: tensor, budget: tensor, LENGTH: tl.constexpr) -> None:
-    """Turns each pixel's room into the size of its move."""
-    low, high = tl.full([], 0, tl.int32), tl.full([], TOP, tl.int32)
-    least, most = tl.zeros([], tl.float64), cost_at(kind, high, pull, room, LENGTH)
-    low = tl.where(most <= budget, high, low)
+    """Turns each pixel's room into the size of its move. A sweep cuts the bracket to a ninth."""
+    low, high = tl.full([], 0, tl.int32), tl.full([], TOP + 1, tl.int32)
+    least, most = tl.zeros([], tl.float64), tl.zeros([], tl.float64)
+    turns = tl.arange(0, TRIALS) + 1
     while high - low > 1:
-        middle = low + (high - low) // 2
-        cost = cost_at(kind, middle, pull, room, LENGTH)
-        fits = cost <= budget
-        low, least = tl.where(fits, middle, low), tl.where(fits, cost, least)
-        high, most = tl.where(fits, high, middle), tl.where(fits, most, cost)
+        stride = (high - low + TRIALS) // (TRIALS + 1)
+        places = tl.minimum(low + turns * stride, high - 1)
+        if high > TOP:  # so that a point which is inside already takes one sweep
+            places = tl.where(turns == TRIALS, TOP, places)
+        costs = costs_at(kind, places, pull, room, LENGTH)
+        fits = costs <= budget
+        low, least = tl.max(tl.where(fits, places, low)), tl.max(tl.where(fits, costs, least))
+        above = tl.min(tl.where(fits, high, places))
+        most = tl.where(above < high, tl.min(tl.where(fits, float("inf"), costs)), most)
+        high = above
+    high = tl.minimum(high, TOP)
     share = tl.where(low < high, (budget - least) / (most - least), 0.0).to(tl.float32)
     for first in range(0, LENGTH, BLOCK):
         at = first + tl.arange(0, BLOCK)

@@ -157,6 +157,11 @@ class Attack(ABC):
         """Roughly how many gradient passes a sample takes, to judge what tuning will repay."""
         return 100
 
+    @property
+    def usual_steps(self) -> int:
+        """Roughly how many engine steps its longest searches take, however few the samples."""
+        return self.usual_gradients
+
     def dwells_on(self, seed: int, index: int) -> bool:
         """Whether it will search this sample far longer than most, if it is robust."""
         return False

@@ -1,6 +1,7 @@
 """What narrows an L∞ ball further: a radius or a range for each element, and a grid of levels."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -45,16 +46,22 @@ class Region:
                     f"{tuple(shape)}; one value for each channel is {per_channel}"
                 )
 
+    @cached_property
+    def copies(self) -> dict[torch.device, list[Tensor | None]]:
+        """Of the three tensors. An upload in each engine step would wait for the device."""
+        return {}
+
     def box(self, clean: Tensor, eps: float, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
         """The lowest and highest value of each pixel, in float32."""
         centre, (least, most) = clean.double(), bounds
-        radii = eps if self.radii is None else self.radii.to(clean.device)
+        if (device := clean.device) not in self.copies:
+            parts = self.radii, self.low, self.high
+            self.copies[device] = [None if part is None else part.to(device) for part in parts]
+        own_radii, lowest, highest = self.copies[device]
+        radii = eps if own_radii is None else own_radii
         low, high = (centre - radii).clamp(min=least), (centre + radii).clamp(max=most)
-        if self.low is not None and self.high is not None:
-            low, high = (
-                low.maximum(self.low.to(low).minimum(centre)),
-                high.minimum(self.high.to(low).maximum(centre)),
-            )
+        if lowest is not None and highest is not None:
+            low, high = low.maximum(lowest.minimum(centre)), high.minimum(highest.maximum(centre))
         if self.levels:
             spacing, slack = (most - least) / (self.levels - 1), OFF_GRID * max(map(abs, bounds))
             first, last = (

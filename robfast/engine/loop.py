@@ -183,6 +183,8 @@ class Engine:
         with torch.no_grad():
             outputs = self.model.judge(points.clone())
             verdicts, scores = self.model.judged(outputs, columns, ids)
+            if any(self.model.callers_tf32):
+                verdicts = self.model.confirmed(verdicts, points, columns, ids)
         distances = self.job.threat.distances(points, clean)
         allowed = self.job.threat.allows(points, clean, distances)
         return download(verdicts, allowed, points, scores.double(), distances, outputs.argmax(1))
@@ -194,11 +196,14 @@ class Engine:
             has_kernel = self.job.threat.kernel
             fix = "run `robfast selftest` and report it" if has_kernel else "mend its `project`"
             raise RobfastError(f"a candidate left the ball of {self.job.threat}; {fix}")
+        settled, goes_on = verdicts == Verdict.BROKEN, self.job.trace == "full"
         for row, active in enumerate(map(self.searches.active.__getitem__, slots)):
             point = torch.from_numpy(points[row])
             seen = int(verdicts[row]), scores[row].tolist(), float(distances[row]), int(chosen[row])
             active.record.offer(point, *seen, active.attack)
-        settled, goes_on = verdicts == Verdict.BROKEN, self.job.trace == "full"
+            active.record.forwards += any(self.model.callers_tf32)
+            clean = self.searches.clean[active.record.id][: self.columns]
+            settled[row] &= self.job.stop_rule.is_clear(active.record.margin, clean)
         ended = self.scheduler.resume(settled, goes_on)
         for slot in compress(slots, settled):
             if goes_on:  # what the attack notes from here on is not about the verdict

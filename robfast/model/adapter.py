@@ -67,7 +67,8 @@ class Adapter(nn.Module):
         if self.pairs_lone_images and len(x) == 1:
             return self.logits(torch.cat([x, x]), may_detach)[:1]
         logits: Tensor = self.head.logits(self.output(x, may_detach))
-        return logits
+        is_elsewhere = isinstance(logits, Tensor) and logits.device != x.device
+        return logits.to(x.device) if is_elsewhere else logits
 
     def bridged(self, x: Tensor, bridging: Bridging) -> Tensor:
         with bridging:

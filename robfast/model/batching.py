@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -20,11 +21,18 @@ GPU_SIZE, GPU_SHARE = 1024, 1 / 3  # of free memory: CUDA graphs take as much ag
 ROWS_PER_SAMPLE = 2  # that a job keeps busy for long
 POOL_IMAGES = 3 * 24  # that the pool holds per row of a batch
 NO_MEMORY = "out of memory even for one image; free some, or change device"
+# What the CPU's allocator, CUDA, cuBLAS and cuDNN say, in a plain RuntimeError.
+SIGNS = "can't allocate memory", "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError)
+    has_sign = any(sign in str(error) for sign in SIGNS) and not isinstance(error, RobfastError)
+    return has_sign or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+class Holder(Protocol):
+    def shrink(self, rows: int) -> None:
+        """Frees what it keeps for larger batches."""
 
 
 @dataclass
@@ -32,6 +40,7 @@ class BatchSize:
     rows: int
     is_provisional: bool = False
     needs: tuple[int, int, int] | None = None  # what `fit` was given
+    holders: WeakSet[Holder] = field(default_factory=WeakSet)
 
     def fit(self, length: int, layer_bytes: int, samples: int, device: torch.device) -> None:
         """Once the clean pass has shown the size of the model's layers."""
@@ -46,16 +55,21 @@ class BatchSize:
             self.rows = max(best_batch_size(length, layer_bytes // 2, device, samples), self.rows)
 
     def fitting(self, work: Callable[[int], T], most: int | None = None) -> T:
-        """Does work of up to `most` rows at this size, and halves the size until memory lasts."""
+        """Does work of up to `most` rows, and of half as many until memory lasts. A failure halves
+        the size only once, however small its batch: the shortage may pass."""
+        rows = self.rows
         while True:
             try:
-                return work(self.rows)
+                return work(rows)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if (tried := min(self.rows, most or self.rows)) == 1:
+                if self.rows == 1:
                     raise RobfastError(NO_MEMORY) from error
-                self.rows, self.needs = tried // 2, None
+            rows = max(min(rows, most or rows) // 2, 1)
+            self.rows, self.needs = self.rows // 2, None
+            for holder in self.holders:
+                holder.shrink(self.rows)
 
 
 def first_batch_size(length: int) -> int:

@@ -104,6 +104,12 @@ def borrowed(
         yield nullcontext if isinstance(owner, nn.Module) else lambda: callees_in_eval_mode(undo)
 
 
+def may_hide_a_gpu(model: Model, device: torch.device) -> bool:
+    """Whether it is a function that may want its images elsewhere than on this device."""
+    is_function = callable(model) and not isinstance(model, nn.Module)
+    return is_function and device.type == "cpu" and torch.cuda.is_available()
+
+
 def device_behind(function: Model, images: Tensor) -> torch.device:
     """Where a function wants its images: where they are, or else with the last module that it
     called before it failed."""

@@ -6,6 +6,29 @@ from typing import Any, NamedTuple
 
 import torch
 
+Switch = tuple[str, str]  # a back end and an operation
+# A switch at "none" follows those above it, and reads as they do. Parents come first.
+PARENTS = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]
+LEAVES = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
+
+
+def read(switch: Switch) -> str:
+    return torch._C._get_fp32_precision_getter(*switch)
+
+
+def write(switch: Switch, precision: str) -> None:
+    """`torch.backends` has no working setter for oneDNN's parent."""
+    torch._C._set_fp32_precision_setter(*switch, precision)
+
+
+def followers() -> list[Switch]:
+    """While no parent is set. In torch 2.14, cuDNN's untouched switches read "tf32" then,
+    and yet follow a parent that is set."""
+    write(PARENTS[0], "ieee")
+    found = [leaf for leaf in LEAVES if read(leaf) == "ieee"]
+    write(PARENTS[0], "none")
+    return [leaf for leaf in found if read(leaf) != "ieee"]
+
 
 @contextmanager
 def full_precision() -> Iterator[None]:
@@ -14,33 +37,30 @@ def full_precision() -> Iterator[None]:
     Torch has an old and a new interface for this, and raises an error on reading the old one if
     they disagree. So both are set, and both restored.
     """
-    backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    switches += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    cudnn = torch.backends.cudnn
     with ExitStack() as undo:
         # cuDNN would time its algorithms again for each of the search's many batch sizes.
-        undo.callback(setattr, backends.cudnn, "benchmark", backends.cudnn.benchmark)
-        backends.cudnn.benchmark = False
-        found = [switch.fp32_precision for switch in switches]
-        undo.callback(set_precisions, switches, found)
+        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        cudnn.benchmark = False
+        has_cuda_parent = read(("cuda", "all")) != "none"
+        for parent in PARENTS:
+            undo.callback(write, parent, read(parent))
+            write(parent, "none")
+        following = followers() if has_cuda_parent else []
+        for leaf in LEAVES:
+            undo.callback(write, leaf, "none" if leaf in following else read(leaf))
         with suppress(RuntimeError):
             if (precision := torch.get_float32_matmul_precision()) != "highest":
                 undo.callback(torch.set_float32_matmul_precision, precision)
                 torch.set_float32_matmul_precision("highest")
         with suppress(RuntimeError):
-            if backends.cudnn.allow_tf32:
-                undo.callback(setattr, backends.cudnn, "allow_tf32", True)
-                backends.cudnn.allow_tf32 = False
-        for switch in switches:
-            if switch.fp32_precision not in ("none", "ieee"):
-                switch.fp32_precision = "ieee"
+            if cudnn.allow_tf32:
+                undo.callback(setattr, cudnn, "allow_tf32", True)
+                cudnn.allow_tf32 = False
+        for leaf in LEAVES:
+            if read(leaf) not in ("none", "ieee"):
+                write(leaf, "ieee")
         yield
-
-
-def set_precisions(switches: list[Any], precisions: list[str]) -> None:
-    for switch, precision in zip(switches, precisions, strict=True):
-        if switch.fp32_precision != precision:
-            switch.fp32_precision = precision
 
 
 class Tf32(NamedTuple):

@@ -70,7 +70,7 @@ class Probe:
         # Cloned, since a model may return the same buffer every time.
         return torch.cat(
             [check_logits(head.logits(self.output(b)), len(b)).clone() for b in batches]
-        )
+        ).to(self.pair.device)
 
 
 def first_output(probe: Probe) -> object:

@@ -81,8 +81,10 @@ class ModelRunner:
         self.visible_share = 1.0  # of the model's slope, in its gradient
 
         self.exact = SmoothedModel(self.judge, PLAIN)
+        self.captured: SearchModel | None = None  # `exact` in CUDA graphs
         self.tuned: SearchModel | None = None  # a faster copy of `exact`
         self.fused: Network | None = None  # what `tuned` is, if it is one
+        self.callers_tf32 = NO_TF32  # under which a success must hold too
         self.tf32 = NO_TF32  # for passes that need not be exact
         self.exact_below = 0.0  # a margin below this share of the largest logit needs exact passes
         self.draws = 1  # of a random model, that each pass averages over
@@ -177,6 +179,13 @@ class ModelRunner:
     def judged(self, outputs: Tensor, columns: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         return self.objective.judged(*self.labelled(outputs, columns, ids))
 
+    def confirmed(self, verdicts: Tensor, points: Tensor, columns: Tensor, ids: Tensor) -> Tensor:
+        """A success that the caller's own TF32 undoes is thin. This takes a pass."""
+        with self.callers_tf32.allowed():
+            again = self.judged(self.judge(points.clone()), columns, ids)[0]
+        is_undone = (verdicts == Verdict.BROKEN) & (again != Verdict.BROKEN)
+        return verdicts.masked_fill(is_undone, Verdict.THIN)
+
     def labelled(self, rows: Tensor, columns: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Outputs in the model's own shape, and labels as the caller gave them."""
         if self.annotations is None:
@@ -198,7 +207,7 @@ class ModelRunner:
 
     def search(self, widths: Tensor | None, columns: Tensor, ids: Tensor, is_exact: bool) -> Model:
         """From a batch of images to its scores. `widths` are those of its soft slopes."""
-        model = self.exact if is_exact else self.tuned or self.exact
+        model = (self.captured if is_exact else self.tuned) or self.exact
         return lambda images: self.scores(model(images, widths).float(), columns, ids)
 
     def precision(self, is_exact: bool) -> AbstractContextManager[None]:

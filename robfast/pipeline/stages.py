@@ -190,4 +190,5 @@ class Stages:
         gradients = sum(attack.usual_gradients for attack in self.job.attacks)
         passes = len(records) * gradients // self.workers.count
         seconds = passes * FORWARDS_PER_GRADIENT * self.forward_seconds
-        self.tuner.speed_up(self.model, [record.id for record in records], threat, passes, seconds)
+        steps = sum(attack.usual_steps for attack in self.job.attacks)
+        self.tuner.speed_up(self.model, [r.id for r in records], threat, passes, seconds, steps)

@@ -64,7 +64,9 @@ def run(
 def capture(model: Pass, images: Tensor, *widths: Tensor) -> Pass:
     """Forward and backward CUDA graphs for this batch size."""
     mode = torch.cuda.get_sync_debug_mode()
-    with torch.cuda.device(images.device), torch.enable_grad():
+    # Torch leaves its side stream current if a capture fails. This context puts ours back.
+    own_stream = torch.cuda.stream(torch.cuda.current_stream(images.device))
+    with torch.cuda.device(images.device), own_stream, torch.enable_grad():
         model(images.clone().requires_grad_(), *widths)
         # A capture that fails midway can leave CUDA unusable, so look for the usual cause first.
         torch.cuda.set_sync_debug_mode("error")
@@ -77,15 +79,42 @@ def capture(model: Pass, images: Tensor, *widths: Tensor) -> Pass:
     return graphed  # type: ignore[no-any-return]
 
 
-def release(graphs: dict[int, Pass]) -> None:
+def release(graphs: dict[int, Pass], above: int = 0) -> None:
     """Torch holds a graph in a reference cycle. Left there, it would keep its memory, and would
     spoil a later capture if it were collected during that."""
-    graphs.clear()
+    for size in [size for size in graphs if size > above]:
+        del graphs[size]
     gc.collect()
 
 
 def padded(rows: Tensor, size: int) -> Tensor:
     return torch.cat([rows, rows[:1].detach().expand(size - len(rows), *rows.shape[1:])])
+
+
+class Graphs:
+    """Captured passes by batch size, in rising order. Any larger batch takes the `fallback`."""
+
+    def __init__(
+        self, forms: dict[int, Pass], fallback: Pass, images: Tensor, smoothing: Smoothing
+    ) -> None:
+        self.buckets, self.fallback = dict[int, Pass](), fallback
+        gc.collect()  # any graphs of a capture that failed
+        finalize(self, release, self.buckets).atexit = False
+        for size, form in forms.items():
+            widths = [] if smoothing.is_plain else [images.new_zeros(size)]
+            self.buckets[size] = capture(form, images[:size], *widths)
+
+    def __call__(self, images: Tensor, widths: Tensor | None = None) -> Tensor:
+        count, inputs = len(images), [images] if widths is None else [images, widths]
+        for size, graph in self.buckets.items():
+            if count < size:
+                return graph(*(padded(rows, size) for rows in inputs))[:count]
+            if count == size:
+                return graph(*inputs)
+        return self.fallback(*inputs)
+
+    def shrink(self, rows: int) -> None:
+        release(self.buckets, above=rows)
 
 
 class SearchCopy:
@@ -103,15 +132,11 @@ class SearchCopy:
             # Dynamo allows a few compilations per code object, so each copy gets its own.
             own = torch.compile(FunctionType(run.__code__.replace(), globals()), dynamic=False)
             self.compiled = partial(own, network, dtype, smoothing)
-        self.buckets: dict[int, Pass] = {}
+        self.graphs: Graphs | None = None
         if Tuning.GRAPHS in tuning:
-            gc.collect()  # any graphs of a capture that failed
-            finalize(self, release, self.buckets).atexit = False
             halves = (self.full >> shift for shift in range(self.full.bit_length(), 0, -1))
-            for n in (*(half for half in halves if half >= SMALLEST_BUCKET), self.full):
-                widths = [] if smoothing.is_plain else [images.new_zeros(n)]
-                form = self.compiled if n == self.full else self.eager
-                self.buckets[n] = capture(form, images[:n], *widths)
+            forms = {half: self.eager for half in halves if half >= SMALLEST_BUCKET}
+            self.graphs = Graphs(forms | {self.full: self.compiled}, self.eager, images, smoothing)
 
     def __call__(self, images: Tensor, widths: Tensor | None = None) -> Tensor:
         more = [] if widths is None else [widths]
@@ -120,14 +145,10 @@ class SearchCopy:
         return self.dispatch(images, *more)
 
     def dispatch(self, *inputs: Tensor) -> Tensor:
-        count = len(inputs[0])
-        for size, graph in self.buckets.items():
-            if count < size:
-                return graph(*(padded(rows, size) for rows in inputs))[:count]
-            if count == size:
-                return graph(*inputs)
+        if self.graphs:
+            return self.graphs(*inputs)
         # Forward passes are a small part of the time, and not worth a second compilation.
-        is_usual = count == self.full and inputs[0].requires_grad
+        is_usual = len(inputs[0]) == self.full and inputs[0].requires_grad
         return self.compiled(*inputs) if is_usual else self.eager(*inputs)
 
     def refresh(self, model: nn.Module, images: Tensor, smoothing: Smoothing) -> None:

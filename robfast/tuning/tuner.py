@@ -15,7 +15,7 @@ from robfast.model.runner import ModelRunner
 from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.lowering import NotFusible
 from robfast.tuning.options import FUSED, Tuning, keeps_float32, parse_tuning, reduced_precisions
-from robfast.tuning.search_copy import Copy, new_copy
+from robfast.tuning.search_copy import Copy, Graphs, Pass, SearchCopy, new_copy
 from robfast.tuning.trial import Trial, Unfaithful
 
 SHORTEST_TUNED_JOB = 0.1  # seconds
@@ -27,7 +27,11 @@ CHECKED_ROWS = 8  # in a trial that is not timed
 MOST_NATIVE_WEIGHTS = 10**8  # Winograd's forward and backward filters take eight times the memory
 # What compiling takes in seconds, and the share of a job that it usually saves.
 COMPILE_BASE, COMPILE_PER_LAYER, COMPILE_SAVING = 10, 0.2, 0.15
-CAPTURE_SECONDS = 2
+# A graph saves launches in each engine step, however few its rows. Capturing all of them takes
+# as many launches as about 70 steps do.
+FEWEST_CAPTURED_STEPS = 150
+LEAST_GPU_STEP = 1e-3  # seconds, without graphs
+EXACT_BUCKETS = 8, 32  # few samples are near the boundary at once
 LEAST_REDUCED_SAVING = 0.25  # of a pass's time, since rounding costs a little strength
 
 
@@ -35,7 +39,7 @@ class Tuner:
     def __init__(self, tune: str) -> None:
         self.pinned, self.keeps_float32 = parse_tuning(tune), keeps_float32(tune)
         self.copy: Copy | None = None
-        self.error = 0.0
+        self.error, self.steps = 0.0, 0
         self.permitted = self.tf32 = NO_TF32  # by the caller; by the trial too
         self.is_settled = False  # a trial has chosen, and `copy` is None if the model itself won
         self.skipped: list[str] = []
@@ -54,10 +58,20 @@ class Tuner:
         return tuning.dtype is not None or any(self.tf32)
 
     def speed_up(
-        self, model: ModelRunner, ids: Sequence[int], threat: Threat, passes: int, seconds: float
+        self,
+        model: ModelRunner,
+        ids: Sequence[int],
+        threat: Threat,
+        passes: int,
+        seconds: float,
+        steps: int = 0,
     ) -> None:
-        """Gives the model a faster copy, if a job of so many passes and seconds repays one."""
-        self.skipped, self.tf32 = [], NO_TF32
+        """Gives the model a faster copy, if a job of so many passes and seconds repays one. It
+        takes so many engine `steps` at least, however large the batch."""
+        self.skipped, self.tf32, model.callers_tf32 = [], NO_TF32, self.permitted
+        self.steps = max(steps, passes // model.batch.rows)
+        if model.device.type == "cuda":
+            seconds = max(seconds, self.steps * LEAST_GPU_STEP)
         if not model.has_own_gradient:  # a copy would round otherwise at a bridged step
             self.copy, self.is_settled = None, False
             return
@@ -75,6 +89,9 @@ class Tuner:
                         self.tune(model.exact.model)
                     elif self.pinned or seconds > 1:
                         raise TypeError("the model is not an nn.Module, so it cannot be copied")
+            if Tuning.GRAPHS in self.tuning and self.exact_below:
+                with self.skipping("graphs in float32"):
+                    model.captured = self.capture_exact()
 
     def speed_up_once(self, model: ModelRunner, threat: Threat, passes: int) -> None:
         """One batch has no time for a timed trial, and only a fused network is sure to win."""
@@ -102,6 +119,8 @@ class Tuner:
             del self.smoothed, self.images, self.labels, self.trials, self.comparable
         model.tuned, model.tf32, model.exact_below = self.copy, self.tf32, self.exact_below
         model.fused = self.copy.network if isinstance(self.copy, FusedCopy) else None
+        if isinstance(self.copy, SearchCopy) and self.copy.graphs:
+            model.batch.holders.add(self.copy.graphs)
 
     @contextmanager
     def skipping(self, what: object) -> Iterator[None]:
@@ -125,6 +144,17 @@ class Tuner:
                 self.smoothed, *samples, self.eps, self.passes, self.comparable
             )
         return self.trials[rows]
+
+    def capture_exact(self) -> Graphs:
+        """The model itself, for samples near the boundary. It is borrowed, so no call keeps it."""
+        sizes, exact = [min(size, self.batch.rows) for size in EXACT_BUCKETS], self.smoothed
+        images = self.tiled(self.images, max(sizes))
+        # Its method, since torch would take the tuple for several models.
+        forms: dict[int, Pass] = dict.fromkeys(sizes, exact.__call__)
+        graphs = Graphs(forms, exact, images, exact.smoothing)
+        self.trial(Tuning.OFF, is_timed=False).check(graphs, is_reduced=False)
+        self.batch.holders.add(graphs)
+        return graphs
 
     def try_tf32(self, tf32: Tf32) -> None:
         trial = self.trial(Tuning.OFF, is_timed=False)
@@ -210,5 +240,5 @@ class Tuner:
         # Around robfast's own kernels, compiling only loses time.
         if repays and not self.tuning & (Tuning.NATIVE | Tuning.FUSED):
             self.attempt(model, self.tuning | Tuning.FROZEN | Tuning.COMPILE)
-        if device.type == "cuda" and self.seconds > CAPTURE_SECONDS:
+        if device.type == "cuda" and self.steps >= FEWEST_CAPTURED_STEPS:
             self.attempt(model, self.tuning | Tuning.FROZEN | Tuning.GRAPHS, saving=None)

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -11,9 +12,11 @@ import robfast
 from robfast import InputError, bundled, evaluation
 from robfast.compat import AutoAttack
 from robfast.engine import loop
+from robfast.kernels import dispatch
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import device_behind
 from robfast.model.precision import Tf32
+from robfast.model.smoothing import PLAIN
 from robfast.tuning import search_copy, tuner
 from tests import toys
 
@@ -111,6 +114,61 @@ def test_out_of_memory_in_a_trial_halves_the_batch_and_keeps_the_tuning(monkeypa
     assert (tuned.tuning, tuned.summary()["batch_size"]) == ("frozen+graphs", 16)
     assert tuned.backwards[0] - off.backwards[0] < 20  # trials do not fill a batch
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "CUDA error: out of memory",
+    ],
+)
+def test_a_small_batch_that_fails_halves_the_size_once_and_frees_graphs(monkeypatch, message):
+    def work(rows):
+        if rows > 2:
+            raise RuntimeError(message)
+        return rows
+
+    monkeypatch.setattr(search_copy, "capture", lambda model, *_: model)
+    forms, images = dict.fromkeys([64, 128, 256], torch.sin), torch.zeros(256, 1)
+    graphs, batch = search_copy.Graphs(forms, torch.sin, images, PLAIN), BatchSize(256)
+    batch.holders.add(graphs)
+    assert (batch.fitting(work, 4), batch.rows, [*graphs.buckets]) == (2, 128, [64, 128])
+
+
+def test_a_failed_capture_puts_the_stream_back(monkeypatch):
+    @contextmanager
+    def stream(own):
+        try:
+            yield
+        finally:
+            current[0] = own
+
+    def fail(*_):
+        current[0] = "side"
+        raise RuntimeError("capture failed")
+
+    current = ["own"]
+    stand_ins = {"stream": stream, "current_stream": lambda _: current[0], "device": nullcontext}
+    stand_ins |= {"get_sync_debug_mode": int, "set_sync_debug_mode": str}
+    for name, stand_in in (stand_ins | {"make_graphed_callables": fail}).items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    with pytest.raises(RuntimeError, match="capture failed"):
+        search_copy.capture(torch.sin, torch.zeros(2, 3))
+    assert current == ["own"]
+
+
+def test_long_rows_are_tried_at_their_own_length_a_few_at_a_time(monkeypatch):
+    def step(state, gradient, commands, seed):
+        seen.append((len(commands), state.shape[2]))
+        return dispatch.cpp_step(state, gradient, commands, seed)
+
+    seen = []
+    monkeypatch.setattr(dispatch, "load", lambda _: step)
+    monkeypatch.setattr(dispatch, "TRIAL_ELEMENTS", 1000)
+    assert dispatch.checked("cpp", torch.device("cpu"), 100, thresholds=True) == "cpp"
+    assert seen == [(10, 100)] * 3 + [(6, 100)]
 
 
 def test_a_function_gets_its_images_where_its_model_is():

@@ -43,4 +43,5 @@ if __name__ == "__main__":
     variants = [(784, False), (3072, False), (150528, True), (150528, False)]
     kernels = [(step_kernel, geometry(n) | {"SUMS_ONLY": sums}) for n, sums in variants]
     kernels += [(kernel, {"LENGTH": 3072}) for kernel in (ball_kernel, boundary_kernel)]
+    kernels += [(ball_kernel, {"LENGTH": 150528})]
     print(json.dumps([resources(int(sys.argv[1]), *kernel) for kernel in kernels]))

@@ -53,6 +53,22 @@ def test_mixed_commands_agree_with_eager(backend, device, length):
     assert compare(dispatch.load(backend), device, length, thresholds=True).passed
 
 
+@pytest.mark.slow
+@norms
+def test_tritons_search_takes_few_sweeps(monkeypatch, device, norm, order):
+    if device.type != "cpu" or "triton" not in available_backends(device):
+        pytest.skip("sweeps are counted in the interpreter")
+    from robfast.kernels.steps import triton_threshold
+
+    sweeps, sweep = [], triton_threshold.costs_at
+    monkeypatch.setattr(triton_threshold, "costs_at", lambda *a: sweeps.append(1) or sweep(*a))
+    clean, noise = rows(1, 301)
+    fields = {"move": Move.ASCEND, "norm": norm, "eps": 0.5, "size": 2}
+    change = stepped("triton", device, clean, clean, noise, **fields)
+    assert change.norm(order) == pytest.approx(0.5, rel=1e-4)
+    assert 0 < len(sweeps) <= 11
+
+
 @norms
 @pytest.mark.parametrize("eps", [1e-3, 0.5, 6, 1000])
 def test_a_point_goes_to_the_nearest_in_the_ball(backend, device, norm, order, eps):

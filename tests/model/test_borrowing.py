@@ -29,6 +29,18 @@ def model(x):
     assert set(flags()[:5]) <= {"none", "ieee"}, flags()
     return x
 
+for parent in (b, b.cudnn):
+    parent.fp32_precision = "ieee"
+    switched_off = flags()
+    parent.fp32_precision = "tf32"
+    before = flags()
+    robfast.evaluate(model, [[0.9, 0.1]], [0], attack="pgd")
+    assert flags() == before, (before, flags())
+    parent.fp32_precision = "ieee"
+    assert flags() == switched_off, (switched_off, flags())
+    parent.fp32_precision = "none"
+b.cudnn.allow_tf32 = True
+
 for setting in [
     "pass",
     "b.cuda.matmul.allow_tf32 = True",

@@ -58,11 +58,11 @@ HELD = 0.5  # the share of a run with noise in which its radius is held
 
 COPY = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True, quiet=True)
 
-# From the best point, outwards by ever larger shares, until the model itself is fooled.
+# From the best point, outwards by ever larger shares, until the model itself is clearly fooled.
 LANDING = Plan(
     [
         Step(min(0.002 + 2 * share, 1), track=max(2 * share, 0.01), grow=share)
-        for share in (5e-5 * 2**i for i in range(20))
+        for share in (8e-4 * 2**i for i in range(16))
     ],
     losses.targeted_margin,
     Move.SHELF,

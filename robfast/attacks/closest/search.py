@@ -25,7 +25,7 @@ from robfast.core.settings import choose
 from robfast.core.verdict import size_of
 
 T = TypeVar("T")
-REVISION = 2  # change it whenever the same settings give other results
+REVISION = 3  # change it whenever the same settings give other results
 PREVIOUS = {"fast": 1394898753, "standard": 1859612274, "thorough": 1955800335}
 CHALLENGES = 4
 NEWCOMERS = 2  # targets that may join from beyond the reach, since the opening raised them
@@ -77,6 +77,10 @@ class Closest(Attack):
     @cached_property
     def budget(self) -> Effort:
         return choose("effort", self.effort, EFFORTS)
+
+    @property
+    def usual_steps(self) -> int:
+        return self.race.usual_steps
 
     @property
     def usual_gradients(self) -> int:

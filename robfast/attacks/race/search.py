@@ -58,6 +58,10 @@ class Race(Attack):
         return choose("effort", self.effort, EFFORTS)
 
     @property
+    def usual_steps(self) -> int:
+        return 300
+
+    @property
     def usual_gradients(self) -> int:
         return self.budget.usual_gradients
 

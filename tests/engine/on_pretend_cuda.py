@@ -1,0 +1,123 @@
+"""Runs each job on the CPU and on a pretend CUDA device, and prints both outcomes as JSON.
+
+A process of its own, since the device cannot be taken away again. Its argument is the path of the
+module that provides the device.
+"""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+from torch.nn.functional import cross_entropy
+
+import robfast
+from robfast._core import BatchKind
+from robfast.engine.loop import Engine
+from robfast.kernels import dispatch
+
+generator = torch.Generator().manual_seed(0)
+IMAGES = torch.rand(6, 1, 6, 6, generator=generator)
+MASK = 0.1 * (torch.arange(36).view(1, 6, 6) % 2)
+
+
+def network():
+    torch.manual_seed(1)
+    nn = torch.nn
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 4))
+    model[3].bias.data -= model(IMAGES).detach().mean(0)  # so that every class is in reach
+    return model.eval()
+
+
+LABELS = network()(IMAGES).argmax(1)
+
+
+def evaluate(model, eps=0.03, tune="off", **options):
+    options = {"attack": robfast.Race(effort="fast"), "batch_size": 16} | options
+    result = robfast.evaluate(model, IMAGES, LABELS, eps, tune=tune, **options)
+    assert result.tuning.removeprefix("frozen+") == tune
+    return result.robust
+
+
+def automatic(model):
+    result = robfast.evaluate(model, IMAGES.repeat(3, 1, 1, 1), LABELS.repeat(3), 0.03)
+    assert "graphs" in result.tuning
+    return result.robust[: len(IMAGES)]
+
+
+def perturb(model, eps=0.03, **options):
+    return robfast.perturb(model, IMAGES, LABELS, eps, seed=0, tune="off", **options)
+
+
+def curve(model, tune="off"):
+    job = model, IMAGES[:2], LABELS[:2], "L2"
+    return robfast.curve(*job, effort="fast", tune=tune, batch_size=8).distances
+
+
+def own_loss(outputs, labels, clean):
+    return cross_entropy(outputs - clean, labels, reduction="none")
+
+
+def moving(model):
+    return lambda x: model(x.to(model[0].weight.device))
+
+
+JOBS = {
+    "evaluate": evaluate,
+    "evaluate in L1": lambda model: evaluate(model, 0.4, norm="L1"),
+    "evaluate with a mask": lambda model: evaluate(model, MASK / 2),
+    "evaluate with graphs": lambda model: evaluate(model, tune="fp16+graphs"),
+    "evaluate chooses graphs": automatic,
+    "evaluate a function that moves its images": lambda model: evaluate(moving(model)),
+    "evaluate logits on the CPU": lambda model: evaluate(lambda x: model(x).cpu()),
+    "curve": curve,
+    "curve with graphs": lambda model: curve(model, "fp16+graphs"),
+    "perturb": perturb,
+    "perturb with a mask": lambda model: perturb(model, MASK),
+    "perturb with an own loss": lambda model: perturb(model, 0.2, norm="L2", loss=own_loss),
+    "perturb by the engine": lambda model: perturb(model, attack=robfast.APGD(steps=5)),
+    "perturb a function": lambda model: perturb(lambda x: model(x)),
+    "perturb a function that moves its images": lambda model: perturb(moving(model)),
+    "perturb NumPy's logits": lambda model: perturb(
+        lambda x: model(x).detach().cpu().numpy(), attack=robfast.Square(queries=10)
+    ),
+}
+
+
+def main(path):
+    expected = {name: job(network()) for name, job in JOBS.items() if "graphs" not in name}
+    expected |= {name: expected[name.split()[0]] for name in JOBS if "graphs" in name}
+    models = {name: network() for name in JOBS}
+    sys.path.insert(0, str(path.parent))
+    pretend = __import__(path.stem)
+    pretend.install()
+    stand_in = pretend.as_kernel("step", dispatch.cpp_step)
+    dispatch.load = lambda name, load=dispatch.load: stand_in if name == "triton" else load(name)
+    dispatch.checked = lambda name, *_: name
+    counts, waits, replays = pretend.counts, [], []
+
+    def counted(engine, kind, step=Engine.step):
+        before, replayed = counts.syncs.total(), counts.replays
+        step(engine, kind)
+        waits.append(counts.syncs.total() - before)
+        if kind != BatchKind.VERIFY:
+            replays.append((kind.name, counts.replays - replayed))
+
+    Engine.step, outcomes = counted, {}
+    for name, job in JOBS.items():
+        counts.reset()
+        waits.clear()
+        replays.clear()
+        try:
+            found = job(models[name].to(pretend.CUDA)).tolist()
+        except Exception:
+            outcomes[name] = {"error": traceback.format_exc()}
+            continue
+        outcomes[name] = {"found": found, "expected": expected[name].tolist(), "waits": [*waits]}
+        outcomes[name] |= {"replays": sorted({*replays}), "places": dict(counts.syncs)}
+    print(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,49 @@
+"""Examples under a user's ordinary check on a GPU, where convolutions round to TF32."""
+
+import pytest
+import torch
+from torch import nn
+
+import robfast
+from robfast import bundled, evaluation
+from robfast.model.precision import Tf32
+
+
+def in_tf32(x):
+    """Rounds to ten bits of mantissa, and leaves the gradient as it is."""
+    bits = x.detach().contiguous().view(torch.int32)
+    return x + (((bits + 0x1000) & ~0x1FFF).view(torch.float32) - x.detach())
+
+
+def as_on_a_gpu(model):
+    def emulate(conv):
+        def forward(x):
+            rounded = in_tf32 if torch.backends.cudnn.allow_tf32 else torch.clone
+            return conv._conv_forward(rounded(x), rounded(conv.weight), conv.bias)
+
+        conv.forward = forward
+
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            emulate(module)
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", ["Linf", "L2"])
+def test_the_examples_of_a_curve_from_a_cpu_survive(norm):
+    images, labels = (part[:24] for part in bundled.data())
+    found = robfast.curve(bundled.model(), images, labels, norm, effort="fast")
+    assert (as_on_a_gpu(bundled.model())(found.adversarial).argmax(1) != labels).all()
+
+
+def test_a_success_that_the_callers_tf32_undoes_is_thin(monkeypatch):
+    def model(x):
+        rows.append(len(x))
+        return torch.cat([0.5 + 0.01 * torch.backends.cudnn.allow_tf32 + 0 * x, x], 1)
+
+    monkeypatch.setattr(evaluation, "callers_tf32", lambda _: Tf32(convolutions=True))
+    rows, attack = [], robfast.PGD(steps=10)
+    result = robfast.evaluate(model, [[0.405], [0.45]], [0, 0], 0.1, attack)
+    assert (result.robust.tolist(), result.thin.tolist()) == ([False, False], [True, False])
+    assert result.forwards.sum() == sum(rows)
