@@ -101,7 +101,7 @@ def main(path):
         before, replayed = counts.syncs.total(), counts.replays
         step(engine, kind)
         waits.append(counts.syncs.total() - before)
-        if kind != BatchKind.VERIFY:
+        if kind != BatchKind.VERIFY and engine.model.tuned:
             replays.append((kind.name, counts.replays - replayed))
 
     Engine.step, outcomes = counted, {}

@@ -28,6 +28,6 @@ def test_results_are_the_cpus_and_a_step_waits_once(request):
         if not any(words in name for words in MOVING):
             assert set(outcome["waits"]) <= {1}, (name, outcome["places"])
         if "graphs" in name:
-            assert all(replays for _, replays in outcome["replays"]), name
+            assert min(replays for _, replays in outcome["replays"]) > 0, name
     assert ["EXACT_GRADIENT", 2] in outcomes["curve with graphs"]["replays"]
     assert sum(outcomes["perturb"]["places"].values()) < 10  # fewer than its steps
