@@ -15,11 +15,11 @@ from robfast import _core
 from robfast._core import Stat, check_commands
 from robfast.core.errors import InputError, RobfastWarning, first_line
 from robfast.kernels.steps import eager_step
-from robfast.kernels.steps.comparison import Backend, compare
+from robfast.kernels.steps.comparison import COMMANDS, Backend, compare
 from robfast.kernels.steps.eager_moves import Geometry, ThreatMoves
 from robfast.kernels.table import COLUMNS, COMMAND, Commands, as_words, takes_thresholds
 
-TRIAL_ELEMENTS = 36 * 2**18  # in a plane at once, which bounds a trial's memory
+LONGEST_TRIAL = 2**18  # longer rows are tried a few at a time, which bounds the memory
 
 
 def available_backends(device: torch.device | str = "cpu") -> list[str]:
@@ -55,7 +55,7 @@ def for_threat(threat: Geometry, shape: Sequence[int]) -> Backend:
 def checked(name: str, device: torch.device, length: int, thresholds: bool = False) -> str:
     """The name, or "eager" if that back end fails a trial: a faulty step overstates robustness."""
     try:
-        at_once = max(TRIAL_ELEMENTS // length, 1)
+        at_once = max(COMMANDS * LONGEST_TRIAL // length, 1)
         mismatch = compare(load(name), device, length, thresholds=thresholds, at_once=at_once)
         fault = None if mismatch.passed else f"differs from eager PyTorch: {mismatch}"
     except torch.OutOfMemoryError:

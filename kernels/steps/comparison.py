@@ -14,6 +14,7 @@ from robfast.kernels.steps import eager_step
 from robfast.kernels.table import Commands, column, new_commands, new_state
 
 Backend = Callable[[Tensor, Tensor, Commands, int], Tensor]
+COMMANDS = 36  # enough for every move and rule
 
 
 class Mismatch(NamedTuple):
@@ -108,7 +109,7 @@ def compare(
     backend: Backend,
     device: torch.device,
     length: int,
-    count: int = 36,
+    count: int = COMMANDS,
     thresholds: bool = False,
     at_once: int | None = None,
 ) -> Mismatch:

@@ -1,8 +1,8 @@
 """What narrows an L∞ ball further: a radius or a range for each element, and a grid of levels."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from robfast.core.errors import InputError
 # Of the largest pixel. In float32, eight levels can be further apart than 8/255. The ball comes
 # first, so the search may hold a pixel this far off its level.
 OFF_GRID = 5e-7
+COPIES = WeakKeyDictionary["Region", dict[torch.device, list[Tensor | None]]]()
 
 
 def inward(limit: Tensor, towards: float) -> Tensor:
@@ -46,18 +47,17 @@ class Region:
                     f"{tuple(shape)}; one value for each channel is {per_channel}"
                 )
 
-    @cached_property
-    def copies(self) -> dict[torch.device, list[Tensor | None]]:
-        """Of the three tensors. An upload in each engine step would wait for the device."""
-        return {}
+    def parts_on(self, device: torch.device) -> list[Tensor | None]:
+        """Kept, since an upload in each engine step would wait for the device."""
+        if device not in (copies := COPIES.setdefault(self, {})):
+            parts = self.radii, self.low, self.high
+            copies[device] = [None if part is None else part.to(device) for part in parts]
+        return copies[device]
 
     def box(self, clean: Tensor, eps: float, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
         """The lowest and highest value of each pixel, in float32."""
         centre, (least, most) = clean.double(), bounds
-        if (device := clean.device) not in self.copies:
-            parts = self.radii, self.low, self.high
-            self.copies[device] = [None if part is None else part.to(device) for part in parts]
-        own_radii, lowest, highest = self.copies[device]
+        own_radii, lowest, highest = self.parts_on(clean.device)
         radii = eps if own_radii is None else own_radii
         low, high = (centre - radii).clamp(min=least), (centre + radii).clamp(max=most)
         if lowest is not None and highest is not None:

@@ -147,11 +147,10 @@ class Tuner:
 
     def capture_exact(self) -> Graphs:
         """The model itself, for samples near the boundary. It is borrowed, so no call keeps it."""
-        sizes, exact = [min(size, self.batch.rows) for size in EXACT_BUCKETS], self.smoothed
+        sizes = [min(size, self.batch.rows) for size in EXACT_BUCKETS]
+        exact: Pass = self.smoothed.__call__  # torch would take the tuple for several models
         images = self.tiled(self.images, max(sizes))
-        # Its method, since torch would take the tuple for several models.
-        forms: dict[int, Pass] = dict.fromkeys(sizes, exact.__call__)
-        graphs = Graphs(forms, exact, images, exact.smoothing)
+        graphs = Graphs(dict.fromkeys(sizes, exact), exact, images, self.smoothed.smoothing)
         self.trial(Tuning.OFF, is_timed=False).check(graphs, is_reduced=False)
         self.batch.holders.add(graphs)
         return graphs

@@ -166,7 +166,7 @@ def test_long_rows_are_tried_at_their_own_length_a_few_at_a_time(monkeypatch):
 
     seen = []
     monkeypatch.setattr(dispatch, "load", lambda _: step)
-    monkeypatch.setattr(dispatch, "TRIAL_ELEMENTS", 1000)
+    monkeypatch.setattr(dispatch, "LONGEST_TRIAL", 28)
     assert dispatch.checked("cpp", torch.device("cpu"), 100, thresholds=True) == "cpp"
     assert seen == [(10, 100)] * 3 + [(6, 100)]
 

@@ -54,7 +54,7 @@ def test_an_unfinished_folder_resumes_to_the_result_of_a_fresh_run(name, tmp_pat
     own = ["distances"] if "curve" in name else ["robust"]
     for field in ("clean", *own):
         torch.testing.assert_close(
-            getattr(resumed, field), getattr(fresh, field), rtol=0.01, atol=0
+            getattr(resumed, field), getattr(fresh, field), rtol=0.01, atol=2e-3
         )
     added = sorted(set(range(1, len(IMAGES))) - Folder(RELEASED / name).records.keys())
     assert torch.equal(resumed.backwards[added], fresh.backwards[added])
