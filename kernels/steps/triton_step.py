@@ -14,6 +14,8 @@ from robfast.kernels.steps.triton_threshold import SCRATCH_ROWS
 from robfast.kernels.table import COLUMNS, Commands, as_words, takes_thresholds, upload
 
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+# Left to itself, ptxas spills for sm_80 to keep a threshold's search within 128 registers.
+THRESHOLD_OPTIONS = OPTIONS | {"maxnreg": 192}
 BLOCK = 1024  # four floats a thread: one 16-byte load
 LONGEST_CHUNK = 8 * BLOCK
 FAR = 1e30
@@ -67,5 +69,5 @@ def step(state: Tensor, gradient: Tensor, commands: Commands, seed: int) -> Tens
     with torch.cuda.device(state.device if state.is_cuda else -1):
         for kernel, rows in ((ball_kernel, by_row & ~is_fab), (boundary_kernel, is_fab)):
             if rows.any():
-                kernel[len(commands),](*arguments, seed, slots, LENGTH=length, **OPTIONS)
+                kernel[len(commands),](*arguments, seed, slots, LENGTH=length, **THRESHOLD_OPTIONS)
     return stats

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 from robfast.kernels.steps.triton_ball import ball_kernel
 from robfast.kernels.steps.triton_boundary import boundary_kernel
 from robfast.kernels.steps.triton_kernel import step_kernel
-from robfast.kernels.steps.triton_step import OPTIONS, geometry
+from robfast.kernels.steps.triton_step import OPTIONS, THRESHOLD_OPTIONS, geometry
 
 POINTERS = {"state": "*fp32", "gradients": "*fp32", "table": "*i32"}
 
@@ -29,7 +29,8 @@ def resources(architecture, function, constants):
     signature = pointers | numbers | dict.fromkeys(constants, "constexpr")
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
     source = ASTSource(function, signature, constants, aligned)
-    kernel = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=OPTIONS)
+    options = OPTIONS if function is step_kernel else THRESHOLD_OPTIONS
+    kernel = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
     with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as cubin:
         cubin.write(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]

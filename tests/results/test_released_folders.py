@@ -51,10 +51,11 @@ def test_an_unfinished_folder_resumes_to_the_result_of_a_fresh_run(name, tmp_pat
     assert files(RELEASED / name).items() < files(out).items()
     assert figures(robfast.load(out, IMAGES, LABELS)) == figures(resumed)
     # The stored samples come from an earlier race, and perhaps from another processor.
+    # Their distances also lack the lead against rounding.
     own = ["distances"] if "curve" in name else ["robust"]
     for field in ("clean", *own):
         torch.testing.assert_close(
-            getattr(resumed, field), getattr(fresh, field), rtol=0.01, atol=2e-3
+            getattr(resumed, field), getattr(fresh, field), rtol=0.01, atol=2e-4
         )
     added = sorted(set(range(1, len(IMAGES))) - Folder(RELEASED / name).records.keys())
     assert torch.equal(resumed.backwards[added], fresh.backwards[added])
