@@ -18,13 +18,14 @@ from robfast.core.norms import parse_eps
 from robfast.core.record import Note, Record
 from robfast.core.tasks import Task
 from robfast.core.threat import Threat
-from robfast.core.verdict import FOOLED, Verdict
+from robfast.core.verdict import FOOLED, Verdict, size_of
 from robfast.model.draws import FIRST_DRAWS, accuracy_draws, mean_scores
 from robfast.model.runner import ModelRunner
 
 Finished: TypeAlias = Iterable[list[Record]]
 PILOT_START = 1 / 32  # of the pixel range, as a root mean square
 CLEAR = 0.01  # of the clean margin
+LEAST_LEAD = 1e-3  # of the range of a sample's clean scores; TF32 seldom moves a margin so far
 SURE = 3  # a mean margin so many times its noise below 0 leaves nothing to gain
 
 
@@ -81,6 +82,10 @@ class StopRule:
         scores = outcome.logits
         return scores.pop(sample.label) - max(scores)
 
+    def is_clear(self, margin: float, clean: NDArray[np.float32]) -> bool:
+        """Whether a verified example ends the search. If not, it stays until one leads by more."""
+        return True
+
     def is_done(self, sample: Sample, lowest_rank: float) -> bool:
         return False
 
@@ -123,6 +128,11 @@ class SmallestDistance(StopRule):
 
     def stored(self) -> dict[str, Any]:
         return super().stored() | {"curve": True}
+
+    def is_clear(self, margin: float, clean: NDArray[np.float32]) -> bool:
+        """The closest point is on the boundary, where another device's rounding would undo it."""
+        unmasked = clean[clean >= -size_of(clean.tolist())]
+        return -margin >= LEAST_LEAD * float(np.ptp(unmasked))
 
     def first_threat(self, threat: Threat, shape: torch.Size) -> Threat:
         if threat.is_discrete:

@@ -75,7 +75,7 @@ class Probe:
         batches, head = torch.split(images, self.rows), self.adapter.head
         return torch.cat(
             [thinned(check_logits(head.logits(self.output(b)), len(b))) for b in batches]
-        )
+        ).to(self.pair.device)
 
 
 def first_output(probe: Probe) -> object:

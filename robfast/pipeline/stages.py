@@ -195,4 +195,5 @@ class Stages:
         seconds = passes * FORWARDS_PER_GRADIENT * self.forward_seconds
         if self.model.access != "gradients":  # a copy's answers would be no queries of the model
             return
-        self.tuner.speed_up(self.model, [record.id for record in records], threat, passes, seconds)
+        steps = sum(attack.usual_steps for attack in self.job.attacks)
+        self.tuner.speed_up(self.model, [r.id for r in records], threat, passes, seconds, steps)
