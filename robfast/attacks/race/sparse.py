@@ -41,6 +41,24 @@ PIXEL_ROUNDS = (
 )
 
 
+class PatchRound(NamedTuple):
+    """While the gap is below `gap`, the best `positions` get fresh runs."""
+
+    gap: float
+    positions: int
+    steps: int
+    targets: int = 0  # or, with none, whichever wrong class leads
+    restarts: int = 1
+
+
+PATCH_ROUNDS = (
+    PatchRound(math.inf, 60, 4),
+    PatchRound(2.0, 15, 4, restarts=4),
+    PatchRound(1.5, 4, 5, targets=9),
+    PatchRound(0.4, 4, 15, restarts=6),
+)
+
+
 @cache
 def pixel_plan(steps: int, width: float, is_noisy: bool) -> Plan:
     """Each step goes to the best point for a decaying sum of the gradients so far."""
@@ -78,12 +96,11 @@ def race_pixels(candidates: Candidates, effort: Effort) -> Search:
 
 
 @cache
-def patch_plan(steps: int, is_soft: bool, is_targeted: bool = False) -> Plan:
-    plan = [
-        Step(0.05 + fall(i / steps), soft=0.5 * is_soft * fall(i / steps)) for i in range(steps)
-    ]
-    loss, start = losses.targeted_margin if is_targeted else losses.margin, Move.BALL
-    return Plan(judged(plan), loss, start, Rule.MOMENTUM, 0.3, unsquashed=True)
+def patch_plan(steps: int, is_targeted: bool) -> Plan:
+    """Plain steps on true gradients, which did better than soft ones or momentum."""
+    plan = [Step(1.05 - i / steps) for i in range(steps)]
+    loss = losses.targeted_margin if is_targeted else losses.margin
+    return Plan(judged(plan), loss, Move.BALL, unsquashed=True)
 
 
 def grid(sample: Sample, side: int, stride: int) -> list[tuple[int, int]]:
@@ -111,7 +128,7 @@ def race_positions(sample: Sample, side: int, targets: Sequence[int], effort: Ef
     def attempt(
         positions: Iterable[tuple[int, int]], steps: int, targets: Sequence[int] = ()
     ) -> Search:
-        plan = patch_plan(steps, sample.has_kinks, bool(targets))
+        plan = patch_plan(steps, bool(targets))
         runs = [(position, plan, target) for position in positions for target in targets or [0]]
         outcomes = yield from try_positions(sample, runs)
         for (position, *_), outcome in zip(runs, outcomes, strict=True):
@@ -136,10 +153,10 @@ def race_positions(sample: Sample, side: int, targets: Sequence[int], effort: Ef
         near = product(leaders(8), product((-stride, 0, stride), repeat=2))
         moved = {(top + down, left + across) for (top, left), (down, across) in near}
         yield from attempt(sorted(p for p in moved if is_inside(sample, side, p)), 2)
-    yield from attempt(leaders(60), 4)
-    for limit, count, steps, tried in ((1.5, 10, 6, 6), (0.4, 5, 20, 3)):
-        if gap() <= limit:
-            yield from attempt(leaders(count), steps, targets[:tried])
+    for round in PATCH_ROUNDS:
+        if gap() <= round.gap:
+            positions = leaders(round.positions) * round.restarts
+            yield from attempt(positions, round.steps, targets[: round.targets])
 
 
 def is_inside(sample: Sample, side: int, position: tuple[int, int]) -> bool:
