@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from robfast.attacks import AttackSpec
+from robfast.attacks.access import parse_access
 from robfast.core.config import CALL, HELP, Config, options_of, with_options
 from robfast.core.errors import InputError, first_line
 from robfast.core.settings import check_whole, parse_device, parse_normalisation
@@ -24,7 +25,7 @@ from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.sources import Source
 from robfast.model.batching import BatchSize, first_batch_size
-from robfast.model.borrowing import BORROWING, device_behind, device_of, unwrapped
+from robfast.model.borrowing import BORROWING, device_behind, device_of, may_hide_a_gpu, unwrapped
 from robfast.model.independence import FoundRandom
 from robfast.model.precision import callers_tf32
 from robfast.model.runner import ModelRunner, prepare
@@ -126,6 +127,8 @@ class Evaluator:
             self._tuner.permitted = callers_tf32(device)
             runner = self._checked(model, device, stack)
             if config.surrogate is not None:
+                if runner.access != "gradients":
+                    raise InputError("a surrogate gives gradients; leave out one of it and access")
                 try:
                     surrogate = self._checked(config.surrogate, device, stack)
                 except InputError as error:
@@ -156,8 +159,7 @@ class Evaluator:
     def _device_for(self, model: Model) -> torch.device:
         """Also drops what was tuned for another model or device."""
         device = self._device or device_of(model) or self._source.device
-        is_unplaced = not (self._device or isinstance(model, nn.Module)) and device.type == "cpu"
-        if is_unplaced and callable(model) and torch.cuda.is_available():
+        if not self._device and may_hide_a_gpu(model, device):
             device = device_behind(model, self._source.read([0, 0]))
         tuned_for = (weakref.ref(model), device) if isinstance(model, nn.Module) else None
         if tuned_for != self._tuned_for:
@@ -167,7 +169,13 @@ class Evaluator:
 
     def _checked(self, model: Model, device: torch.device, until: ExitStack) -> ModelRunner:
         job, given = self._job, (model, self._source, device, self._normalisation)
-        borrowing = prepare(*given, threat=job.threat, objective=job.objective, batch=self._batch)
+        borrowing = prepare(
+            *given,
+            threat=job.threat,
+            objective=job.objective,
+            batch=self._batch,
+            access=parse_access(self._config.access),
+        )
         (runner := until.enter_context(borrowing)).check()
         return runner
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from robfast.core.errors import InputError
 # Of the largest pixel. In float32, eight levels can be further apart than 8/255. The ball comes
 # first, so the search may hold a pixel this far off its level.
 OFF_GRID = 5e-7
+COPIES = WeakKeyDictionary["Region", dict[torch.device, list[Tensor | None]]]()
 
 
 def inward(limit: Tensor, towards: float) -> Tensor:
@@ -45,16 +47,21 @@ class Region:
                     f"{tuple(shape)}; one value for each channel is {per_channel}"
                 )
 
+    def parts_on(self, device: torch.device) -> list[Tensor | None]:
+        """Kept, since an upload in each engine step would wait for the device."""
+        if device not in (copies := COPIES.setdefault(self, {})):
+            parts = self.radii, self.low, self.high
+            copies[device] = [None if part is None else part.to(device) for part in parts]
+        return copies[device]
+
     def box(self, clean: Tensor, eps: float, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
         """The lowest and highest value of each pixel, in float32."""
         centre, (least, most) = clean.double(), bounds
-        radii = eps if self.radii is None else self.radii.to(clean.device)
+        own_radii, lowest, highest = self.parts_on(clean.device)
+        radii = eps if own_radii is None else own_radii
         low, high = (centre - radii).clamp(min=least), (centre + radii).clamp(max=most)
-        if self.low is not None and self.high is not None:
-            low, high = (
-                low.maximum(self.low.to(low).minimum(centre)),
-                high.minimum(self.high.to(low).maximum(centre)),
-            )
+        if lowest is not None and highest is not None:
+            low, high = low.maximum(lowest.minimum(centre)), high.minimum(highest.maximum(centre))
         if self.levels:
             spacing, slack = (most - least) / (self.levels - 1), OFF_GRID * max(map(abs, bounds))
             first, last = (

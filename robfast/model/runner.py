@@ -81,6 +81,7 @@ class ModelRunner:
             self.annotations = self.annotations.to(self.device, copy=True)
         self.judge: Model = probe.adapter.as_given()
 
+        self.access = "gradients"  # or else it is never differentiated or copied
         self.is_checked = self.is_random = False
         self.gradient = GradientCheck(exists=False)
         self.differentiable = probe.adapter  # or a float32 copy, with its bridges
@@ -89,8 +90,10 @@ class ModelRunner:
         self.visible_share = 1.0  # of the model's slope, in its gradient
 
         self.exact = SmoothedModel(self.judge, PLAIN)
+        self.captured: SearchModel | None = None  # `exact` in CUDA graphs
         self.tuned: SearchModel | None = None  # a faster copy of `exact`
         self.fused: Network | None = None  # what `tuned` is, if it is one
+        self.callers_tf32 = NO_TF32  # under which a success must hold too
         self.tf32 = NO_TF32  # for passes that need not be exact
         self.exact_below = 0.0  # a margin below this share of the largest logit needs exact passes
         self.draws = 1  # of a random model, that each pass averages over
@@ -101,8 +104,13 @@ class ModelRunner:
         self.is_checked = True
         if not is_repeatable(self.probe):
             self.set_random()
-        self.differentiable = in_float32(self.probe)
-        self.check_gradient()
+        if self.access == "gradients":
+            self.differentiable = in_float32(self.probe)
+            self.check_gradient()
+        elif self.is_random:
+            raise InputError(
+                "the model is random, and averaging would overrun the queries; leave out access"
+            )
 
     def set_random(self) -> None:
         self.is_random = True
@@ -170,6 +178,7 @@ class ModelRunner:
             "batch_size": self.batch.rows,
             "tf32": any(self.tf32),
             "bridges": list(dict.fromkeys(map(str, self.bridges))),
+            "access": self.access,
             "visible_share": self.visible_share,
             "overhead": tuple(self.passes),
         }
@@ -210,6 +219,13 @@ class ModelRunner:
     def judged(self, outputs: Tensor, columns: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         return self.objective.judged(*self.labelled(outputs, columns, ids))
 
+    def confirmed(self, verdicts: Tensor, points: Tensor, columns: Tensor, ids: Tensor) -> Tensor:
+        """A success that the caller's own TF32 undoes is thin. This takes a pass."""
+        with self.callers_tf32.allowed():
+            again = self.judged(self.judge(points.clone()), columns, ids)[0]
+        is_undone = (verdicts == Verdict.BROKEN) & (again != Verdict.BROKEN)
+        return verdicts.masked_fill(is_undone, Verdict.THIN)
+
     def labelled(self, rows: Tensor, columns: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Outputs in the model's own shape, and labels as the caller gave them."""
         if self.annotations is None:
@@ -243,7 +259,7 @@ class ModelRunner:
 
     def search(self, widths: Tensor | None, columns: Tensor, ids: Tensor, is_exact: bool) -> Model:
         """From a batch of images to its scores. `widths` are those of its soft slopes."""
-        model = self.exact if is_exact else self.tuned or self.exact
+        model = (self.captured if is_exact else self.tuned) or self.exact
         slopes = None if self.exact.smoothing.is_plain else widths
 
         def scores(images: Tensor) -> Tensor:
@@ -393,6 +409,7 @@ def prepare(
     for_verdicts: bool = True,
     keeps_generators: bool = True,
     has_labels: bool = True,
+    access: str = "gradients",
 ) -> Iterator[ModelRunner]:
     """Borrows the model, and finds out on two images how it is to be called. Unless it is
     `for_verdicts`, the caller's precision stays in force."""
@@ -414,8 +431,9 @@ def prepare(
         probe = Probe(adapter, source, threat or Linf(0, source.bounds), device, rows)
         probe.generators = drawn
         with first_call():
-            find_interface(probe, objective.has_classes, has_labels)
+            find_interface(probe, objective.has_classes, has_labels, access == "labels")
         runner = ModelRunner(model, probe, normalisation, objective, batch)
+        runner.access = access
         if isinstance(objective, Task):
             runner.fit_task(objective)
         yield runner
