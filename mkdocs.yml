@@ -23,7 +23,7 @@ plugins:
             filters: ["!^_"]
 nav:
   - Start: [index.md, tutorial.md, recipes.md]
-  - Evaluate: [usage.md, paper.md, curve.md, threats.md, defences.md, perturb.md, drop-ins.md]
+  - Evaluate: [usage.md, paper.md, curve.md, threats.md, corruptions.md, defences.md, perturb.md, drop-ins.md]
   - Models, data and results: [models.md, data.md, results.md, leaderboard.md, tuning.md]
   - Understand: [race.md, attacks.md, guarantees.md, benchmarks.md, studies.md, claims.md]
   - Extend: [reference.md, own-attack.md, kernels.md, architecture.md]

@@ -14,6 +14,7 @@ from robfast.attacks.square import Square
 from robfast.core.errors import InputError, RobfastError, RobfastWarning
 from robfast.core.objective import Objective
 from robfast.core.threat import Threat
+from robfast.corruption import Corruptions, corruptions
 from robfast.curves import curve
 from robfast.evaluation import Evaluator, evaluate
 from robfast.perturbation import perturb
@@ -31,6 +32,7 @@ __all__ = [
     "CR",
     "FGSM",
     "PGD",
+    "Corruptions",
     "Curve",
     "Evaluator",
     "InputError",
@@ -42,6 +44,7 @@ __all__ = [
     "RobfastWarning",
     "Square",
     "Threat",
+    "corruptions",
     "curve",
     "evaluate",
     "kernels",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from robfast import bundled
-from robfast.catalog.published import SAMPLES
+from robfast.catalog.published import CORRUPTIONS, SAMPLES
 from robfast.catalog.recipe import BUNDLED, ModelRecipe
 from robfast.core.errors import InputError, first_line
 from robfast.core.norms import THREATS, parse_eps
@@ -56,8 +56,17 @@ class Entry:
     def at(self, eps: float | str | None, n: int | None = None, norm: str | None = None) -> "Entry":
         """With another threat or sample count. Published figures that no longer apply go."""
         entry = self
+        if norm is None and self.norm == CORRUPTIONS:
+            raise InputError(
+                f"{self.name} is a corruption model; use `robfast corruptions` or a leaderboard's "
+                "--norm corruptions, or attack it with --norm and --eps"
+            )
         norm = norm or self.norm
-        if eps is None and norm != self.norm:
+        if norm == CORRUPTIONS:
+            if eps is not None:
+                raise InputError("corruptions have no radius; leave out eps (--eps)")
+            norm = self.norm  # which still tells the zoos' models of one name apart
+        elif eps is None and norm != self.norm:
             raise InputError(f"{self.name} has no radius of its own in {norm}; give eps (--eps)")
         radius = self.eps if eps is None else parse_eps(eps, self.data.pixel_range, norm)
         if (radius, norm) != (self.eps, self.norm):
@@ -146,7 +155,8 @@ def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
     figures = (
         Published(member.clean, member.autoattack, member.best_known) if is_same else Published()
     )
-    return Entry(model.title, model, data, parse_eps(member.eps), figures, norm=member.norm)
+    eps = parse_eps(member.eps) if member.eps else 0
+    return Entry(model.title, model, data, eps, figures, norm=member.norm)
 
 
 def fitting_source(

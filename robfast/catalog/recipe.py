@@ -9,6 +9,7 @@ from robfast.core.errors import InputError
 from robfast.core.settings import Normalisation, parse_normalisation
 from robfast.core.verdict import Model
 from robfast.data.vision import Sizing
+from robfast.model import onnx_model
 
 BUNDLED = "robfast.bundled:model"
 TIMM, HF = "timm:", "hf:"
@@ -28,7 +29,7 @@ def full_name(
     if name.startswith(HF):
         is_folder = (base / Path(own := name.removeprefix(HF)).expanduser()).is_dir()
         return HF + (absolute(own, base) if is_folder else own)
-    if name.lower().endswith(code.EXPORT_SUFFIX):
+    if name.lower().endswith((code.EXPORT_SUFFIX, onnx_model.SUFFIX)):
         return absolute(name, base)
     if not source:
         return published.member(name, dataset, norm).full_name
@@ -69,7 +70,7 @@ class ModelRecipe:
 
     @property
     def member(self) -> published.Member | None:
-        return published.zoo().get(self.name)
+        return published.all_zoos().get(self.name)
 
     @property
     def title(self) -> str:
@@ -108,6 +109,10 @@ class ModelRecipe:
             return timm_hub.load(self.name.removeprefix(TIMM), weights, self.weights_key)
         if self.name.startswith(HF):
             return hugging_face.load(self.name.removeprefix(HF), weights, self.weights_key)
+        if self.name.lower().endswith(onnx_model.SUFFIX):
+            if weights:
+                raise InputError("an ONNX file has its own weights; leave out --weights")
+            return onnx_model.OnnxModel(self.name)
         model = code.load_exported(Path(self.name)) if self.is_exported else code.build(self.name)
         if weights:
             load_weights(model, weights, self.weights_key)

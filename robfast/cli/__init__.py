@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from robfast.cli.analyses import study, transfer
+from robfast.cli.corruptions import corruptions
 from robfast.cli.curve import curve
 from robfast.cli.diagnostics import profile, selftest
 from robfast.cli.evaluate import evaluate
@@ -51,7 +52,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-COMMANDS = evaluate, curve, paper, leaderboard, report, models, verify, export, compare
+COMMANDS = evaluate, curve, corruptions, paper, leaderboard, report, models, verify, export, compare
 TOOLS = transfer, study, profile, selftest
 for command in (*COMMANDS, *TOOLS):
     app.command()(with_groups(command))

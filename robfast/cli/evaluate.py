@@ -20,6 +20,7 @@ from robfast.core.config import HELP
 from robfast.core.errors import writing
 from robfast.core.text import printable
 from robfast.core.workers import launched_workers
+from robfast.model.onnx_model import implied_access
 from robfast.reports.terminal import say
 
 
@@ -84,6 +85,7 @@ def evaluate(
     # The user's model may print.
     with redirect_stdout(sys.stderr), launched_workers() as workers, ExitStack() as stack:
         network, source = first.load(place, workers)
+        settings["access"] = implied_access(network)
         surrogate = recipe.load() if recipe else None
         guards.check_clean(first, network, source, place, workers, search.clean_tolerance)
         folders = [out]
@@ -121,6 +123,8 @@ def evaluate(
         print(json.dumps(results[-1].summary() | curve, indent=2))
         return
     rows = {"model": model or summaries.BUNDLED, "attack": " → ".join(search.names)}
+    if settings["access"] != "gradients":
+        rows["attack"] = f"queries of {settings['access']}"
     if has_several_radii:
         rows |= summaries.curve_rows(results)
     else:

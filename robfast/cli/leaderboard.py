@@ -10,11 +10,13 @@ from typer import Argument, Option
 
 from robfast.catalog import published
 from robfast.cli import options
+from robfast.cli.corruptions import NormOrCorruptions, list_members, rank
 from robfast.cli.summaries import print_json
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.settings import choose
 from robfast.core.workers import launched_workers
 from robfast.data.recipe import DATASETS
+from robfast.reports.corruptions import CorruptionBoard
 from robfast.reports.leaderboard import Leaderboard
 from robfast.reports.rows import read_report
 from robfast.reports.terminal import TIGHT, print_report, print_table, right_aligned, say
@@ -23,11 +25,16 @@ from robfast.reports.terminal import TIGHT, print_report, print_table, right_ali
 def models(
     pattern: Annotated[str, Argument(help="A name, with wildcards.")] = "*",
     dataset: options.Dataset = None,
-    norm: options.Norm = "Linf",
+    norm: NormOrCorruptions = "Linf",
     as_json: options.Json = False,
 ) -> None:
-    """List RobustBench's L∞ or L2 zoo, with its published accuracies."""
+    """List RobustBench's L∞, L2 or corruption zoo, with its published accuracies."""
+    if three_d := norm == published.CORRUPTIONS_3D:
+        norm = published.CORRUPTIONS
     members = published.matching(pattern, dataset and choose("dataset", dataset, DATASETS), norm)
+    if published.CORRUPTIONS in (norm, members[0].norm):
+        list_members(members, three_d, as_json)
+        return
     if norm not in (None, members[0].norm):
         raise InputError(f"no such model is in an {norm} zoo; leave out --norm")
     if as_json:
@@ -49,14 +56,22 @@ def leaderboard(
     eps: options.Radius = None,
     *,
     weights: options.BoardOptions,
-    norm: options.Norm = "Linf",
+    norm: NormOrCorruptions = "Linf",
     search: options.SearchOptions,
     device: options.Device = None,
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
     """Evaluate many models, compare them with their published figures, and write the reports."""
+    if three_d := norm == published.CORRUPTIONS_3D:
+        norm = published.CORRUPTIONS
     entries = data.entries(models, weights, eps, norm, n)
+    if norm == published.CORRUPTIONS:
+        if search.attack or search.effort or data.resize or data.crop:
+            raise InputError("corruptions take no --attack, --effort, --resize or --crop")
+        place = options.use_device(device)
+        rank(entries, out, CorruptionBoard(three_d, place, search.batch_size))
+        return
     settings = search.settings_for(entries)
     place = options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print

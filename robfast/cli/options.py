@@ -39,8 +39,8 @@ def given_norm(context: Context, norm: str) -> str | None:
 ModelName = Annotated[
     str | None,
     Argument(
-        help="file.py:callable, package.module:callable, hf:NAME, timm:NAME, a .pt2 file, or a "
-        "name from `robfast models`. Default: the bundled model."
+        help="file.py:callable, package.module:callable, hf:NAME, timm:NAME, a .pt2 or .onnx file, "
+        "or a name from `robfast models`. Default: the bundled model."
     ),
 ]
 ModelNames = Annotated[

@@ -122,7 +122,10 @@ def verify(
         batch = BatchSize(min(BATCH, folder.fact("batch_size")) if folder else BATCH)
         objective = goal.of(folder) if folder else parse_objective(len(source), **goal.settings())
         given = network, source, place, normalisation
-        with prepare(*given, threat=threat, objective=objective, batch=batch) as runner:
+        access = folder.fact("access") if folder else None
+        with prepare(
+            *given, threat=threat, objective=objective, batch=batch, access=access
+        ) as runner:
             objective.classes_left(runner.classes)
             if folder:
                 verification.check_fingerprint(folder, runner)

@@ -1,5 +1,6 @@
 """The interface of `robustbench.benchmark`, over robfast's engine."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum
@@ -14,18 +15,29 @@ from robfast.compat.autoattack import AutoAttack
 from robfast.core.config import FolderName
 from robfast.core.errors import InputError
 from robfast.core.norms import parse_norm
-from robfast.core.settings import check_whole, choose
+from robfast.core.randomness import CPU
+from robfast.core.settings import check_whole, choose, parse_device
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
+from robfast.corruption import Corruptions, accuracy_on, measure
 from robfast.data import vision
+from robfast.data.corrupted import Corrupted, open_corrupted
 from robfast.data.recipe import DATASETS, DataRecipe
 from robfast.data.sources import DatasetSource, Source
+from robfast.model.batching import BatchSize
+from robfast.model.borrowing import device_of
+from robfast.model.runner import prepare
 
 Preprocessing = str | Callable[[Any], Any] | None
 
 
 def samples(
-    dataset: str, folder: Path, n: int, preprocessing: Preprocessing, model_name: str | None
+    dataset: str,
+    folder: Path,
+    n: int,
+    preprocessing: Preprocessing,
+    model_name: str | None,
+    norm: str | None = None,
 ) -> Source:
     n = min(check_whole("n_examples", n, 1, 10**9), published.SAMPLES[dataset])
     if dataset != "imagenet":
@@ -43,8 +55,27 @@ def samples(
     if dataset == "imagenet":
         if model_name is None:
             raise InputError("ImageNet needs `preprocessing`, or the `model_name` of a zoo member")
-        recipe = replace(recipe, **zoo.sizing(published.member(model_name, dataset))._asdict())
+        recipe = replace(
+            recipe, **zoo.sizing(published.member(model_name, dataset, norm))._asdict()
+        )
     return recipe.open(Workers())
+
+
+def under_corruptions(
+    model: Model, clean: Source, data: Corrupted, device: torch.device | str | None, rows: int
+) -> tuple[float, Corruptions]:
+    """The clean accuracy too. It prints what RobustBench prints."""
+    place = (device_of(model) or CPU) if device is None else parse_device(device)
+    batch = BatchSize(check_whole("batch_size", rows, 1, 10**9))
+    with prepare(model, clean, place, batch=batch) as runner:
+        accuracy = accuracy_on(runner, clean, clean.labels, "clean images")
+    print(f"Clean accuracy: {accuracy:.2%}")
+    found = measure(model, data, place, None, rows, progress=True)
+    for kind, row in found.accuracies.items():
+        for severity, share in row.items():
+            print(f"corruption={kind}, severity={severity}: {share:.2%} accuracy")
+    print(f"Adversarial accuracy: {found.accuracy:.2%}")
+    return accuracy, found
 
 
 @advice.reworded(advice.BENCHMARK)
@@ -70,13 +101,27 @@ def benchmark(
     """Clean and robust accuracy. `attack` is "autoattack", or "race" for robfast's default."""
     version = choose("attack", attack, {"autoattack": "standard", "race": "race"})
     name = choose("dataset", str(getattr(dataset, "value", dataset)), DATASETS)
-    norm = parse_norm(str(getattr(threat_model, "value", threat_model)))
-    if eps is None:
-        raise InputError(f"the {norm} threat model needs `eps`")
-    if corruptions_data_dir is not None:
-        raise InputError("robfast does not evaluate corruptions; leave out corruptions_data_dir")
+    threat = str(getattr(threat_model, "value", threat_model))
     if isinstance(model, Sequence) or isinstance(device, list | tuple):
         raise InputError("give one model and one device; `robfast leaderboard` takes several")
+    if threat in (published.CORRUPTIONS, published.CORRUPTIONS_3D):
+        if to_disk and model_name is None:
+            raise InputError("to_disk needs model_name")
+        utils = zoo.package() if to_disk else None
+        n = min(check_whole("n_examples", n_examples, 1, 10**9), published.SAMPLES[name])
+        folder = Path(corruptions_data_dir or data_dir)
+        with advice.reworded({"--data-dir": "corruptions_data_dir"}):
+            data = open_corrupted(name, folder, n, threat == published.CORRUPTIONS_3D)
+        source = samples(name, Path(data_dir), n, preprocessing, model_name, published.CORRUPTIONS)
+        clean, found = under_corruptions(model, source, data, device, batch_size)
+        if utils:  # it insists on an mCE, which CIFAR has none of
+            kinds = utils.BenchmarkDataset(name), utils.ThreatModel(threat)
+            mce = {"corruptions_mce": math.nan if found.mce is None else found.mce}
+            utils.update_json(*kinds, model_name, clean, found.accuracy, eps, mce)
+        return clean, found.accuracy
+    norm = parse_norm(threat)
+    if eps is None:
+        raise InputError(f"the {norm} threat model needs `eps`")
     if to_disk and (model_name is None or version != "standard"):
         raise InputError(
             "to_disk stores an AutoAttack figure: it needs that attack, and model_name"

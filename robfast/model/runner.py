@@ -38,6 +38,7 @@ from robfast.model.independence import (
     is_repeatable,
 )
 from robfast.model.masked_gradient import visible_share
+from robfast.model.onnx_model import implied_access
 from robfast.model.precision import NO_TF32
 from robfast.model.probing import Probe, check_logits, find_interface, thinned
 from robfast.model.smoothing import PLAIN, SearchModel, SmoothedModel
@@ -398,7 +399,7 @@ def prepare(
     for_verdicts: bool = True,
     keeps_generators: bool = True,
     has_labels: bool = True,
-    access: str = "gradients",
+    access: str | None = None,
 ) -> Iterator[ModelRunner]:
     """Borrows the model, and finds out on two images how it is to be called. Unless it is
     `for_verdicts`, the caller's precision stays in force."""
@@ -409,6 +410,7 @@ def prepare(
             f"mean and std need one value, or one for each of the images' {source.shape[0]} "
             f"channels, not {len(normalisation.mean)} and {len(normalisation.std)}"
         )
+    access = access or implied_access(model)
     batch = batch or BatchSize(first_batch_size(source.shape.numel()))
     rows = 3 if batch.is_provisional else min(batch.rows, 3)
     with (

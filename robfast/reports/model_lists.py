@@ -51,7 +51,9 @@ def from_checkpoint(path: Path, defaults: Defaults) -> Iterator[Entry]:
     name, is_part, part = path.name.partition(".pt_m")  # how the zoo stores an ensemble
     name = name if is_part else path.stem
     folders = Path(absolute(path)).parents
-    is_laid_out = folders[0].name in ("Linf", "L2") and folders[1].name in DATASETS
+    is_laid_out = (
+        folders[0].name in ("Linf", "L2", published.CORRUPTIONS) and folders[1].name in DATASETS
+    )
     name = f"{folders[1].name}/{folders[0].name}/{name}" if is_laid_out else name
     try:
         member = published.member(name, defaults.data.dataset, defaults.norm)

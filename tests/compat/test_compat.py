@@ -99,7 +99,7 @@ def run_with(version, change):
         (lambda: run_with("race", lambda a: setattr(a.apgd, "n_iter", 9)), "race has no APGD"),
         (lambda: setattr(CRAttack(MODEL), "alpha", 0.1), "has no alpha"),
         (lambda: CRAttack(MODEL).set_training_mode(True), "has no set_training_mode"),
-        (lambda: benchmark(MODEL, threat_model="corruptions"), "unknown norm"),
+        (lambda: benchmark(MODEL, threat_model="corruptions"), "with corruptions_data_dir"),
         (lambda: benchmark(MODEL), "needs `eps`"),
         (lambda: benchmark(MODEL, eps=0.1, to_disk=True, model_name="m", attack="race"), "to_disk"),
         (lambda: benchmark(MODEL, eps=0.1, dataset="imagenet"), "needs `preprocessing`"),

@@ -1,0 +1,156 @@
+"""CIFAR-10-C, CIFAR-100-C, ImageNet-C and ImageNet-3DCC, as their authors lay them out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from robfast.core.errors import InputError
+from robfast.core.settings import check_whole, choose
+from robfast.core.workers import Workers
+from robfast.data import vision
+from robfast.data.sources import DatasetSource, Source, TensorSource
+
+SEVERITIES = range(1, 6)
+CIFAR_IMAGES = 10_000  # of each severity, one severity after another in a kind's file
+IMAGENET_IMAGES = 5_000  # on RobustBench's list
+
+# The kinds, with the error by which mCE divides each: AlexNet's mean on RobustBench's images.
+KINDS = {
+    "gaussian_noise": 0.8816,
+    "shot_noise": 0.88832,
+    "impulse_noise": 0.91724,
+    "defocus_blur": 0.82204,
+    "glass_blur": 0.8308,
+    "motion_blur": 0.78724,
+    "zoom_blur": 0.79572,
+    "snow": 0.868,
+    "frost": 0.83148,
+    "fog": 0.82364,
+    "brightness": 0.55848,
+    "contrast": 0.85432,
+    "elastic_transform": 0.64804,
+    "pixelate": 0.71856,
+    "jpeg_compression": 0.6068,
+}
+KINDS_3D = {
+    "near_focus": 0.61068,
+    "far_focus": 0.65152,
+    "bit_error": 0.68336,
+    "color_quant": 0.5962,
+    "flash": 0.80124,
+    "fog_3d": 0.77356,
+    "h265_abr": 0.5674,
+    "h265_crf": 0.5252,
+    "iso_noise": 0.93152,
+    "low_light": 0.82248,
+    "xy_motion_blur": 0.82484,
+    "z_motion_blur": 0.79588,
+}
+
+
+class Suite(NamedTuple):
+    name: str  # which is its folder's too
+    kinds: Mapping[str, float]
+    origin: str
+
+
+SUITES = {
+    "cifar10": Suite("CIFAR-10-C", KINDS, "https://zenodo.org/records/2535967"),
+    "cifar100": Suite("CIFAR-100-C", KINDS, "https://zenodo.org/records/3555552"),
+    "imagenet": Suite("ImageNet-C", KINDS, "https://zenodo.org/records/2235448"),
+}
+SUITE_3D = Suite("ImageNet-3DCC", KINDS_3D, "https://github.com/EPFL-VILAB/3DCommonCorruptions")
+
+
+class Corrupted(ABC):
+    """The same first n images under each kind and severity. Making one checks all its files."""
+
+    labels: Tensor
+    has_mce = False
+
+    def __init__(self, suite: Suite, data_dir: Path) -> None:
+        self.suite, self.folder = suite, data_dir / suite.name
+
+    @abstractmethod
+    def source(self, kind: str, severity: int) -> Source: ...
+
+    def refusal(self, path: Path, fault: str) -> InputError:
+        return InputError(
+            f"{path} {fault}; unpack {self.suite.name} from {self.suite.origin} into "
+            f"{self.folder}, or name that folder's parent with --data-dir"
+        )
+
+
+class CorruptedCifar(Corrupted):
+    def __init__(self, suite: Suite, data_dir: Path, n: int) -> None:
+        super().__init__(suite, data_dir)
+        self.labels = torch.from_numpy(self.mapped("labels")[:n].astype(np.int64))
+        for kind in suite.kinds:
+            self.mapped(kind)
+
+    def mapped(self, name: str) -> NDArray[Any]:
+        if not (path := self.folder / f"{name}.npy").is_file():
+            raise self.refusal(path, "is missing")
+        try:  # copy-on-write, since torch takes no read-only array
+            array: NDArray[Any] = np.lib.format.open_memmap(path, "c")
+        except ValueError:
+            raise self.refusal(path, "is cut short or damaged") from None
+        if name == "labels":
+            fits = array.ndim == 1 and len(array) >= CIFAR_IMAGES and array.dtype.kind in "iu"
+        else:
+            sides = array.shape[:1], array.shape[3:]
+            fits = sides == ((len(SEVERITIES) * CIFAR_IMAGES,), (3,)) and array.dtype == np.uint8
+        if not fits:
+            raise self.refusal(
+                path, f"has {array.dtype} of shape {array.shape}, unlike the original"
+            )
+        return array
+
+    def source(self, kind: str, severity: int) -> Source:
+        images = self.mapped(kind)[(severity - 1) * CIFAR_IMAGES :][: len(self.labels)]
+        return TensorSource(torch.from_numpy(images).permute(0, 3, 1, 2), self.labels)
+
+
+class CorruptedImageNet(Corrupted):
+    has_mce = True
+
+    def __init__(self, suite: Suite, data_dir: Path, n: int) -> None:
+        super().__init__(suite, data_dir)
+        self.names = vision.robustbench_file("imagenet_test_image_ids.txt").split()[:n]
+        classes = vision.imagenet_classes()
+        labels = [classes[name.partition("/")[0]] for name in self.names]
+        self.labels = torch.tensor(labels, device="cpu")
+        for kind, severity in product(suite.kinds, SEVERITIES):
+            for path in self.paths(kind, severity):
+                if not (path.is_file() and path.stat().st_size):
+                    raise self.refusal(path, "is missing or empty")
+
+    def paths(self, kind: str, severity: int) -> list[Path]:
+        folder = self.folder / kind / str(severity)
+        return [folder / name for name in self.names]
+
+    def source(self, kind: str, severity: int) -> Source:
+        files = list(zip(self.paths(kind, severity), self.labels.tolist(), strict=True))
+        # RobustBench scales these alike for every model, whatever its own preprocessing.
+        transform = vision.PREPROCESSINGS["Res224"].transform(grey=False)
+        source = DatasetSource(vision.Pictures(files, transform), Workers())
+        source.room = 0  # each picture is used once
+        return source
+
+
+def open_corrupted(dataset: str, data_dir: Path, n: int | None, three_d: bool) -> Corrupted:
+    suite = choose("dataset", dataset, SUITES)
+    if suite is SUITES["imagenet"]:
+        n = check_whole("n", IMAGENET_IMAGES if n is None else n, 1, IMAGENET_IMAGES)
+        return CorruptedImageNet(SUITE_3D if three_d else suite, data_dir, n)
+    if three_d:
+        raise InputError(f"{dataset} has no 3D corruptions; they are for imagenet alone")
+    n = check_whole("n", CIFAR_IMAGES if n is None else n, 1, CIFAR_IMAGES)
+    return CorruptedCifar(suite, data_dir, n)
