@@ -1,8 +1,8 @@
 """CIFAR-10-C, CIFAR-100-C, ImageNet-C and ImageNet-3DCC, as their authors lay them out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from itertools import product
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from robfast.core.errors import InputError
 from robfast.core.settings import check_whole, choose
 from robfast.core.workers import Workers
 from robfast.data import vision
+from robfast.data.checks import as_pixels
 from robfast.data.sources import DatasetSource, Source, TensorSource
 
 SEVERITIES = range(1, 6)
@@ -69,6 +70,14 @@ SUITES = {
 SUITE_3D = Suite("ImageNet-3DCC", KINDS_3D, "https://github.com/EPFL-VILAB/3DCommonCorruptions")
 
 
+class MappedSource(TensorSource):
+    def batches(self, ids: Iterable[int], size: int) -> Iterator[tuple[list[int], Tensor]]:
+        """A batch at a time: converting 750,000 images one by one takes most of a minute."""
+        remaining = iter(ids)
+        while rows := list(islice(remaining, size)):
+            yield rows, as_pixels(self.images[rows], self.bounds)
+
+
 class Corrupted(ABC):
     """The same first n images under each kind and severity. Making one checks all its files."""
 
@@ -115,7 +124,7 @@ class CorruptedCifar(Corrupted):
 
     def source(self, kind: str, severity: int) -> Source:
         images = self.mapped(kind)[(severity - 1) * CIFAR_IMAGES :][: len(self.labels)]
-        return TensorSource(torch.from_numpy(images).permute(0, 3, 1, 2), self.labels)
+        return MappedSource(torch.from_numpy(images).permute(0, 3, 1, 2), self.labels)
 
 
 class CorruptedImageNet(Corrupted):

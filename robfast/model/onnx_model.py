@@ -1,5 +1,6 @@
 """An ONNX file as a model without gradients, through ONNX Runtime on the CPU."""
 
+from collections.abc import Callable
 from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,9 @@ class OnnxModel(nn.Module):
         self.shape = tuple(shape)
         self.rows = shape[0] if shape and isinstance(shape[0], int) else None
         # A closure, since a session cannot be copied with the module.
-        self.run = lambda batch: session.run(names, {name: batch.astype(FLOATS[kind], order="C")})
+        self.run: Callable[[Any], Any] = lambda batch: session.run(
+            names, {name: batch.astype(FLOATS[kind], order="C")}
+        )
         # Results folders tell modules apart by their tensors.
         self.register_buffer("digest", torch.frombuffer(digest_of(path), dtype=torch.uint8))
 
