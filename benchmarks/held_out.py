@@ -65,6 +65,7 @@ RECIPES = {
 
 
 NAMES = ("bundled", *RECIPES, "imagenet")
+QUICK = ("bundled", "smooth", "transformer")
 
 
 def imagenet(n=16, size=128):

@@ -11,6 +11,7 @@ import torch
 
 BATCH = 250
 CASES = ("cifar-cnn-mix", "cifar-cnn-adv", "cifar-resnet4b", "cifar-sigmoid", "mnist-cnn-adv")
+SOLVED = "mnist-certified"  # a MILP solver gave its exact count
 RESNETS = ("cifar-resnet20", "cifar100-resnet20")
 
 # Robust count, then forward and backward passes per image, of each attack's authors' code with

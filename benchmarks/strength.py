@@ -19,7 +19,7 @@ from torch import nn
 
 import robfast
 from benchmarks import held_out, linear, rugged, strength_report
-from benchmarks.peers import CASES, RESNETS
+from benchmarks.peers import CASES, RESNETS, SOLVED
 from benchmarks.strength_report import EFFORTS
 from robfast.attacks import cascade
 
@@ -35,6 +35,7 @@ class Audited(robfast.Race):
 ATTACKS = {effort: robfast.Race(effort=effort) for effort in EFFORTS}
 ATTACKS["standard, all audited"] = Audited()
 ATTACKS["acg"] = robfast.ACG(runs=2, released_sign=True, clamp=True)
+OTHERS = ("cr", "acg", "apgd-ce", "apgd-t", "pgd")
 
 # The default attack again, behind something that must not change its count.
 HEADS = {
@@ -62,7 +63,7 @@ class Headed(nn.Module):
 
 def load(case, testbed):
     if case in held_out.NAMES:
-        return held_out.load(case)
+        return held_out.load(case, 1000)
     if case in linear.CLASSES:
         return linear.load(case)
     if case in rugged.RECIPES:
@@ -96,21 +97,22 @@ def measure(options, task):
     return row
 
 
-def tasks(with_testbed):
+def tasks(with_testbed, with_long):
     def each(cases, attacks, seeds=1):
         return [(c, attack, seed) for c in cases for attack in attacks for seed in range(seeds)]
 
     if with_testbed:
-        yield from each(["mnist-trades"], EFFORTS[::-1])
-        yield from each([*CASES, "mnist-cnn-hard", *RESNETS], EFFORTS, seeds=3)
-        yield from each(CASES[:1], HEADS, seeds=3)
-        yield from each(rugged.RECIPES, [*EFFORTS, "standard, all audited", "autoattack"])
+        yield from each(["mnist-trades"], EFFORTS[::-1] if with_long else ["standard"])
+        yield from each([SOLVED, *RESNETS], ["standard"], seeds=3)
+        yield from each([SOLVED], ["thorough"])
+        yield from each([*CASES, "mnist-cnn-hard"], EFFORTS, seeds=3)
+        yield from each(CASES[:1], [*HEADS, *OTHERS])
     yield from each(linear.CLASSES, ["standard"], seeds=3)
-    yield from each(held_out.NAMES, [*EFFORTS, "cr", "apgd-t"])
-    yield "rugged", "square", 0
-    if with_testbed:
-        yield from each(CASES, ["cr", "acg", "apgd-ce", "apgd-t", "pgd", "square"])
-        yield from each(CASES[:2], ["autoattack"])
+    yield from each(held_out.NAMES if with_long else held_out.QUICK, ["standard", "cr"])
+    if with_testbed and with_long:
+        yield from each(rugged.RECIPES, [*EFFORTS, "standard, all audited", "autoattack"])
+        yield from each(CASES[1:], OTHERS)
+        yield from each(CASES[:2], ["square", "autoattack"])
 
 
 def main():
@@ -119,8 +121,10 @@ def main():
     parser.add_argument("--out", type=Path, default=Path(".benchmarks"))
     parser.add_argument("--only", help="a pattern for 'CASE ATTACK'; no tables are written")
     parser.add_argument("--workers", type=int)
+    parser.add_argument("--long", action="store_true", help="add the cases that take hours")
     options = parser.parse_args()
-    todo = [t for t in tasks(options.testbed) if re.search(options.only or "", f"{t[0]} {t[1]}")]
+    every = tasks(options.testbed, options.long)
+    todo = [t for t in every if re.search(options.only or "", f"{t[0]} {t[1]}")]
     for case in dict.fromkeys(case for case, *_ in todo):
         load(case, options.testbed)  # trained or downloaded once, before the workers want it
     (options.out / "strength").mkdir(parents=True, exist_ok=True)

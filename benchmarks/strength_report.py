@@ -6,7 +6,7 @@ from statistics import geometric_mean, mean
 import matplotlib.pyplot as plt
 
 from benchmarks import held_out, linear, rugged
-from benchmarks.peers import AUTHORS, CASES, RESNETS
+from benchmarks.peers import AUTHORS, CASES, RESNETS, SOLVED
 from benchmarks.tables import markdown
 
 PEER = ", authors' code"
@@ -46,6 +46,8 @@ def add_peers(results, testbed):
 
 
 def table(results, cases):
+    if not (cases := [case for case in cases if case in results]):
+        return ""
     attacks = dict.fromkeys(attack for case in cases for attack in results[case])
     firsts = {case: results[case]["standard"][0] for case in cases}
     known = [name for name in ("clean", "exact") if name in firsts[cases[0]]]
@@ -80,10 +82,9 @@ def against_peers(results):
 
 
 def plot(results, path):
-    cases = [case for case in (*CASES, *RESNETS, *rugged.RECIPES) if case in results]
-    cases = cases or held_out.NAMES
-    rows = len(cases) // 5 + 1  # with room for the legend
-    figure, axes = plt.subplots(rows, 5, figsize=(15, 3 * rows), layout="constrained")
+    cases = [case for case in (*CASES, *rugged.RECIPES) if case in results]
+    rows = len(cases) // 3 + 1  # with room for the legend
+    figure, axes = plt.subplots(rows, 3, figsize=(10, 3 * rows), layout="constrained")
     others = ("cr", "acg", "apgd-ce", "apgd-t", "pgd", "square", "autoattack")
     legend = {}
     for ax, case in zip(axes.flat, cases, strict=False):
@@ -110,8 +111,9 @@ def write(results, squashed, testbed, out):
     tables = [table(results, list(cases)) for cases in (linear.CLASSES, held_out.NAMES)]
     if testbed:
         add_peers(results, testbed)
-        groups = ["mnist-trades", *RESNETS, "mnist-cnn-hard"], CASES, list(rugged.RECIPES)
+        groups = [SOLVED, "mnist-trades", *RESNETS, "mnist-cnn-hard"], CASES, list(rugged.RECIPES)
         tables += [*(table(results, cases) for cases in groups), against_peers(results)]
+        plot(results, out / "strength.png")
     if squashed:
         tables.append(
             markdown(
@@ -122,5 +124,4 @@ def write(results, squashed, testbed, out):
             )
         )
     (out / "strength.md").write_text("\n\n".join(tables) + "\n")
-    plot(results, out / "strength.png")
     print(*tables, sep="\n\n")
