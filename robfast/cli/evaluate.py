@@ -87,7 +87,7 @@ def evaluate(
     # The user's model may print.
     with redirect_stdout(sys.stderr), launched_workers() as workers, ExitStack() as stack:
         network, source = first.load(place, workers, task)
-        settings["access"] = implied_access(network)
+        settings.setdefault("access", implied_access(network))
         surrogate = recipe.load() if recipe else None
         guards.check_clean(first, network, source, place, workers, search.clean_tolerance)
         folders = [out]

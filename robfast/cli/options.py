@@ -10,6 +10,7 @@ import torch
 from typer import Argument, Context, Option
 
 from robfast.attacks import BY_NAME, cascade
+from robfast.attacks.access import parse_access
 from robfast.catalog import code
 from robfast.catalog.entry import Entry, new_entry
 from robfast.catalog.guards import CLEAN_TOLERANCE
@@ -54,7 +55,8 @@ WeightsKey = Annotated[
 ]
 Radius = Annotated[str | None, Option(help="Default: the model's own, or else 8/255 in L∞.")]
 Norm = Annotated[
-    str | None, Option(callback=given_norm, help="Linf, L2 or L1. A zoo's model has its own.")
+    str | None,
+    Option(callback=given_norm, help="Linf, L2, L1, L0 or patch. A zoo's model has its own."),
 ]
 Out = Annotated[Path | None, Option(help=HELP["out"])]
 Backend = Annotated[str | None, Option(help=HELP["backend"])]
@@ -296,6 +298,8 @@ class SearchOptions(EffortOptions):
             help=f"{', '.join(BY_NAME)}. Several, with commas, run as a cascade. Default: race."
         ),
     ] = None
+    access: Annotated[str | None, Option(help=HELP["access"])] = None
+    queries: Annotated[int | None, Option(help=HELP["queries"])] = None
 
     @property
     def names(self) -> list[str]:
@@ -304,10 +308,16 @@ class SearchOptions(EffortOptions):
     def settings_for(self, entries: list[Entry]) -> dict[str, Any]:
         for norm in {entry.norm for entry in entries}:
             cascade(self.names, self.effort, norm)
-        return self.settings() | {"attack": self.names}
+        return self.settings() | {"attack": self.names} | self.query_settings()
+
+    def query_settings(self) -> dict[str, Any]:
+        """Only those given, since an ONNX model implies its own access."""
+        given = {"access": self.access and parse_access(self.access), "queries": self.queries}
+        return {name: value for name, value in given.items() if value is not None}
 
     def arguments(self) -> list[str]:
-        return ["--attack", ",".join(self.names), *super().arguments()]
+        queries = (f"--{name}={value}" for name, value in self.query_settings().items())
+        return ["--attack", ",".join(self.names), *queries, *super().arguments()]
 
 
 def is_distributed(out: Path | None) -> bool:

@@ -1,5 +1,6 @@
 """`robfast paper`."""
 
+import math
 import sys
 from collections import defaultdict
 from contextlib import redirect_stdout
@@ -15,6 +16,7 @@ from robfast.catalog.entry import Entry
 from robfast.cli import options
 from robfast.cli.radii import parse_threats
 from robfast.core.errors import InputError, RobfastError
+from robfast.core.norms import THREATS
 from robfast.core.tasks import name_of
 from robfast.core.text import printable
 from robfast.core.workers import Workers, launched_workers
@@ -74,7 +76,10 @@ def paper(
     models: options.ModelNames,
     threats: Annotated[
         list[str] | None,
-        Option(help="Norms and radii, such as Linf:4/255,8/255,L2:0.5. Default: each model's own."),
+        Option(
+            help="Norms and radii, such as Linf:4/255,8/255,L2:0.5,L0:10,patch:5. "
+            "Default: each model's own."
+        ),
     ] = None,
     seeds: Annotated[
         int, Option(min=1, max=100, help="How many seeds of the attack, from --seed on.")
@@ -100,6 +105,7 @@ def paper(
     if any(entry.model.task != name_of(task) for entry in stored):
         raise InputError(f"{out} holds the table of another task; choose another --out")
     curves = curves and (task is None or task.limit is not None)
+    curves = curves and search.query_settings().get("access", "gradients") == "gradients"
     place = options.use_device(device)
     entries = [(name, entry) for column in columns.values() for name, entry in column.items()]
     working: set[str] = set()
@@ -123,6 +129,7 @@ def paper(
         in_table = [*stored, *(entry for _, entry in entries)]
         for norm in dict.fromkeys(entry.norm for _, entry in entries) if curves else ():
             end = CURVE_EXTENT * max(entry.eps for entry in in_table if entry.norm == norm)
+            end = math.ceil(end) if THREATS[norm].is_discrete else end
             column = {
                 name: entry.at(min(end, entry.threat.bounds.span if norm == "Linf" else end))
                 for name, entry in entries

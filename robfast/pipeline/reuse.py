@@ -81,8 +81,14 @@ class EarlierResult:
     ) -> None:
         self.folder = folder = Folder(path)
         self.keeps_images, self.workers, theirs = identity["images"], workers, folder.identity
+        if theirs["norm"] != identity["norm"]:
+            raise InputError(
+                f"{path} holds examples in {theirs['norm']}, which are no examples in "
+                f"{identity['norm']}; evaluate each threat alone, and count the samples that "
+                "survive both with `a.robust & b.robust`, or with `robfast paper --threats`"
+            )
         if changed := differences(
-            identity, theirs, ("weights", "data", "norm", "goal", "region", *PIXEL_KEYS)
+            identity, theirs, ("weights", "data", "goal", "region", *PIXEL_KEYS)
         ):
             raise InputError(f"{path} is of another model or other data ({changed})")
         if theirs["eps"] > identity["eps"]:

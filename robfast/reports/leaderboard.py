@@ -23,6 +23,7 @@ from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.curves import CurveEvaluator
 from robfast.data.sources import Source
+from robfast.model.onnx_model import implied_access
 from robfast.reports import efforts
 from robfast.results.folder import HEADER
 from robfast.results.metrics import metric_text
@@ -98,7 +99,8 @@ class Leaderboard:
         self, entry: Entry, model: Model, source: Source, folder: Path, earlier: Path | None
     ) -> str:
         """Returns its result in a few words."""
-        evaluator = entry.evaluator(source, device=self.device, **self.settings)
+        settings = {"access": implied_access(model)} | self.settings
+        evaluator = entry.evaluator(source, device=self.device, **settings)
         origin = ["--from", str(earlier.resolve())] if earlier else []
         provenance = entry.provenance(self.arguments + origin)
         result = evaluator(

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+import torch
 from matplotlib import rc_context
 
 from robfast.core.errors import writing
@@ -66,10 +67,13 @@ class Cell:
             "attack": attack,
         }
 
-    def __str__(self) -> str:
+    def text(self, values: list[float]) -> str:
         form = ".2f" if self.headline.is_share else ".2g"
-        spread = f" ± {stdev(self.accuracies):{form}}" if len(self.runs) > 1 else ""
-        return self.headline.text(fmean(self.accuracies)) + spread + "*" * bool(self.warnings)
+        spread = f" ± {stdev(values):{form}}" if len(values) > 1 else ""
+        return self.headline.text(fmean(values)) + spread
+
+    def __str__(self) -> str:
+        return self.text(self.accuracies) + "*" * bool(self.warnings)
 
 
 @dataclass
@@ -85,13 +89,32 @@ class Paper:
     def all_cells(self) -> list[Cell]:
         return [cell for own in self.cells.values() for cell in own.values()]
 
+    def union(self, name: str) -> list[float] | None:
+        """For each seed that every threat has, the per cent of samples that survive them all."""
+        runs = [cell.runs for cell in self.cells[name].values()]
+        each = [{run.folder.identity["seed"]: run.result for run in own} for own in runs]
+        seeds = set.intersection(*map(set, each)) if len(each) == len(self.threats) else ()
+        survived = ([own[seed].robust for own in each] for seed in sorted(seeds))
+        return [100 * float(torch.stack(s).all(0).double().mean()) for s in survived] or None
+
+    @property
+    def has_union(self) -> bool:
+        """Within one norm it would repeat the largest radius. It needs verdicts, and no draws."""
+        runs = [run for cell in self.all_cells for run in cell.runs]
+        are_counts = not any(run.folder.is_graded or run.result.expected for run in runs)
+        return are_counts and len({run.folder.threat.norm for run in runs}) > 1
+
     def grid(self) -> list[dict[str, str]]:
         rows = []
         for name, own in self.cells.items():
             found = [run.result._headline for cell in own.values() for run in cell.runs]
             clean = found[0].text(fmean(one.clean for one in found)) if found else MISSING
             row = {"model": name, "clean": clean}
-            rows.append(row | {threat: str(own.get(threat, MISSING)) for threat in self.threats})
+            row |= {threat: str(own.get(threat, MISSING)) for threat in self.threats}
+            if self.has_union:
+                shares, cells = self.union(name), list(own.values())
+                row["union"] = cells[0].text(shares) if shares else MISSING
+            rows.append(row)
         return rows
 
     def remarks(self) -> list[str]:
@@ -118,6 +141,7 @@ class Paper:
         return (
             f"{what}{spread * (max(seeds) > 1)}. The uncertainty from the choice of test images is "
             f"not shown{reach}."
+            + " The union counts the images that survive every threat." * self.has_union
             + " The attack was not the same in every run." * (len(attacks) > 1)
             + " A * marks a figure with a warning." * bool(self.remarks())
             + f" A {MISSING} marks one that was not measured." * is_incomplete
@@ -137,6 +161,10 @@ def write_paper(paper: Paper, root: Path) -> list[Path]:
         for name, own in paper.cells.items()
         for cell in own.values()
     ]
+    unions = {name: paper.union(name) for name in paper.cells} if paper.has_union else {}
+    union = {name: round(fmean(shares), 4) for name, shares in unions.items() if shares}
+    if union:
+        rows = [row | {"union": union.get(row["model"])} for row in rows]
     texts = {
         "paper.tex": rendered("paper.tex", {}, paper=paper),
         "table.tex": tabular(paper.grid()),

@@ -83,6 +83,9 @@ def nearest_levels(example: Tensor, clean: Tensor, threat: Threat) -> tuple[Tens
     centre, wanted = ((x.double() - bounds.low) * 255 / bounds.span for x in (clean, example))
     # An 8-bit pixel is at its level exactly, and 8/255 is eight levels, whatever floats make of it.
     centre = torch.where(as_pixels(centre.round().byte(), bounds) == clean, centre.round(), centre)
+    if threat.is_discrete:  # rounding a clean pixel that is between levels would change it
+        levels = wanted.round().clamp(0, 255).byte()
+        return levels, bool(threat.allows(as_pixels(levels, bounds)[None], clean[None]))
     radius = eps * 255 / bounds.span
     if isinstance(threat, Lp) and threat.order < math.inf:
         return rounded_within(wanted, centre, radius, threat.order)

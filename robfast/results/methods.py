@@ -20,6 +20,11 @@ ATTACKS = {
     "FAB": ("targeted FAB", "croce2020minimally"),
     "FGSM": ("FGSM", "goodfellow2015explaining"),
     "PGD": ("PGD", "madry2018towards"),
+    "PacedSquare": (
+        "a random search on the scores after Square Attack",
+        "andriushchenko2020square",
+    ),
+    "RayS": ("a search on the predicted class alone after RayS", "chen2020rays"),
     "Square": ("Square Attack", "andriushchenko2020square"),
     "UntargetedFAB": ("FAB", "croce2020minimally"),
 }
@@ -128,7 +133,15 @@ def tasks(runs: Sequence[Store]) -> Iterator[Words]:
 def races(runs: Sequence[Store]) -> Iterator[Words]:
     raced = [run for run in runs if uses(run, "Race") and had_gradients(run)]
     opening: Words = ["The race runs projected gradient ascent", Cite("madry2018towards")]
-    if counted := [run for run in raced if not run.is_graded]:
+    if any(run.threat.norm == "L0" for run in raced):
+        yield [
+            "In L0, a pixel counts once for all its channels; the race steps to the best pixels "
+            "for a sum of gradients, and then swaps pixels as Sparse-RS does",
+            *(Cite("croce2022sparse"), "."),
+        ]
+    if any(run.threat.norm == "patch" for run in raced):
+        yield ["For a patch, short gradient runs at each position chose where longer ones ran."]
+    if counted := [run for run in raced if not (run.is_graded or run.threat.is_discrete)]:
         one, many = ("wrong class", "classes")
         if not any(run.objective.has_classes for run in counted):
             one, many = "label", "labels"
@@ -199,6 +212,11 @@ def narrowings(runs: Sequence[Store]) -> Iterator[Words]:
 
 def queries(runs: Sequence[Store]) -> Iterator[Words]:
     """Those that an attack turns to by itself."""
+    if any(found := [any(Note.LABELS_ONLY in r.notes for r in s.records.values()) for s in runs]):
+        yield [
+            f"Where the scores never moved{scope(found)}, the last resort was a search after RayS",
+            *(Cite("chen2020rays"), "."),
+        ]
     if any(found := [not (had_gradients(run) or fallbacks(run)) for run in runs]):
         yield [f"The model gave no gradient{scope(found)}, so only random points were tried."]
     if any(found := [not had_gradients(run) and fallbacks(run) > 0 for run in runs]):
@@ -260,7 +278,7 @@ def adaptations(runs: Sequence[Store]) -> Iterator[Words]:
         ]
     if any(found := [run.identity.get("surrogate") for run in runs]):
         yield [f"Gradients came from a surrogate model{scope(found)}."]
-    yield from queries(runs)
+    yield from queries([r for r in runs if r.fact("access") in (None, "gradients")])
     yield from tunings(runs)
     if any(found := [run.records[0].hits for run in runs]):
         yield [

@@ -76,6 +76,20 @@ def convergence(records: list[Record]) -> tuple[np.typing.NDArray[np.float64], .
     return spent / len(records), 1 - np.searchsorted(broken_at, caps, "right") / len(records)
 
 
+def draw_queries(ax: Axes, records: list[Record]) -> None:
+    """Robust accuracy against the most queries that any one image may get."""
+    most = max(record.forwards for record in records)
+    needed = np.sort([r.forwards if r.correct else 1 for r in records if not r.robust])
+    budgets = np.unique([1, *needed, most])
+    accuracy = 1 - np.searchsorted(needed, budgets, "right") / len(records)
+    ax.step(budgets, 100 * accuracy, where="post", marker="o", markevery=[0, -1])
+    ax.set(xscale="log", xlabel="queries allowed for each image", ylabel="robust accuracy, %")
+    ax.xaxis.set_major_formatter("{x:,g}")
+    ax.xaxis.set_minor_formatter("")
+    ax.grid(alpha=0.25)
+    ax.set_title(f"{accuracy[-1]:.2%} robust after {most:,} queries", fontsize=10)
+
+
 def draw_convergence(ax: Axes, records: list[Record]) -> None:
     spent, accuracy = convergence(records)
     ax.step(spent, 100 * accuracy, where="post", marker="o", markevery=[0, -1])
@@ -121,17 +135,19 @@ def picture(
     source: Callable[[], Source],
     names: Names = None,
     samples: Iterable[int] | None = None,
+    by_queries: bool = False,
 ) -> Figure:
+    draw_cost = draw_queries if by_queries else draw_convergence
     figure = Figure(figsize=(6, 4.2), layout="constrained")
     broken = [*islice((index for index in sorted(found) if records[index].broken), EXAMPLES)]
     examples, clean = chosen_samples(records, found, source, broken, samples)
     if clean is None:
-        draw_convergence(figure.subplots(), records)
+        draw_cost(figure.subplots(), records)
         return figure
     figure.set_figwidth(sum(widths := (0.4 + 1.25 * len(examples), 5)))
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=widths)[0]
     draw_examples(left, examples, clean, names)
-    draw_convergence(right.subplots(), records)
+    draw_cost(right.subplots(), records)
     return figure
 
 

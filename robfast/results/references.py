@@ -45,6 +45,12 @@ REFERENCES = {
         ICML,
         2018,
     ),
+    "chen2020rays": Reference(
+        "Chen, Jinghui and Gu, Quanquan",
+        "RayS: a ray searching method for hard-label adversarial attack",
+        "ACM SIGKDD International Conference on Knowledge Discovery and Data Mining",
+        2020,
+    ),
     "clopper1934use": Reference(
         "Clopper, C. J. and Pearson, E. S.",
         "The use of confidence or fiducial limits illustrated in the case of the binomial",
@@ -72,6 +78,13 @@ REFERENCES = {
         "Mind the box: l1-APGD for sparse adversarial attacks on image classifiers",
         ICML,
         2021,
+    ),
+    "croce2022sparse": Reference(
+        "Croce, Francesco and Andriushchenko, Maksym and Singh, Naman D. and Flammarion, Nicolas "
+        "and Hein, Matthias",
+        "Sparse-RS: a versatile framework for query-efficient sparse black-box adversarial attacks",
+        "AAAI Conference on Artificial Intelligence",
+        2022,
     ),
     "goodfellow2015explaining": Reference(
         "Goodfellow, Ian J. and Shlens, Jonathon and Szegedy, Christian",

@@ -195,8 +195,8 @@ class Result:
         class_names: Sequence[str] | Mapping[int, str] | None = None,
         samples: Iterable[int] | None = None,
     ) -> "Figure":
-        """A few examples, and robust accuracy against the passes spent. For another task than
-        classification: a few worst points, or predicted maps, and every sample's measurement.
+        """A few examples, and robust accuracy against the passes or queries. For another task
+        than classification: a few worst points, or predicted maps, and every sample's measurement.
 
         Args:
             class_names: By class number.
@@ -206,7 +206,9 @@ class Result:
         from robfast.results.task_picture import task_picture
 
         shown = self._records, self._found, self._source, class_names, samples
-        return task_picture(self._task, *shown) if self._task else picture(*shown)
+        if self._task:
+            return task_picture(self._task, *shown)
+        return picture(*shown, by_queries=self._store.fact("access") in ("scores", "labels"))
 
     def summary(self) -> dict[str, Any]:
         """The figures and settings, ready for JSON, with a format `version` of 1."""

@@ -104,7 +104,17 @@ def coin(rng):
 def random_runs(rng, classes):
     shelves = rng.permutation(2)[: rng.integers(1, 3)].tolist()
     return [
-        (random_plan(rng), int(rng.integers(3)), int(rng.integers(classes)), s, s, -np.inf, 1, 0, None)
+        (
+            random_plan(rng),
+            int(rng.integers(3)),
+            int(rng.integers(classes)),
+            s,
+            s,
+            -np.inf,
+            1,
+            0,
+            None,
+        )
         for s in shelves
     ]
 
@@ -189,7 +199,17 @@ def test_calls_in_any_order_give_only_commands_that_fit_the_state(seed):
                         rng, pick(rng, core.Boundary) if coin(rng) else core.Boundary.NONE
                     )
                     radius = 1 if coin(rng) else pick(rng, WILD_FLOATS)
-                    run = plan, number(), number(), number(), number(), -np.inf, radius, number(), None
+                    run = (
+                        plan,
+                        number(),
+                        number(),
+                        number(),
+                        number(),
+                        -np.inf,
+                        radius,
+                        number(),
+                        None,
+                    )
                     scheduler.begin(number(), [run])
                 elif call == 2:
                     table = scheduler.start_runs()
