@@ -9,11 +9,13 @@ from robfast.core.errors import RobfastError
 OUT_OF_RANGE = r"(?<=\d); [^;]*range as bounds.*"
 TOO_FEW_CLASSES = "use another attack, such as the default"
 SQUARE = r"the attack ('race' or )?'square'"
+OTHER_TASKS = r"\. If they are no classes.*"
 BATCH_OF_ONE = "use a batch size of 1"
 
 # Each maps a pattern in robfast's own message to what takes its place.
 COMMON = {
     OUT_OF_RANGE: "; give pixels and eps in [0, 1], and let the model rescale them",
+    OTHER_TASKS: "",
     "--data-dir": "data_dir",
     r"To attack its survivors with this one.*|To keep its work.*": "Choose another folder",
 }
@@ -29,6 +31,7 @@ CRATTACK = COMMON | {
     "^batch_size": "bs",
 }
 TORCHATTACKS = {
+    OTHER_TASKS: "",
     OUT_OF_RANGE: "; give pixels in [0, 1], or normalised images after "
     "set_normalization_used(mean, std) with their own mean and std",
     TOO_FEW_CLASSES: "use APGD with loss='ce', FAB or Square",

@@ -20,7 +20,7 @@ from robfast.compat.examples import Examples, Given, examples
 from robfast.compat.strict import Logger, Strict, log_precision
 from robfast.core.config import FolderName
 from robfast.core.errors import InputError
-from robfast.core.norms import parse_norm
+from robfast.core.norms import THREATS, parse_norm
 from robfast.core.settings import check_counts, choose
 from robfast.core.verdict import Model
 from robfast.evaluation import evaluate
@@ -59,6 +59,8 @@ class AutoAttack(Strict):
     ) -> None:
         if is_tf_model:
             raise InputError("robfast evaluates PyTorch models only, so is_tf_model must be False")
+        if THREATS[parse_norm(norm)].is_discrete:
+            raise InputError(f"AutoAttack has no {norm} form; use Linf, L2 or L1")
         is_l1 = parse_norm(norm) == "L1"
         if attacks_to_run and version != "custom":
             raise InputError("attacks_to_run needs version='custom'")

@@ -5,12 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from robfast.attacks import apgd, fab, pgd, square
+from robfast.attacks.access import PacedSquare
 from robfast.attacks.run import Attack
 from robfast.compat import advice
 from robfast.compat.autoattack import AutoAttack as Cascade
 from robfast.compat.examples import Given, beside, examples
 from robfast.compat.strict import Strict
-from robfast.compat.variants import L2FromInside, RescaledSquare, TargetedPGD, summed_cross_entropy
+from robfast.compat.variants import L2FromInside, TargetedPGD, summed_cross_entropy
 from robfast.core.errors import InputError
 from robfast.core.norms import parse_eps
 from robfast.core.settings import check_counts, choose
@@ -258,7 +259,7 @@ class Square(Evaluation):
         )
 
     def _attacks(self) -> list[Attack]:
-        kind = RescaledSquare if self.resc_schedule else square.Square
+        kind = PacedSquare if self.resc_schedule else square.Square
         return [kind(queries=self.n_queries) for _ in range(self.n_restarts)]
 
 
@@ -287,6 +288,6 @@ class AutoAttack(Evaluation):
             cascade.apgd_targeted.n_target_classes = self.n_classes - 1
             cascade.fab.n_target_classes = self.n_classes - 1
         return [
-            RescaledSquare(queries=attack.queries) if isinstance(attack, square.Square) else attack
+            PacedSquare(queries=attack.queries) if isinstance(attack, square.Square) else attack
             for attack in cascade._attacks(cascade.attacks_to_run)
         ]

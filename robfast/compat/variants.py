@@ -9,7 +9,6 @@ from torch import Tensor
 
 from robfast.attacks.pgd import PGD
 from robfast.attacks.run import Plan
-from robfast.attacks.square import Square, square_plan
 from robfast.core import losses
 from robfast.core.errors import InputError
 from robfast.core.norms import L2
@@ -57,11 +56,3 @@ class L2FromInside(L2):
     ) -> Tensor:
         direction, shares = torch.randn_like(points), torch.rand_like(sizes)
         return self.ascend(points, clean, direction, sizes * shares, radii)
-
-
-class RescaledSquare(Square):
-    """Its windows shrink over its own queries as they would over 10,000."""
-
-    @cached_property
-    def plan(self) -> Plan:
-        return square_plan(self.queries, losses.margin, 10_000 / self.queries)

@@ -91,6 +91,11 @@ class Threat(ABC):
         ends = torch.where(signs < 0, *self.bounds.in_float32)
         return self.project(ends.where(window, points), clean, radii)
 
+    @property
+    def allows_change(self) -> bool:
+        levels = self.region and self.region.levels
+        return self.eps > (0.99 * self.bounds.span / (levels - 1) if levels else 0)
+
     def at(self, places: Tensor) -> Self:
         """With each row held to its run's `place`, if the threat has places."""
         return self

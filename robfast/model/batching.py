@@ -43,6 +43,12 @@ class BatchSize:
     needs: tuple[int, int, int] | None = None  # what `fit` was given
     holders: WeakSet[Holder] = field(default_factory=WeakSet)
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "holders"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, holders=WeakSet())
+
     def fit(self, length: int, layer_bytes: int, samples: int, device: torch.device) -> None:
         """Once the clean pass has shown the size of the model's layers."""
         if self.is_provisional:

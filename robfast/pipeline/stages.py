@@ -66,7 +66,7 @@ def fitted(job: Job, model: ModelRunner) -> Job:
             "use another attack, such as the default"
         )
     gradient = model.gradient_source.gradient
-    needs_gradient = job.threat.eps > 0 and not all(
+    needs_gradient = job.threat.allows_change and not all(
         isinstance(a, Square | RayS) for a in job.attacks
     )
     if gradient.is_fault and needs_gradient:
@@ -128,7 +128,9 @@ class Stages:
 
     def attack(self, records: Iterable[Record]) -> Iterable[list[Record]]:
         job, waiting = self.job, list(records)
-        searched = self.searched(waiting) if job.threat.eps else [[*self.workers.share(waiting)]]
+        searched = (
+            self.searched(waiting) if job.threat.allows_change else [[*self.workers.share(waiting)]]
+        )
         return job.stop_rule.finish(self.model, job.threat, searched)
 
     def searched(self, waiting: list[Record]) -> Iterator[list[Record]]:

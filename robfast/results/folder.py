@@ -1,4 +1,4 @@
-"""A results folder: job.json, and each worker's records. docs/results.md has the format."""
+"""A results folder: job.json, and each worker's records. docs/formats.md has the format."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Reads a worker's SQLite file of format 1 as if it were a log. docs/results.md has the format."""
+"""Reads a worker's SQLite file of format 1 as if it were a log. docs/formats.md has the format."""
 
 import json
 import sqlite3

@@ -1,5 +1,5 @@
 """A worker's files in a results folder. They are only appended to, and by that worker alone, so
-they need no lock, and reading them changes nothing. docs/results.md has the format."""
+they need no lock, and reading them changes nothing. docs/formats.md has the format."""
 
 import json
 import os

@@ -19,6 +19,7 @@ ATTACKS = {name: name for name in ("fgsm", "pgd", "apgd-ce", "apgd-t", "cr")} | 
     "cr, paper": robfast.CR(form="paper", steps=60),
     "acg": robfast.ACG(steps=20, runs=2),
     "square": robfast.Square(queries=300),
+    "rays": robfast.RayS(queries=100),
     "fab-t": FAB(steps=10, targets=2),
     "fab": UntargetedFAB(steps=5, runs=2),
     "cascade": [robfast.PGD(steps=1), robfast.Square(queries=20), FAB(steps=5, targets=1)],

@@ -42,7 +42,7 @@ def test_the_bundle_is_small_and_accurate():
     ("line", "message"),
     [
         ("--eps 8", "did you mean 8/255?"),
-        ("--norm L0", "use Linf, L2 or L1"),
+        ("--norm L3", "use Linf, L2, L1, L0 or patch"),
         ("mine.py:build", "--data"),
         ("mine.py --data test.npz", "use file.py:callable"),
         ("lost.py:build --data test.npz", "no file /"),

@@ -85,7 +85,7 @@ def run_with(version, change):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: AutoAttack(MODEL, norm="L0"), "unknown norm"),
+        (lambda: AutoAttack(MODEL, norm="L0"), "Linf, L2 or L1"),
         (lambda: AutoAttack(MODEL, version="best"), "unknown version 'best'"),
         (lambda: AutoAttack(MODEL, is_tf_model=True), "PyTorch models only"),
         (lambda: AutoAttack(MODEL, attacks_to_run=["square"]), "version='custom'"),

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 import torchattacks as theirs
 from torch import nn
 
+from robfast.attacks.access import PacedSquare
 from robfast.compat import AutoAttack
 from robfast.compat import torchattacks as ours
-from robfast.compat.variants import RescaledSquare
 from tests import toys
 
 MODEL, IMAGES, LABELS, _ = toys.linear(24)
@@ -91,7 +91,7 @@ def test_the_same_images_are_broken_and_the_rest_are_untouched(name, settings):
 def stage(attack):
     """Its name, steps, runs and targets."""
     targets = attack.targets if attack.name.endswith("-t") else None
-    if isinstance(attack, RescaledSquare):
+    if isinstance(attack, PacedSquare):
         return "square", attack.queries, 1, None
     return attack.name, attack.steps, getattr(attack, "runs", 1), targets
 

@@ -4,14 +4,20 @@ import numpy as np
 import pytest
 import torch
 
-from robfast import InputError
+from robfast import InputError, Threat
 from robfast.kernels import Flag, Move, Plane, available_backends, dispatch, new_commands
 from robfast.kernels.steps.comparison import random_commands, random_state
 
 SHAPE = (3, 4, 4)
 
 
-class PlainLinf:
+class PlainLinf(Threat):
+    def __init__(self):
+        super().__init__(0.01)
+
+    def distances(self, points, clean):
+        return (points - clean).flatten(1).abs().amax(1)
+
     def project(self, points, clean, radii):
         assert points.shape == clean.shape == (len(radii), *SHAPE)
         radii = radii[:, None, None, None]

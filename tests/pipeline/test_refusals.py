@@ -38,7 +38,7 @@ def nan_on_the_last_image(x):
         ({"eps": 8}, "did you mean 8/255"),
         ({"eps": float("nan")}, "from 0 to 1"),
         ({"eps": "8/0"}, "a fraction"),
-        ({"norm": "L0"}, "use Linf, L2 or L1"),
+        ({"norm": "L3"}, "use Linf, L2, L1, L0 or patch"),
         ({"attack": "cw"}, "unknown attack 'cw'; use one of"),
         ({"attack": []}, "empty"),
         ({"seed": -1}, "seed"),

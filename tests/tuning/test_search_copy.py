@@ -124,7 +124,7 @@ def test_near_the_boundary_the_users_model_searches(tricky):
     robfast.evaluate(model, images, labels, 0.01, "apgd-t", tune="bf16")
     searched = dtypes[3:]  # after the trial
     assert searched.count(torch.bfloat16) > 100
-    assert searched.count(torch.float32) > 10
+    assert searched.count(torch.float32) >= 2  # each run's last steps
 
 
 def test_buckets_pad_a_batch_and_drop_the_padding(tricky, monkeypatch):

@@ -14,6 +14,8 @@ WAVES = 4
 KEPT = 3
 # From a random point, since a distance from the clean output has no gradient there.
 ANNEAL = Annealing(0, size=2, soft=0.3, noise=0, start=Move.BALL, momentum=0.5)
+# A network without kinks has no soft slopes to smooth it, and gains from a relaxed ball.
+SMOOTH_ANNEAL = ANNEAL._replace(size=2, momentum=0.8, relaxation=0.15)
 STEPS = 46
 NEAR = 0.03  # a gap at which a sample's verdict is worth further restarts
 
@@ -45,7 +47,8 @@ def search(sample: Sample, effort: Effort) -> Search:
         yield from candidates.attempt(candidates.remaining, POLISH)
     candidates.keep_best(1)
     steps = round(STEPS * min(effort.length, 2))
-    anneal = (LONG_WIDE if sample.norm == "L1" else ANNEAL)._replace(steps=steps, finish=0)
+    anneal = LONG_WIDE if sample.norm == "L1" else ANNEAL if sample.has_kinks else SMOOTH_ANNEAL
+    anneal = anneal._replace(steps=steps, finish=0)
     runs = [anneal] * (1 + 2 * (effort.length > 1))
     yield from candidates.run(list(product(candidates.remaining, runs)))
     if 0 <= candidates.gap < NEAR:
