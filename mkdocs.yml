@@ -22,8 +22,34 @@ plugins:
             members_order: source
             filters: ["!^_"]
 nav:
-  - Start: [index.md, tutorial.md, recipes.md]
-  - Evaluate: [usage.md, paper.md, curve.md, threats.md, defences.md, perturb.md, drop-ins.md]
-  - Models, data and results: [models.md, data.md, results.md, leaderboard.md, tuning.md]
-  - Understand: [race.md, attacks.md, guarantees.md, benchmarks.md, studies.md, claims.md]
-  - Extend: [reference.md, own-attack.md, kernels.md, architecture.md]
+  - index.md
+  - Guides:
+      - tutorial.md
+      - recipes.md
+      - usage.md
+      - curve.md
+      - threats.md
+      - queries.md
+      - tasks.md
+      - corruptions.md
+      - defences.md
+      - perturb.md
+      - drop-ins.md
+      - models.md
+      - data.md
+      - results.md
+      - paper.md
+      - leaderboard.md
+      - tuning.md
+      - studies.md
+      - own-attack.md
+  - Explanation: [race.md, methods.md, guarantees.md, claims.md]
+  - Reference:
+      - reference.md
+      - attacks.md
+      - race-settings.md
+      - inputs.md
+      - formats.md
+      - compatibility.md
+      - benchmarks.md
+  - Internals: [architecture.md, kernels.md, internals.md]
