@@ -20,6 +20,7 @@ from robfast.core.config import HELP
 from robfast.core.errors import writing
 from robfast.core.text import printable
 from robfast.core.workers import launched_workers
+from robfast.model.onnx_model import implied_access
 from robfast.reports.terminal import say
 
 
@@ -50,6 +51,7 @@ def evaluate(
     ] = None,
     search: options.SearchOptions,
     goal: options.GoalOptions,
+    task_options: options.TaskOptions,
     levels: Annotated[int | None, Option(help=HELP["levels"])] = None,
     surrogate_options: options.SurrogateOptions,
     out: options.Out = None,
@@ -65,9 +67,10 @@ def evaluate(
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
-    """Measure a model's clean and robust accuracy."""
-    first = data.entry(model, weights, n, norm)
-    if constraints := goal.arguments() + [f"--levels={levels}"] * (levels is not None):
+    """Measure a model's clean and robust accuracy, or the metrics of another --task."""
+    first = data.entry(model, weights, n, norm, task := task_options.parsed())
+    constraints = task_options.arguments() + goal.arguments()
+    if constraints := constraints + [f"--levels={levels}"] * (levels is not None):
         first = replace(first, published=Published(first.published.clean))
     threat = first.data.pixel_range, norm or first.norm
     radii: Sequence[float | None] = [None] if eps is None else parse_radii(eps, *threat)
@@ -78,12 +81,13 @@ def evaluate(
     options.check_plot(plot)
     recipe = surrogate_options.recipe(first, weights.trust)
     arguments = search.arguments() + surrogate_options.arguments(first) + constraints
-    settings |= goal.settings() | {"levels": levels}
+    settings |= goal.settings(task) | {"levels": levels}
     place = options.use_device(device)
     results = []
     # The user's model may print.
     with redirect_stdout(sys.stderr), launched_workers() as workers, ExitStack() as stack:
-        network, source = first.load(place, workers)
+        network, source = first.load(place, workers, task)
+        settings["access"] = implied_access(network)
         surrogate = recipe.load() if recipe else None
         guards.check_clean(first, network, source, place, workers, search.clean_tolerance)
         folders = [out]
@@ -121,6 +125,8 @@ def evaluate(
         print(json.dumps(results[-1].summary() | curve, indent=2))
         return
     rows = {"model": model or summaries.BUNDLED, "attack": " → ".join(search.names)}
+    if settings["access"] != "gradients":
+        rows["attack"] = f"queries of {settings['access']}"
     if has_several_radii:
         rows |= summaries.curve_rows(results)
     else:

@@ -38,6 +38,7 @@ from robfast.model.independence import (
     is_repeatable,
 )
 from robfast.model.masked_gradient import visible_share
+from robfast.model.onnx_model import implied_access
 from robfast.model.precision import NO_TF32
 from robfast.model.probing import Probe, check_logits, find_interface, thinned
 from robfast.model.smoothing import PLAIN, SearchModel, SmoothedModel
@@ -170,6 +171,7 @@ class ModelRunner:
         return self.source.facts() | {
             "classes": self.classes if self.objective.has_classes else None,
             "random_model": self.is_random,
+            "own_labels": (given := self.source.annotations) is not None and not given.numel(),
             "output": self.probe.choice,
             "has_slope": self.gradient.has_slope,
             "gradient_error": self.gradient.error,
@@ -189,6 +191,7 @@ class ModelRunner:
             self.passes.add(len(images))
             return self.outputs(images).view(-1, *self.probe.output_shape)
 
+        self.batch.hold(max(self.objective_bytes, 4 * self.classes))
         if self.annotations is None or not self.annotations.numel():
             batches = self.source.batches(range(len(self.source)), self.batch.rows)
             self.annotations = torch.cat([task.own_labels(outputs(x)) for _, x in batches])
@@ -407,7 +410,7 @@ def prepare(
     for_verdicts: bool = True,
     keeps_generators: bool = True,
     has_labels: bool = True,
-    access: str = "gradients",
+    access: str | None = None,
 ) -> Iterator[ModelRunner]:
     """Borrows the model, and finds out on two images how it is to be called. Unless it is
     `for_verdicts`, the caller's precision stays in force."""
@@ -418,6 +421,7 @@ def prepare(
             f"mean and std need one value, or one for each of the images' {source.shape[0]} "
             f"channels, not {len(normalisation.mean)} and {len(normalisation.std)}"
         )
+    access = access or implied_access(model)
     batch = batch or BatchSize(first_batch_size(source.shape.numel()))
     rows = 3 if batch.is_provisional else min(batch.rows, 3)
     with (
