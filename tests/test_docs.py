@@ -2,6 +2,7 @@ import json
 import os
 import re
 import runpy
+import shlex
 import shutil
 import socket
 import subprocess
@@ -34,6 +35,37 @@ def test_links_lead_to_files():
 def blocks(page):
     text = (ROOT / "docs" / page).read_text()
     return re.findall(r'```(\w+)(?: title="(.*?)")?\n(.*?)```', text, re.S)
+
+
+GUIDES = "usage curve threats queries defences perturb drop-ins models data paper leaderboard"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guide", GUIDES.split())
+def test_a_guide_runs_as_written(guide, run):
+    """Its blocks run in order and share their names. A template needs a download or the reader's
+    own files, so one in Python is only compiled."""
+    names, ran = {"__name__": "__main__"}, 0
+    for language, title, code in blocks(f"{guide}.md"):
+        is_template = code.startswith("# Template: ")
+        if title.startswith("needs "):
+            pytest.importorskip(title.removeprefix("needs "))
+        if title.endswith(".py"):
+            Path(title).write_text(code)
+        elif language == "python":
+            compiled = compile(code, f"{guide}.md", "exec")
+            if not is_template:
+                exec(compiled, names)
+                ran += 1
+        elif language == "sh" and not is_template:
+            for line in code.replace("\\\n", "").splitlines():
+                program, *arguments = shlex.split(line, comments=True)
+                assert program == "robfast", line
+                status, _, err = run(shlex.join(arguments))
+                assert status == 0, f"{line}\n{err}"
+                ran += 1
+    sys.modules.pop("my", None)
+    assert ran
 
 
 @pytest.mark.slow
@@ -109,7 +141,7 @@ def test_the_clip_recipe_is_clips_own_classifier():
 
 @pytest.mark.slow
 def test_the_cluster_recipe(run):
-    (code,) = (code for kind, title, code in blocks("recipes.md") if kind == "sh" and not title)
+    (code,) = (code for *_, code in blocks("recipes.md") if code.startswith("torchrun"))
     launch, verify = code.splitlines()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
