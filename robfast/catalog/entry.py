@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from robfast import bundled
-from robfast.catalog.published import SAMPLES
+from robfast.catalog.published import CORRUPTIONS, SAMPLES
 from robfast.catalog.recipe import BUNDLED, ModelRecipe
+from robfast.core.classification import WRONG_CLASS
 from robfast.core.errors import InputError, first_line
 from robfast.core.norms import THREATS, parse_eps
+from robfast.core.objective import Objective
 from robfast.core.settings import Normalisation
 from robfast.core.text import radius_text
 from robfast.core.threat import Threat
@@ -56,8 +58,17 @@ class Entry:
     def at(self, eps: float | str | None, n: int | None = None, norm: str | None = None) -> "Entry":
         """With another threat or sample count. Published figures that no longer apply go."""
         entry = self
+        if norm is None and self.norm == CORRUPTIONS:
+            raise InputError(
+                f"{self.name} is a corruption model; use `robfast corruptions` or a leaderboard's "
+                "--norm corruptions, or attack it with --norm and --eps"
+            )
         norm = norm or self.norm
-        if eps is None and norm != self.norm:
+        if norm == CORRUPTIONS:
+            if eps is not None:
+                raise InputError("corruptions have no radius; leave out eps (--eps)")
+            norm = self.norm  # which still tells the zoos' models of one name apart
+        elif eps is None and norm != self.norm:
             raise InputError(f"{self.name} has no radius of its own in {norm}; give eps (--eps)")
         radius = self.eps if eps is None else parse_eps(eps, self.data.pixel_range, norm)
         if (radius, norm) != (self.eps, self.norm):
@@ -66,10 +77,12 @@ class Entry:
             entry = replace(entry, data=replace(self.data, n=n), published=Published())
         return entry
 
-    def load(self, device: torch.device, workers: Workers) -> tuple[Model, Source]:
+    def load(
+        self, device: torch.device, workers: Workers, task: Objective | None = None
+    ) -> tuple[Model, Source]:
         readings = self.data.readings(workers)
         model = workers.first_then_all(self.model.load)  # which may download it
-        return model, fitting_source(readings, model, device, self.model.normalisation)
+        return model, fitting_source(readings, model, device, self.model.normalisation, task)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -123,7 +136,9 @@ def read_entry(folder: Path) -> Entry | None:
 def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
     """Fills in what the model's name implies. Zoo weights in a file of another name are the
     user's own, and have no published figures."""
-    member = model.member
+    member, data = model.member, replace(data, task=model.task)
+    if member and model.task:
+        raise InputError(f"{member.full_name} is a classifier; leave out --task")
     if member and data.dataset not in (None, member.dataset):
         raise InputError(f"{member.full_name} is not a {data.dataset} model; leave out --dataset")
     if model.takes_plain_pixels and (model.normalisation or data.bounds):
@@ -134,7 +149,7 @@ def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
         raise InputError(f"give {model.title}'s test images with --data or --dataset")
     if data.has_pictures and model.is_grey():
         data = replace(data, grey=True)
-    if data.has_pictures != bool(data.dataset):  # a folder of pictures, or CIFAR
+    if data.has_pictures != bool(data.dataset) and not data.task:  # class folders, or CIFAR
         data = replace(data, classes=model.class_names())
     if data.has_pictures and not (data.resize or data.crop):
         data = replace(data, **model.sizing()._asdict())
@@ -146,7 +161,8 @@ def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
     figures = (
         Published(member.clean, member.autoattack, member.best_known) if is_same else Published()
     )
-    return Entry(model.title, model, data, parse_eps(member.eps), figures, norm=member.norm)
+    eps = parse_eps(member.eps) if member.eps else 0
+    return Entry(model.title, model, data, eps, figures, norm=member.norm)
 
 
 def fitting_source(
@@ -154,6 +170,7 @@ def fitting_source(
     model: Model,
     device: torch.device,
     normalisation: Normalisation | None,
+    task: Objective | None = None,
 ) -> Source:
     """Chooses the axis order or class numbering that fits the model.
 
@@ -171,7 +188,9 @@ def fitting_source(
     logits = {}
     for name, source in readings.items():
         try:
-            with prepare(model, source, device, normalisation) as runner:
+            with prepare(
+                model, source, device, normalisation, objective=task or WRONG_CLASS
+            ) as runner:
                 logits[name] = runner.outputs(runner.probe.pair)
         except InputError as error:
             failure = error

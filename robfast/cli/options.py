@@ -10,6 +10,7 @@ import torch
 from typer import Argument, Context, Option
 
 from robfast.attacks import BY_NAME, cascade
+from robfast.attacks.access import parse_access
 from robfast.catalog import code
 from robfast.catalog.entry import Entry, new_entry
 from robfast.catalog.guards import CLEAN_TOLERANCE
@@ -20,6 +21,7 @@ from robfast.core.errors import InputError
 from robfast.core.norms import parse_bounds, parse_norm
 from robfast.core.objective import Objective
 from robfast.core.settings import check_seed, choose, parse_device, parse_normalisation
+from robfast.core.tasks import Regression, Segmentation, Task, name_of, parse_task
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 from robfast.reports.leaderboard import distinct
 from robfast.reports.model_lists import Defaults, entries_of
@@ -39,8 +41,8 @@ def given_norm(context: Context, norm: str) -> str | None:
 ModelName = Annotated[
     str | None,
     Argument(
-        help="file.py:callable, package.module:callable, hf:NAME, timm:NAME, a .pt2 file, or a "
-        "name from `robfast models`. Default: the bundled model."
+        help="file.py:callable, package.module:callable, hf:NAME, timm:NAME, a .pt2 or .onnx file, "
+        "or a name from `robfast models`. Default: the bundled model."
     ),
 ]
 ModelNames = Annotated[
@@ -53,7 +55,8 @@ WeightsKey = Annotated[
 ]
 Radius = Annotated[str | None, Option(help="Default: the model's own, or else 8/255 in L∞.")]
 Norm = Annotated[
-    str | None, Option(callback=given_norm, help="Linf, L2 or L1. A zoo's model has its own.")
+    str | None,
+    Option(callback=given_norm, help="Linf, L2, L1, L0 or patch. A zoo's model has its own."),
 ]
 Out = Annotated[Path | None, Option(help=HELP["out"])]
 Backend = Annotated[str | None, Option(help=HELP["backend"])]
@@ -69,6 +72,36 @@ Trust = Annotated[
     bool,
     Option("--trust", help="Let a .pt2 file, or a model that a results folder names, run code."),
 ]
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    task: Annotated[str | None, goal_option(help=HELP["task"])] = None
+    threshold: Annotated[
+        float | None,
+        goal_option(
+            help="What a robust sample keeps to: a share of right pixels, an error or a cosine. "
+            "For multilabel, the output above which a label is predicted."
+        ),
+    ] = None
+    ignore: Annotated[
+        int | None, goal_option(help="The label of pixels that do not count. Default: 255.")
+    ] = None
+
+    def parsed(self) -> Task | None:
+        task = parse_task(self.task)
+        if self.ignore is not None and not isinstance(task, Segmentation):
+            raise InputError("--ignore is for --task segmentation")
+        if not isinstance(task, Task):
+            if self.threshold is not None:
+                raise InputError("--threshold is for a task other than classification; give --task")
+            return None
+        limit = "tolerance" if isinstance(task, Regression) else "threshold"
+        given: dict[str, Any] = {limit: self.threshold, "ignore": self.ignore}
+        return replace(task, **{name: value for name, value in given.items() if value is not None})
+
+    def arguments(self) -> list[str]:
+        return [f"--{name}={value}" for name, value in asdict(self).items() if value is not None]
 
 
 @dataclass(frozen=True)
@@ -106,6 +139,9 @@ class SampleOptions:
         Path | None,
         data_option(help="An .npz or .pt of `images` and `labels`, or an image folder."),
     ] = None
+    labels: Annotated[
+        Path | None, data_option(help="The folder of label maps, unless it is in --data.")
+    ] = None
     dataset: Dataset = None
     data_dir: Annotated[Path, data_option(help="The folder that holds --dataset.")] = Path("data")
     resize: Annotated[int | None, data_option(min=1, help="Pictures' shorter side.")] = None
@@ -119,7 +155,8 @@ class SampleOptions:
             )
         name = choose("dataset", self.dataset, DATASETS) if self.dataset else None
         path = absolute(given) if (given := self.data_dir if name else self.data) else None
-        return DataRecipe(name, path, None, self.resize, self.crop, self.grey)
+        maps = absolute(self.labels) if self.labels else None
+        return DataRecipe(name, path, None, self.resize, self.crop, self.grey, labels=maps)
 
 
 @dataclass(frozen=True)
@@ -145,12 +182,17 @@ class DataOptions(SampleOptions):
         return replace(model, mean=mean, std=std)
 
     def entry(
-        self, model: str | None, weights: WeightOptions, n: int | None, norm: str | None = None
+        self,
+        model: str | None,
+        weights: WeightOptions,
+        n: int | None,
+        norm: str | None = None,
+        task: Task | None = None,
     ) -> Entry:
         """At the model's own threat. `norm` only chooses between the zoos."""
         data = replace(self.recipe(), n=n)
         named = self.normalised(weights.recipe(model, data.dataset, norm))
-        return new_entry(named, data, absolute(self.data_dir))
+        return new_entry(replace(named, task=name_of(task)), data, absolute(self.data_dir))
 
     def entries(
         self,
@@ -159,9 +201,11 @@ class DataOptions(SampleOptions):
         eps: str | None,
         norm: str | None,
         n: int | None,
+        task: Task | None = None,
     ) -> list[Entry]:
         """Of names, patterns, checkpoints and lists, as a leaderboard takes them."""
         shared = ModelRecipe(model_dir=absolute(weights.model_dir), weights_key=weights.weights_key)
+        shared = replace(shared, task=name_of(task))
         sources = self.normalised(shared), self.recipe(), absolute(self.data_dir)
         defaults = Defaults(*sources, weights.architecture, norm, eps)
         entries = [entry for word in words for entry in entries_of(word, defaults)]
@@ -190,8 +234,9 @@ class GoalOptions(MarginOption):
     top: Annotated[int | None, goal_option(min=1, help=HELP["top"])] = None
     reject: Annotated[int | None, goal_option(min=0, help=HELP["reject"])] = None
 
-    def settings(self) -> dict[str, Any]:
-        settings = asdict(self) | {"margin": code.find(self.margin) if self.margin else None}
+    def settings(self, task: Task | None = None) -> dict[str, Any]:
+        margin = code.find(self.margin) if self.margin else None
+        settings: dict[str, Any] = asdict(self) | {"margin": margin, "task": task}
         parse_objective(0, **settings)
         return settings
 
@@ -212,7 +257,8 @@ class SurrogateOptions:
                 raise InputError("--surrogate-weights needs --surrogate, for the architecture")
             return None
         weights = WeightOptions(self.surrogate_weights, None, Path(entry.model.model_dir), trust)
-        return weights.recipe(self.surrogate, entry.data.dataset, entry.norm)
+        recipe = weights.recipe(self.surrogate, entry.data.dataset, entry.norm)
+        return replace(recipe, task=entry.model.task)
 
     def arguments(self, entry: Entry) -> list[str]:
         if (recipe := self.recipe(entry, trust=True)) is None:
@@ -252,6 +298,8 @@ class SearchOptions(EffortOptions):
             help=f"{', '.join(BY_NAME)}. Several, with commas, run as a cascade. Default: race."
         ),
     ] = None
+    access: Annotated[str | None, Option(help=HELP["access"])] = None
+    queries: Annotated[int | None, Option(help=HELP["queries"])] = None
 
     @property
     def names(self) -> list[str]:
@@ -260,10 +308,16 @@ class SearchOptions(EffortOptions):
     def settings_for(self, entries: list[Entry]) -> dict[str, Any]:
         for norm in {entry.norm for entry in entries}:
             cascade(self.names, self.effort, norm)
-        return self.settings() | {"attack": self.names}
+        return self.settings() | {"attack": self.names} | self.query_settings()
+
+    def query_settings(self) -> dict[str, Any]:
+        """Only those given, since an ONNX model implies its own access."""
+        given = {"access": self.access and parse_access(self.access), "queries": self.queries}
+        return {name: value for name, value in given.items() if value is not None}
 
     def arguments(self) -> list[str]:
-        return ["--attack", ",".join(self.names), *super().arguments()]
+        queries = (f"--{name}={value}" for name, value in self.query_settings().items())
+        return ["--attack", ",".join(self.names), *queries, *super().arguments()]
 
 
 def is_distributed(out: Path | None) -> bool:

@@ -1,5 +1,6 @@
 """`robfast paper`."""
 
+import math
 import sys
 from collections import defaultdict
 from contextlib import redirect_stdout
@@ -14,7 +15,9 @@ from typer import Option
 from robfast.catalog.entry import Entry
 from robfast.cli import options
 from robfast.cli.radii import parse_threats
-from robfast.core.errors import RobfastError
+from robfast.core.errors import InputError, RobfastError
+from robfast.core.norms import THREATS
+from robfast.core.tasks import name_of
 from robfast.core.text import printable
 from robfast.core.workers import Workers, launched_workers
 from robfast.reports.leaderboard import CurveLeaderboard, Leaderboard
@@ -73,7 +76,10 @@ def paper(
     models: options.ModelNames,
     threats: Annotated[
         list[str] | None,
-        Option(help="Norms and radii, such as Linf:4/255,8/255,L2:0.5. Default: each model's own."),
+        Option(
+            help="Norms and radii, such as Linf:4/255,8/255,L2:0.5,L0:10,patch:5. "
+            "Default: each model's own."
+        ),
     ] = None,
     seeds: Annotated[
         int, Option(min=1, max=100, help="How many seeds of the attack, from --seed on.")
@@ -85,6 +91,7 @@ def paper(
     *,
     weights: options.BoardOptions,
     search: options.SearchOptions,
+    task_options: options.TaskOptions,
     device: options.Device = None,
     data: options.DataOptions,
     n: options.Count = None,
@@ -93,8 +100,12 @@ def paper(
     from robfast.reports.paper import write_paper  # matplotlib is slow to import
     from robfast.reports.paper_runs import read_paper, stored_entries
 
-    own = data.entries(models, weights, None, None, n)
+    own = data.entries(models, weights, None, None, n, task := task_options.parsed())
     columns = by_threat(own, parse_threats(threats or []), stored := stored_entries(out))
+    if any(entry.model.task != name_of(task) for entry in stored):
+        raise InputError(f"{out} holds the table of another task; choose another --out")
+    curves = curves and (task is None or task.limit is not None)
+    curves = curves and search.query_settings().get("access", "gradients") == "gradients"
     place = options.use_device(device)
     entries = [(name, entry) for column in columns.values() for name, entry in column.items()]
     working: set[str] = set()
@@ -103,28 +114,30 @@ def paper(
     each_seed = [replace(search, seed=search.seed + number) for number in range(seeds)]
     settings = [one.settings_for([entry for _, entry in entries]) for one in each_seed]
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
-        progress = {"progress": workers.count == 1}
+        shared, goal = {"progress": workers.count == 1, "task": task}, task_options.arguments()
         for column in columns.values():
             threat = next(iter(column.values())).threat
             failed: set[str] = set()
             stem = f"{threat.norm}-{threat.radius.replace('/', '_')}"
             for one, seed_settings in zip(each_seed, settings, strict=True):
                 root = out / "runs" / f"{stem}-seed-{one.seed}"
-                board = Leaderboard(root, seed_settings | progress, one.arguments(), *board_options)
+                arguments = one.arguments() + goal
+                board = Leaderboard(root, seed_settings | shared, arguments, *board_options)
                 failed |= run_board(board, column, workers)
             failures += len(failed)
             working |= column.keys() - failed
         in_table = [*stored, *(entry for _, entry in entries)]
         for norm in dict.fromkeys(entry.norm for _, entry in entries) if curves else ():
             end = CURVE_EXTENT * max(entry.eps for entry in in_table if entry.norm == norm)
+            end = math.ceil(end) if THREATS[norm].is_discrete else end
             column = {
                 name: entry.at(min(end, entry.threat.bounds.span if norm == "Linf" else end))
                 for name, entry in entries
                 if entry.norm == norm and name in working and end > 0
             }
             root = out / "runs" / f"{norm}-curve-to-{end:.4g}-seed-{search.seed}"
-            arguments = options.EffortOptions.arguments(search)
-            board = CurveLeaderboard(root, search.settings() | progress, arguments, *board_options)
+            arguments = options.EffortOptions.arguments(search) + goal
+            board = CurveLeaderboard(root, search.settings() | shared, arguments, *board_options)
             failures += len(run_board(board, column, workers))
     if workers.rank > 0:
         return

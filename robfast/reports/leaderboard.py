@@ -23,8 +23,10 @@ from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.curves import CurveEvaluator
 from robfast.data.sources import Source
+from robfast.model.onnx_model import implied_access
 from robfast.reports import efforts
 from robfast.results.folder import HEADER
+from robfast.results.metrics import metric_text
 
 
 def folder_name(entry: Entry) -> str:
@@ -76,7 +78,7 @@ class Leaderboard:
 
     def evaluate(self, entry: Entry, first: Path, was_begun: bool) -> str:
         folder, earlier, level = efforts.next_run(first, entry.eps, asked := self.level())
-        model, source = entry.load(self.device, Workers())
+        model, source = entry.load(self.device, Workers(), self.settings.get("task"))
         if not (was_begun and read_entry(first) == entry):  # a resumed entry has passed
             check_clean(entry, model, source, self.device, Workers(), self.clean_tolerance)
         if not was_begun:  # so that a report can name the entry after an interruption
@@ -97,7 +99,8 @@ class Leaderboard:
         self, entry: Entry, model: Model, source: Source, folder: Path, earlier: Path | None
     ) -> str:
         """Returns its result in a few words."""
-        evaluator = entry.evaluator(source, device=self.device, **self.settings)
+        settings = {"access": implied_access(model)} | self.settings
+        evaluator = entry.evaluator(source, device=self.device, **settings)
         origin = ["--from", str(earlier.resolve())] if earlier else []
         provenance = entry.provenance(self.arguments + origin)
         result = evaluator(
@@ -107,6 +110,9 @@ class Leaderboard:
             survivors_of=earlier,
             provenance=provenance,
         )
+        if result._store.is_graded:
+            name, title = result._headline.name, result._headline.title
+            return f"{title} {metric_text(name, result.metrics[name].attacked)} under attack"
         return f"{result.robust_accuracy:.2%} robust"
 
     def attempt(self, entry: Entry, heading: str) -> Outcome:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from textwrap import fill
 from typing import TypeAlias
@@ -34,17 +35,19 @@ def show(ax: Axes, image: Tensor) -> None:
     ax.set(xticks=[], yticks=[])
 
 
+def class_name(names: Names, number: int | None) -> str:
+    if names is None or number is None:
+        return f"class {number}"
+    try:
+        return fill(printable(str(names[number])), 14, max_lines=3, placeholder="…")
+    except LookupError:
+        raise InputError(f"class_names has no name for class {number}; give all") from None
+
+
 def draw_examples(
     figure: SubFigure, examples: list[tuple[Record, Tensor | None]], source: Source, names: Names
 ) -> None:
-    def named(number: int | None) -> str:
-        if names is None or number is None:
-            return f"class {number}"
-        try:
-            return fill(printable(str(names[number])), 14, max_lines=3, placeholder="…")
-        except LookupError:
-            raise InputError(f"class_names has no name for class {number}; give all") from None
-
+    named = partial(class_name, names)
     axes = figure.subplots(3, len(examples), squeeze=False)
     low, high = source.bounds
     for (top, middle, bottom), (record, found) in zip(axes.T, examples, strict=True):
@@ -73,6 +76,20 @@ def convergence(records: list[Record]) -> tuple[np.typing.NDArray[np.float64], .
     return spent / len(records), 1 - np.searchsorted(broken_at, caps, "right") / len(records)
 
 
+def draw_queries(ax: Axes, records: list[Record]) -> None:
+    """Robust accuracy against the most queries that any one image may get."""
+    most = max(record.forwards for record in records)
+    needed = np.sort([r.forwards if r.correct else 1 for r in records if not r.robust])
+    budgets = np.unique([1, *needed, most])
+    accuracy = 1 - np.searchsorted(needed, budgets, "right") / len(records)
+    ax.step(budgets, 100 * accuracy, where="post", marker="o", markevery=[0, -1])
+    ax.set(xscale="log", xlabel="queries allowed for each image", ylabel="robust accuracy, %")
+    ax.xaxis.set_major_formatter("{x:,g}")
+    ax.xaxis.set_minor_formatter("")
+    ax.grid(alpha=0.25)
+    ax.set_title(f"{accuracy[-1]:.2%} robust after {most:,} queries", fontsize=10)
+
+
 def draw_convergence(ax: Axes, records: list[Record]) -> None:
     spent, accuracy = convergence(records)
     ax.step(spent, 100 * accuracy, where="post", marker="o", markevery=[0, -1])
@@ -93,30 +110,44 @@ def draw_convergence(ax: Axes, records: list[Record]) -> None:
     ax.set_title(f"{accuracy[-1]:.2%} robust\n{tail}", fontsize=10)
 
 
+def chosen_samples(
+    records: list[Record],
+    found: Mapping[int, Tensor],
+    source: Callable[[], Source],
+    usual: list[int],
+    asked: Iterable[int] | None,
+) -> tuple[list[tuple[Record, Tensor | None]], Source | None]:
+    """With their examples, and the clean images if there is anything to show."""
+    chosen = usual
+    if asked is not None:
+        chosen = [check_whole("a sample", i, 0, len(records) - 1) for i in asked]
+        check_limit(len(chosen), MOST_EXAMPLES, "samples in a plot", "make several")
+    # A folder may lack its examples, or its clean images.
+    with suppress(*[InputError] * (asked is None)):
+        if examples := [(records[i], found.get(i)) for i in chosen]:
+            return examples, source()
+    return [], None
+
+
 def picture(
     records: list[Record],
     found: Mapping[int, Tensor],
     source: Callable[[], Source],
     names: Names = None,
     samples: Iterable[int] | None = None,
+    by_queries: bool = False,
 ) -> Figure:
+    draw_cost = draw_queries if by_queries else draw_convergence
     figure = Figure(figsize=(6, 4.2), layout="constrained")
-    clean = None
-    chosen = [*islice((index for index in sorted(found) if records[index].broken), EXAMPLES)]
-    if samples is not None:
-        chosen = [check_whole("a sample", i, 0, len(records) - 1) for i in samples]
-        check_limit(len(chosen), MOST_EXAMPLES, "samples in a plot", "make several")
-    # A folder may lack its examples, or its clean images.
-    with suppress(*[InputError] * (samples is None)):
-        if examples := [(records[i], found.get(i)) for i in chosen]:
-            clean = source()
+    broken = [*islice((index for index in sorted(found) if records[index].broken), EXAMPLES)]
+    examples, clean = chosen_samples(records, found, source, broken, samples)
     if clean is None:
-        draw_convergence(figure.subplots(), records)
+        draw_cost(figure.subplots(), records)
         return figure
     figure.set_figwidth(sum(widths := (0.4 + 1.25 * len(examples), 5)))
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=widths)[0]
     draw_examples(left, examples, clean, names)
-    draw_convergence(right.subplots(), records)
+    draw_cost(right.subplots(), records)
     return figure
 
 
