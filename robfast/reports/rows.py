@@ -1,5 +1,6 @@
 """Reads results folders into ranked tables, one for each set of samples and threat."""
 
+import re
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -18,6 +19,22 @@ from robfast.results.stored import source_of
 from robfast.results.work_done import cascade_of
 
 HEADINGS = {"autoattack": "AutoAttack", "best_known": "best known"}
+ATTACK_TITLES = {name: name for name in ("ACG", "APGD", "CR", "FGSM", "PGD", "RayS", "Square")} | {
+    "FAB": "targeted FAB",
+    "UntargetedFAB": "untargeted FAB",
+    "PacedSquare": "Square on scores",
+}
+THEN = " → "
+
+
+def in_words(attack: str) -> str:
+    """An attack as it is stored, for people to read. A user's own stays as it describes itself."""
+    if race := re.fullmatch(r"Race\(effort='(\w+)'\)", attack):
+        return f"race, {race[1]} effort"
+    name, _, settings = attack.partition("(")
+    if name not in ATTACK_TITLES:
+        return attack
+    return f"{ATTACK_TITLES[name]} ({settings}".translate(str.maketrans("=_", "  ", "'"))
 
 
 @dataclass
@@ -120,10 +137,11 @@ class Table:
 
     def attacks_line(self) -> str:
         """The commonest attack, and the models that had another."""
-        attacks = [row.attack for row in self.rows]
+        attacks = [THEN.join(map(in_words, row.attack.split(THEN))) for row in self.rows]
         usual = max(attacks, key=attacks.count)
-        others = [f"; for {row.name}, {row.attack}" for row in self.rows if row.attack != usual]
-        return f"Attack: {usual}{''.join(others)}."
+        pairs = zip(self.rows, attacks, strict=True)
+        others = [f" For {row.name}: {attack}." for row, attack in pairs if attack != usual]
+        return f"Attack: {usual}.{''.join(others)}"
 
     def remarks(self) -> list[tuple[str, str]]:
         return [(row.name, warning) for row in self.rows for warning in row.warnings]
@@ -165,7 +183,7 @@ def read_row(path: Path, entry: Entry | None, sources: dict[str, Source]) -> Row
     result = result_of(folder, source)
     name = entry.name if entry else path.resolve().name
     data = entry.data.title if entry else f"data {folder.identity['data'][:8]}"
-    return Row(name, path, data, folder, result, entry, " → ".join(cascade_of(folder.identity)))
+    return Row(name, path, data, folder, result, entry, THEN.join(cascade_of(folder.identity)))
 
 
 def strongest(rows: list[Row]) -> list[Row]:

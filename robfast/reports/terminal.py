@@ -51,7 +51,7 @@ def cell_text(column: str, text: str, is_narrow: bool) -> str:
 def print_report(report: Report) -> None:
     console = plain_console()
     is_narrow = console.width < WIDE
-    short_headings = {"rank": "#", "change": "±"} if is_narrow else {}
+    short_headings = {"rank": "#"} if is_narrow else {}
     for table in report.tables:
         grid = table.grid()
         columns = [

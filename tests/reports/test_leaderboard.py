@@ -64,6 +64,17 @@ def test_a_weak_evaluation_is_flagged_and_its_command_mends_it(run):
     assert row["attack"].endswith("→ Race(effort='thorough')")
 
 
+def test_people_read_the_attack_in_words_and_programs_as_it_is_stored(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    write_list({"name": "m", "autoattack": 100})
+    out = run("leaderboard list.toml --out b --attack race,fgsm --effort fast")[1]
+    words = "Attack: race, fast effort → FGSM (steps 1, runs 1, loss ce, relative step 1.0, "
+    for text in (out, Path("b/report.md").read_text(), Path("b/report.html").read_text()):
+        assert words in " ".join(text.split())
+    assert rows()["m"]["attack"].startswith("Race(effort='fast') → FGSM(steps=1, ")
+    assert "change" in next(line for line in out.splitlines() if "passes" in line).split()
+
+
 @pytest.mark.parametrize(("options", "clean"), [("--eps 0.01", 100), ("-n 30", None)])
 def test_figures_are_compared_only_at_the_same_eps_and_samples(run, options, clean):
     write_list({"name": "m", "clean": 100, "autoattack": 1})
