@@ -1,55 +1,40 @@
 """Fast, verified robustness evaluation of PyTorch image classifiers."""
 
-# Torch first, so that the extension shares its OpenMP runtime and threads.
-import torch  # noqa: F401
+# Nothing here imports torch, which takes seconds, so that `robfast --help` need not wait for it.
 
-from robfast import kernels, tasks
-from robfast.attacks.acg import ACG
-from robfast.attacks.apgd import APGD
-from robfast.attacks.cr import CR
-from robfast.attacks.pgd import FGSM, PGD
-from robfast.attacks.race import Race
-from robfast.attacks.rays import RayS
-from robfast.attacks.square import Square
-from robfast.core.errors import InputError, RobfastError, RobfastWarning
-from robfast.core.objective import Objective
-from robfast.core.threat import Threat
-from robfast.corruption import Corruptions, corruptions
-from robfast.curves import curve
-from robfast.evaluation import Evaluator, evaluate
-from robfast.perturbation import perturb
-from robfast.profiling import profile
-from robfast.results.curve import Curve
-from robfast.results.identity import installed as _installed
-from robfast.results.result import Result
-from robfast.results.stored import load
+import sys
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING
 
-__version__ = _installed("robfast")
+__version__ = metadata.version("robfast")
 
-__all__ = [
-    "ACG",
-    "APGD",
-    "CR",
-    "FGSM",
-    "PGD",
-    "Corruptions",
-    "Curve",
-    "Evaluator",
-    "InputError",
-    "Objective",
-    "Race",
-    "RayS",
-    "Result",
-    "RobfastError",
-    "RobfastWarning",
-    "Square",
-    "Threat",
-    "corruptions",
-    "curve",
-    "evaluate",
-    "kernels",
-    "load",
-    "perturb",
-    "profile",
-    "tasks",
-]
+
+class _TorchFirst:
+    """Imports torch before the extension, whichever module or pickle asks for that first, so that
+    the two share one OpenMP runtime and its threads. The extension cannot do this itself: the
+    system's runtime would be loaded before any of its code ran."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name == "robfast._core":
+            import_module("torch")
+
+
+sys.meta_path.insert(0, _TorchFirst)
+
+if TYPE_CHECKING:
+    from robfast._public import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        """Loads all public names at once, and with them paths such as `robfast.results.curve`."""
+        if name == "__all__" or not name.startswith("_"):
+            public = vars(import_module("robfast._public"))
+            if name in ("__all__", *public.get("__all__", ())):  # it has none while it loads
+                globals()[name] = public[name]
+        if name not in globals():
+            raise AttributeError(f"module 'robfast' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -1,27 +1,40 @@
-"""The `robfast` command."""
+"""The `robfast` command. Only the command that is asked for is imported, and torch with it."""
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import wraps
+from importlib import import_module
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from robfast.cli.analyses import study, transfer
-from robfast.cli.corruptions import corruptions
-from robfast.cli.curve import curve
-from robfast.cli.diagnostics import profile, selftest
-from robfast.cli.evaluate import evaluate
-from robfast.cli.leaderboard import leaderboard, models, report
-from robfast.cli.paper import paper
-from robfast.cli.stored import compare, export
-from robfast.cli.verify import verify
+from robfast import __version__
+from robfast.cli.help import page
 from robfast.core.errors import RobfastError, one_line
 from robfast.core.text import printable
-from robfast.results.identity import installed
+
+# Each command's module, which has a function of the command's name, and its summary. That
+# function's docstring, if any, follows the summary in the command's own help.
+COMMANDS = {
+    "evaluate": ("evaluate", "Measure a model's clean and robust accuracy."),
+    "curve": ("curve", "Measure robust accuracy at every radius."),
+    "corruptions": ("corruptions", "Measure accuracy under noise, blur, weather and compression."),
+    "paper": ("paper", "Write a paper's tables, figures and methods paragraph."),
+    "leaderboard": ("leaderboard", "Evaluate many models and rank them."),
+    "report": ("leaderboard", "Show stored results, and write them as reports."),
+    "models": ("leaderboard", "List RobustBench's models and their published accuracies."),
+    "verify": ("verify", "Check stored adversarial examples again, in plain PyTorch."),
+    "export": ("stored", "Write stored results as a tensor, a CSV file or pictures."),
+    "compare": ("stored", "Test whether two results on the same images differ."),
+    "transfer": ("analyses", "Measure how adversarial examples transfer between models."),
+    "study": ("analyses", "Repeat an analysis from the paper on the ACG or CR attack."),
+    "profile": ("diagnostics", "Time a model, and predict how long an evaluation takes."),
+    "selftest": ("diagnostics", "Check and time the attack's step kernels on this machine."),
+}
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -47,20 +60,50 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     return flattened
 
 
+class Command(TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        formatter.write(page(ctx, formatter.width))
+
+
+class LazyCommands(Mapping[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        module, summary = COMMANDS[name]
+        function = getattr(import_module(f"robfast.cli.{module}"), name)
+        text = f"{summary}\n\n{function.__doc__ or ''}"
+        single = typer.Typer(add_completion=False)
+        single.command(name, cls=Command, help=text)(with_groups(function))
+        return typer.main.get_command(single)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(COMMANDS)
+
+    def __len__(self) -> int:
+        return len(COMMANDS)
+
+
+class Program(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = LazyCommands()  # type: ignore[assignment]
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        summaries = {name: summary for name, (_, summary) in COMMANDS.items()}
+        formatter.write(page(ctx, formatter.width, summaries))
+
+
 app = typer.Typer(
-    help="Fast, verified adversarial robustness evaluation of PyTorch image classifiers.",
+    cls=Program,
+    help="Fast, verified adversarial robustness evaluation of PyTorch image classifiers.\n\n"
+    "Try `robfast evaluate -n 100`, which attacks a small bundled model.\n\n"
+    "`robfast COMMAND --help` lists a command's options.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-COMMANDS = evaluate, curve, corruptions, paper, leaderboard, report, models, verify, export, compare
-TOOLS = transfer, study, profile, selftest
-for command in (*COMMANDS, *TOOLS):
-    app.command()(with_groups(command))
 
 
 def print_version(is_asked: bool) -> None:
     if is_asked:
-        print(f"robfast {installed('robfast')}")
+        print(f"robfast {__version__}")
         raise typer.Exit
 
 
@@ -70,7 +113,7 @@ def shared_options(
         bool,
         typer.Option("--version", callback=print_version, is_eager=True, help="Show the version."),
     ] = False,
-    debug: Annotated[bool, typer.Option("--debug", help="Show an error's traceback.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
 ) -> None:
     """`main` takes --debug out, so that it may stand anywhere. This lists it in the help."""
 

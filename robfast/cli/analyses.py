@@ -26,24 +26,38 @@ from robfast.reports.terminal import print_table, right_aligned, say
 if TYPE_CHECKING:
     from robfast.studies.figures import StudyResult
 
-STUDY_NAMES = "diversity, targets, beta, switch, restarts, toy, relaxation, overlap or components."
+STUDY_NAMES = (
+    "On ACG: diversity, targets, beta, switch, restarts or toy. "
+    "On CR: relaxation, overlap or components."
+)
 
 
 def study(
     name: Annotated[str, Argument(help=STUDY_NAMES)],
     model: options.ModelName = None,
-    out: Annotated[Path, Option(help="For NAME.csv and NAME.png.")] = Path("studies"),
+    out: Annotated[
+        Path, Option(metavar="DIR", help="The folder for NAME.csv and NAME.png.")
+    ] = Path("studies"),
     *,
     weights: options.WeightOptions,
     eps: options.Radius = None,
-    seed: Annotated[int, Option(help="Of the attacks.")] = 0,
-    tune: Annotated[str | None, Option(help="Default: a float32 copy for all attacks.")] = None,
+    seed: Annotated[
+        int, options.attack_option(metavar="N", help="The seed of the attacks' random choices.")
+    ] = 0,
+    tune: Annotated[
+        str | None,
+        options.speed_option(
+            metavar="MODE",
+            help="As for `robfast evaluate`. Default: one float32 tuning for all attacks.",
+        ),
+    ] = None,
     batch_size: options.BatchSize = None,
     device: options.Device = None,
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
-    """Repeat an analysis from the ACG or CR paper. Without -n, on 80 to 1,000 images."""
+    """ACG is Auto Conjugate Gradient, and CR is Constraint Relaxation. Without -n, a study takes 80
+    to 1,000 images."""
     from robfast.studies import STUDIES  # matplotlib is slow to import
     from robfast.studies.acg import toy
     from robfast.studies.lab import Lab, float32_tuning
@@ -136,9 +150,15 @@ def transfer(
     models: options.ModelNames,
     eps: options.Radius = None,
     norm: options.Norm = "Linf",
-    steps: Annotated[int, Option(min=1, help="Of PGD.")] = 20,
-    seed: Annotated[int, Option(help="Of PGD's random start.")] = 0,
-    batch_size: Annotated[int, Option(min=1, help="Images attacked at once.")] = 128,
+    steps: Annotated[
+        int, options.attack_option(min=1, metavar="N", help="The number of PGD steps.")
+    ] = 20,
+    seed: Annotated[
+        int, options.attack_option(metavar="N", help="The seed of PGD's random start.")
+    ] = 0,
+    batch_size: Annotated[
+        int, options.speed_option(min=1, metavar="N", help="How many images are attacked at once.")
+    ] = 128,
     device: options.Device = None,
     as_json: options.Json = False,
     *,
@@ -146,7 +166,7 @@ def transfer(
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
-    """Tabulate each model's accuracy on the examples made against each other."""
+    """It attacks each model with PGD, and prints every model's accuracy on those examples."""
     entries = data.entries(models, weights, eps, norm, n)
     if len({(entry.data, entry.threat) for entry in entries}) > 1:
         raise InputError(

@@ -10,14 +10,14 @@ from typing import Annotated, Any
 
 import torch
 from rich.table import Column
-from typer import Argument, Context, Option
+from typer import Argument, Context
 
 from robfast.catalog import published
 from robfast.catalog.entry import Entry
 from robfast.catalog.published import CORRUPTIONS, CORRUPTIONS_3D, Member
 from robfast.cli import options
 from robfast.cli.summaries import print_json, print_rows
-from robfast.core.config import HELP
+from robfast.core.config import HELP, HELP_NORMS
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.text import printable
 from robfast.data.corrupted import SEVERITIES
@@ -32,9 +32,10 @@ def given_board(context: Context, norm: str) -> str | None:
 
 NormOrCorruptions = Annotated[
     str | None,
-    Option(
+    options.threat_option(
         callback=given_board,
-        help="Linf, L2, L1, corruptions or corruptions_3d. A zoo's model has its own.",
+        help=f"{HELP_NORMS} Or corruptions or corruptions_3d, to rank by accuracy on corrupted "
+        "images. Default: a RobustBench model's own, or else Linf.",
     ),
 ]
 
@@ -66,15 +67,18 @@ def print_summary(summary: dict[str, Any]) -> None:
 
 
 def corruptions(
-    model: Annotated[str, Argument(help="As for `robfast evaluate`.")],
+    model: Annotated[str, Argument(help="Named as for `robfast evaluate`.")],
     *,
     weights: options.WeightOptions,
     dataset: options.Dataset = None,
     data_dir: Annotated[
-        Path, options.data_option(help="The folder that holds CIFAR-10-C, ImageNet-C or the like.")
+        Path,
+        options.data_option(
+            help="The folder that holds CIFAR-10-C, CIFAR-100-C, ImageNet-C or ImageNet-3DCC."
+        ),
     ] = Path("data"),
     three_d: Annotated[
-        bool, options.data_option("--3d", help="ImageNet-3DCC in place of ImageNet-C.")
+        bool, options.data_option("--3d", help="Use ImageNet-3DCC instead of ImageNet-C.")
     ] = False,
     mean: Annotated[str | None, options.data_option(help=HELP["mean"])] = None,
     std: Annotated[str | None, options.data_option(help=HELP["std"])] = None,
@@ -83,7 +87,8 @@ def corruptions(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure accuracy under noise, blur, weather and compression, as RobustBench does."""
+    """It reads the corrupted copies of a standard test set, as RobustBench does, and runs no
+    attack."""
     if not (dataset or weights.recipe(model, norm=CORRUPTIONS).member):
         raise InputError("name the model's data set with --dataset: cifar10, cifar100 or imagenet")
     given = options.DataOptions(dataset=dataset, data_dir=data_dir, mean=mean, std=std)

@@ -7,8 +7,6 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Annotated, Any
 
-from typer import Option
-
 from robfast.attacks.closest import Closest
 from robfast.catalog import guards
 from robfast.cli import options, summaries
@@ -40,10 +38,18 @@ def curve(
     *,
     weights: options.WeightOptions,
     norm: options.Norm = "Linf",
-    max_eps: Annotated[str | None, Option(help="Save the work beyond this radius.")] = None,
+    max_eps: Annotated[
+        str | None,
+        options.threat_option(
+            help="Search no further than this radius, which saves time. Default: no limit."
+        ),
+    ] = None,
     eps: Annotated[
         str | None,
-        Option(help="Radii to read the curve at, with commas. Default: the model's own."),
+        options.threat_option(
+            help="The radii at which to print the accuracy, such as 4/255,8/255. Default: the "
+            "model's own."
+        ),
     ] = None,
     search: options.EffortOptions,
     goal: options.GoalOptions,
@@ -58,7 +64,8 @@ def curve(
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
-    """Find each image's smallest adversarial distance, and so the accuracy at every radius."""
+    """It searches for each image's closest adversarial example. An image counts as robust at every
+    radius below that distance."""
     if (task := task_options.parsed()) and task.limit is None:
         raise InputError(f"a curve needs to know a success; give the {task.name} a --threshold")
     own = data.entry(model, weights, n, norm, task)

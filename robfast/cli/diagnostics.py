@@ -14,7 +14,6 @@ import torch
 from rich.console import Console
 from rich.table import Column
 from rich.text import Text
-from typer import Option
 
 from robfast import profiling
 from robfast._core import Norm
@@ -39,7 +38,8 @@ def step_seconds(name: str, device: torch.device, rows: int, length: int) -> dic
 
 
 def selftest() -> None:
-    """Check each step back end against eager PyTorch on the CPU, and time it."""
+    """A step kernel moves the images along their gradients and projects them back onto the threat's
+    ball. Each is compared with plain PyTorch on the CPU."""
     lines: list[list[Text | str]] = []
     failed = set()
     for device in map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]):
@@ -78,21 +78,40 @@ def whole_numbers(option: str, text: str) -> list[int]:
 def profile(
     model: options.ModelName = None,
     shape: Annotated[
-        str | None, Option(help="Of one image. Default: the model's if known, else 3,32,32.")
+        str | None,
+        options.data_option(
+            metavar="C,H,W",
+            help="The shape of one image. Default: the model's if it is known, or else 3,32,32.",
+        ),
     ] = None,
     *,
     weights: options.WeightOptions,
-    batch_sizes: Annotated[str, Option(help="With commas.")] = "1,16,64",
+    batch_sizes: Annotated[
+        str, options.speed_option(help="The batch sizes to time, with commas between.")
+    ] = "1,16,64",
     tune: Annotated[
-        list[str] | None, Option(help="A tuning to time. Default: all that suit the device.")
+        list[str] | None,
+        options.speed_option(
+            metavar="TUNING",
+            help="A tuning to time, such as off or frozen+channels-last. Repeat the option for "
+            "several. Default: all that suit the device.",
+        ),
     ] = None,
-    compiled: Annotated[bool, Option("--compile", help="Add compiled forms. Slow.")] = False,
-    n: Annotated[int, Option("-n", min=1, help="Images to predict the time for.")] = 10_000,
+    compiled: Annotated[
+        bool,
+        options.speed_option(
+            "--compile", help="Also time the model under torch.compile, which is slow to start."
+        ),
+    ] = False,
+    n: Annotated[
+        int, options.data_option("-n", min=1, help="The number of images to predict the time for.")
+    ] = 10_000,
     device: options.Device = None,
     plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time a model's forward and gradient passes, and predict an evaluation's time."""
+    """It times forward and gradient passes on random images, for each batch size and tuning. A
+    tuning is a way to run the model faster, such as another memory layout."""
     options.check_plot(plot)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's memory profiler is noisy otherwise
     recipe = weights.recipe(model)

@@ -10,8 +10,6 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Annotated
 
-from typer import Option
-
 from robfast.catalog import guards
 from robfast.catalog.entry import Published
 from robfast.cli import options, summaries
@@ -45,18 +43,24 @@ def evaluate(
     weights: options.WeightOptions,
     eps: Annotated[
         str | None,
-        Option(
-            help="One radius, or several with commas. Default: the model's own, or 8/255 in L∞."
+        options.threat_option(
+            help="The radius, such as 8/255 or 0.5, or several with commas between. Default: the "
+            "model's own, or else 8/255 in Linf."
         ),
     ] = None,
     search: options.SearchOptions,
     goal: options.GoalOptions,
     task_options: options.TaskOptions,
-    levels: Annotated[int | None, Option(help=HELP["levels"])] = None,
+    levels: Annotated[int | None, options.threat_option(metavar="N", help=HELP["levels"])] = None,
     surrogate_options: options.SurrogateOptions,
     out: options.Out = None,
     earlier: Annotated[
-        Path | None, Option("--from", help="Attack only the survivors in this results folder.")
+        Path | None,
+        options.attack_option(
+            "--from",
+            metavar="DIR",
+            help="Attack only the images that are still robust in this earlier results folder.",
+        ),
     ] = None,
     plot: options.Plot = None,
     norm: options.Norm = "Linf",
@@ -67,7 +71,7 @@ def evaluate(
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
-    """Measure a model's clean and robust accuracy, or the metrics of another --task."""
+    """For a model that is not a classifier, give --task, and get that task's metrics."""
     first = data.entry(model, weights, n, norm, task := task_options.parsed())
     constraints = task_options.arguments() + goal.arguments()
     if constraints := constraints + [f"--levels={levels}"] * (levels is not None):

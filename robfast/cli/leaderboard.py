@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from robfast.catalog import published
 from robfast.cli import options
-from robfast.cli.corruptions import NormOrCorruptions, list_members, rank
+from robfast.cli.corruptions import NormOrCorruptions, given_board, list_members, rank
 from robfast.cli.summaries import print_json
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.settings import choose
@@ -23,12 +23,20 @@ from robfast.reports.terminal import TIGHT, print_report, print_table, right_ali
 
 
 def models(
-    pattern: Annotated[str, Argument(help="A name, with wildcards.")] = "*",
+    pattern: Annotated[
+        str, Argument(help="A name, or a pattern such as 'Wang*'. Default: all models.")
+    ] = "*",
     dataset: options.Dataset = None,
-    norm: NormOrCorruptions = "Linf",
+    norm: Annotated[
+        str | None,
+        options.threat_option(
+            callback=given_board,
+            help="Which of RobustBench's lists: Linf, L2, corruptions or corruptions_3d.",
+        ),
+    ] = "Linf",
     as_json: options.Json = False,
 ) -> None:
-    """List RobustBench's L∞, L2 or corruption zoo, with its published accuracies."""
+    """Other commands accept these names as MODEL, and read the checkpoints from --model-dir."""
     if three_d := norm == published.CORRUPTIONS_3D:
         norm = published.CORRUPTIONS
     members = published.matching(pattern, dataset and choose("dataset", dataset, DATASETS), norm)
@@ -51,7 +59,11 @@ def models(
 def leaderboard(
     models: options.ModelNames,
     out: Annotated[
-        Path, Option(help="For the results and reports. The same command resumes it.")
+        Path,
+        Option(
+            metavar="DIR",
+            help="The folder for the results and reports. Run the same command again to resume.",
+        ),
     ] = Path("leaderboard"),
     eps: options.Radius = None,
     *,
@@ -63,7 +75,8 @@ def leaderboard(
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
-    """Evaluate many models, compare them with their published figures, and write the reports."""
+    """It compares each model with its published figures, if it has any, and writes the same files
+    as `robfast report`."""
     if three_d := norm == published.CORRUPTIONS_3D:
         norm = published.CORRUPTIONS
     entries = data.entries(models, weights, eps, norm, n, task := task_options.parsed())
@@ -94,9 +107,11 @@ def leaderboard(
 
 
 def report(
-    results: Annotated[Path, Argument(help="A leaderboard's folder, or a results folder.")],
+    results: Annotated[
+        Path, Argument(help="The --out folder of `robfast leaderboard` or `robfast evaluate`.")
+    ],
 ) -> None:
-    """Show stored results, and write them as HTML, Markdown, LaTeX, CSV and JSON."""
+    """It writes HTML, Markdown, LaTeX, CSV and JSON files into the same folder."""
     from robfast.reports.files import write_all  # matplotlib is slow to import
 
     found = read_report(results)

@@ -16,7 +16,7 @@ from robfast.catalog.entry import Entry, new_entry
 from robfast.catalog.guards import CLEAN_TOLERANCE
 from robfast.catalog.recipe import BUNDLED, ModelRecipe, absolute, full_name
 from robfast.core.classification import parse_objective
-from robfast.core.config import HELP, Config
+from robfast.core.config import HELP, HELP_NORMS, Config
 from robfast.core.errors import InputError
 from robfast.core.norms import parse_bounds, parse_norm
 from robfast.core.objective import Objective
@@ -28,8 +28,13 @@ from robfast.reports.model_lists import Defaults, entries_of
 from robfast.results.folder import Folder
 from robfast.tuning.options import parse_tuning
 
+# Each puts an option in a section of the help.
+model_option = partial(Option, rich_help_panel="Model")
 data_option = partial(Option, rich_help_panel="Data")
+threat_option = partial(Option, rich_help_panel="Threat")
+attack_option = partial(Option, rich_help_panel="Attack")
 goal_option = partial(Option, rich_help_panel="Goal")
+speed_option = partial(Option, rich_help_panel="Speed")
 
 
 def given_norm(context: Context, norm: str) -> str | None:
@@ -41,36 +46,67 @@ def given_norm(context: Context, norm: str) -> str | None:
 ModelName = Annotated[
     str | None,
     Argument(
-        help="file.py:callable, package.module:callable, hf:NAME, timm:NAME, a .pt2 or .onnx file, "
-        "or a name from `robfast models`. Default: the bundled model."
+        help="A function that returns the model, as file.py:function or "
+        "package.module:function; or hf:NAME, timm:NAME, a .pt2 or .onnx file, or a name "
+        "from `robfast models`. Default: a small bundled Fashion-MNIST model."
     ),
 ]
 ModelNames = Annotated[
     list[str],
-    Argument(help="Names, patterns such as 'Wang*', checkpoints or their folders, or TOML lists."),
+    Argument(
+        help="Models named as for `robfast evaluate`, patterns such as 'Wang*' for those in "
+        "`robfast models`, checkpoint files, folders of checkpoints, or TOML files that "
+        "list models."
+    ),
 ]
-ModelDir = Annotated[Path, Option(help="The folder of RobustBench's checkpoints.")]
+ModelDir = Annotated[Path, model_option(help="The folder that holds RobustBench's checkpoints.")]
 WeightsKey = Annotated[
-    str | None, Option(help="Which of a checkpoint's sets of weights, such as ema.")
+    str | None,
+    model_option(
+        help="The key of the weights to load, such as ema, if a checkpoint has several sets."
+    ),
 ]
-Radius = Annotated[str | None, Option(help="Default: the model's own, or else 8/255 in L∞.")]
+Radius = Annotated[
+    str | None,
+    threat_option(
+        help="The radius, such as 8/255 or 0.5. Default: the model's own, or else 8/255 in Linf."
+    ),
+]
 Norm = Annotated[
     str | None,
-    Option(callback=given_norm, help="Linf, L2, L1, L0 or patch. A zoo's model has its own."),
+    threat_option(
+        callback=given_norm, help=f"{HELP_NORMS} Default: a RobustBench model's own, or else Linf."
+    ),
 ]
-Out = Annotated[Path | None, Option(help=HELP["out"])]
-Backend = Annotated[str | None, Option(help=HELP["backend"])]
-BatchSize = Annotated[int | None, Option(min=1, help=HELP["batch_size"])]
-Device = Annotated[str | None, Option(help="Default: cuda if there is one, else cpu.")]
-Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
-Verbose = Annotated[bool, Option("--verbose", help="Also say how the search was sped up.")]
-Plot = Annotated[Path | None, Option(help="Write a plot: .png, .svg or .pdf.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help=HELP["out"])]
+Backend = Annotated[str | None, speed_option(metavar="NAME", help=HELP["backend"])]
+BatchSize = Annotated[int | None, speed_option(min=1, metavar="N", help=HELP["batch_size"])]
+Device = Annotated[
+    str | None,
+    speed_option(
+        help="cpu, cuda, or one GPU such as cuda:1. Default: cuda if there is one, or else cpu."
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+Verbose = Annotated[
+    bool,
+    Option("--verbose", help="Also print the tuning, batch size and step kernel that were used."),
+]
+Plot = Annotated[
+    Path | None, Option(metavar="FILE", help="Write a plot to this .png, .svg or .pdf file.")
+]
 
-Dataset = Annotated[str | None, data_option(help=f"{', '.join(DATASETS)}.")]
-Count = Annotated[int | None, data_option("-n", min=1, help="Only the first n.")]
+Dataset = Annotated[
+    str | None, data_option(metavar="NAME", help=f"A standard test set: {', '.join(DATASETS)}.")
+]
+Count = Annotated[int | None, data_option("-n", min=1, help="Use only the first N images.")]
 Trust = Annotated[
     bool,
-    Option("--trust", help="Let a .pt2 file, or a model that a results folder names, run code."),
+    model_option(
+        "--trust",
+        help="Allow loading a .pt2 file, or the model that a results folder names. Either can "
+        "run code.",
+    ),
 ]
 
 
@@ -80,12 +116,19 @@ class TaskOptions:
     threshold: Annotated[
         float | None,
         goal_option(
-            help="What a robust sample keeps to: a share of right pixels, an error or a cosine. "
-            "For multilabel, the output above which a label is predicted."
+            metavar="NUMBER",
+            help="When a sample of a --task counts as robust. For segmentation, the least share of "
+            "correct pixels, from 0 to 1; for regression, the largest absolute error; for "
+            "embedding, the least cosine similarity. For multilabel, the output above which a "
+            "label is predicted: by default 0, for logits; give 0.5 for probabilities.",
         ),
     ] = None
     ignore: Annotated[
-        int | None, goal_option(help="The label of pixels that do not count. Default: 255.")
+        int | None,
+        goal_option(
+            metavar="LABEL",
+            help="For segmentation, the label of pixels that do not count. Default: 255.",
+        ),
     ] = None
 
     def parsed(self) -> Task | None:
@@ -106,7 +149,12 @@ class TaskOptions:
 
 @dataclass(frozen=True)
 class WeightOptions:
-    weights: Annotated[Path | None, Option(help="A state dict: .safetensors or .pt.")] = None
+    weights: Annotated[
+        Path | None,
+        model_option(
+            metavar="FILE", help="A state dict to load into the model, as .safetensors or .pt."
+        ),
+    ] = None
     weights_key: WeightsKey = None
     model_dir: ModelDir = Path("models")
     trust: Trust = False
@@ -123,9 +171,13 @@ class WeightOptions:
 class BoardOptions:
     """For a command that takes many models."""
 
-    architecture: Annotated[str | None, Option(help="The model that the checkpoints go into.")] = (
-        None
-    )
+    architecture: Annotated[
+        str | None,
+        model_option(
+            metavar="MODEL",
+            help="The model to load checkpoint files into, such as file.py:function.",
+        ),
+    ] = None
     weights_key: WeightsKey = None
     model_dir: ModelDir = Path("models")
     trust: Trust = False
@@ -137,16 +189,38 @@ class SampleOptions:
 
     data: Annotated[
         Path | None,
-        data_option(help="An .npz or .pt of `images` and `labels`, or an image folder."),
+        data_option(
+            metavar="PATH",
+            help="Your test set: an .npz or .pt file with `images` and `labels`, or a folder of "
+            "pictures.",
+        ),
     ] = None
     labels: Annotated[
-        Path | None, data_option(help="The folder of label maps, unless it is in --data.")
+        Path | None,
+        data_option(
+            metavar="DIR",
+            help="For segmentation, the folder of label maps, if it is not inside --data.",
+        ),
     ] = None
     dataset: Dataset = None
     data_dir: Annotated[Path, data_option(help="The folder that holds --dataset.")] = Path("data")
-    resize: Annotated[int | None, data_option(min=1, help="Pictures' shorter side.")] = None
-    crop: Annotated[int | None, data_option(min=1, help="Then their central square.")] = None
-    grey: Annotated[bool, data_option("--grey", help="Pictures with one channel.")] = False
+    resize: Annotated[
+        int | None,
+        data_option(
+            min=1,
+            metavar="PIXELS",
+            help="Scale each picture so that its shorter side has this length.",
+        ),
+    ] = None
+    crop: Annotated[
+        int | None,
+        data_option(
+            min=1, metavar="PIXELS", help="After --resize, keep the central square with this side."
+        ),
+    ] = None
+    grey: Annotated[
+        bool, data_option("--grey", help="Read pictures as greyscale, with one channel.")
+    ] = False
 
     def recipe(self) -> DataRecipe:
         if self.data and self.dataset:
@@ -163,14 +237,18 @@ class SampleOptions:
 class DataOptions(SampleOptions):
     layout: Annotated[
         str | None,
-        data_option(help="A file's axes, if the model takes several: nchw, nhwc or nhw."),
+        data_option(
+            metavar="AXES",
+            help="The order of the axes in a --data file: nchw, nhwc or nhw. Needed only if the "
+            "model accepts more than one.",
+        ),
     ] = None
     mean: Annotated[
         str | None,
         data_option(help=HELP["mean"]),
     ] = None
     std: Annotated[str | None, data_option(help=HELP["std"])] = None
-    bounds: Annotated[str | None, data_option(help=HELP["bounds"])] = None
+    bounds: Annotated[str | None, data_option(metavar="LOW,HIGH", help=HELP["bounds"])] = None
 
     def recipe(self) -> DataRecipe:
         layout = self.layout and choose("layout", self.layout, LAYOUTS)
@@ -216,7 +294,10 @@ class DataOptions(SampleOptions):
 
 @dataclass(frozen=True)
 class MarginOption:
-    margin: Annotated[str | None, goal_option(help=f"{HELP['margin']} As file.py:function.")] = None
+    margin: Annotated[
+        str | None,
+        goal_option(metavar="FUNCTION", help=f"{HELP['margin']} Give it as file.py:function."),
+    ] = None
 
     def of(self, folder: Folder) -> Objective:
         """A folder cannot hold a function."""
@@ -230,9 +311,9 @@ class MarginOption:
 
 @dataclass(frozen=True)
 class GoalOptions(MarginOption):
-    target: Annotated[int | None, goal_option(min=0, help=HELP["target"])] = None
-    top: Annotated[int | None, goal_option(min=1, help=HELP["top"])] = None
-    reject: Annotated[int | None, goal_option(min=0, help=HELP["reject"])] = None
+    target: Annotated[int | None, goal_option(min=0, metavar="CLASS", help=HELP["target"])] = None
+    top: Annotated[int | None, goal_option(min=1, metavar="K", help=HELP["top"])] = None
+    reject: Annotated[int | None, goal_option(min=0, metavar="CLASS", help=HELP["reject"])] = None
 
     def settings(self, task: Task | None = None) -> dict[str, Any]:
         margin = code.find(self.margin) if self.margin else None
@@ -247,9 +328,15 @@ class GoalOptions(MarginOption):
 @dataclass(frozen=True)
 class SurrogateOptions:
     surrogate: Annotated[
-        str | None, Option(help="A model that gives the gradients. Named as MODEL is.")
+        str | None,
+        attack_option(
+            metavar="MODEL",
+            help="Take the gradients from this other model, which is named as MODEL is.",
+        ),
     ] = None
-    surrogate_weights: Annotated[Path | None, Option(help="As --weights.")] = None
+    surrogate_weights: Annotated[
+        Path | None, attack_option(metavar="FILE", help="A state dict to load into the surrogate.")
+    ] = None
 
     def recipe(self, entry: Entry, trust: bool) -> ModelRecipe | None:
         if self.surrogate is None:
@@ -269,13 +356,21 @@ class SurrogateOptions:
 
 @dataclass(frozen=True)
 class EffortOptions:
-    effort: Annotated[str | None, Option(help=HELP["effort"])] = None
-    seed: Annotated[int, Option(help=HELP["seed"])] = Config.seed
-    no_images: Annotated[bool, Option("--no-images", help="Store no adversarial images.")] = False
+    effort: Annotated[str | None, attack_option(help=HELP["effort"])] = None
+    seed: Annotated[int, attack_option(metavar="N", help=HELP["seed"])] = Config.seed
+    no_images: Annotated[
+        bool, Option("--no-images", help="Do not store the adversarial images in --out.")
+    ] = False
     clean_tolerance: Annotated[
-        float, Option(min=0, help="Points by which clean accuracy may miss its published figure.")
+        float,
+        model_option(
+            min=0,
+            metavar="POINTS",
+            help="Refuse a model whose clean accuracy differs from its published figure by more "
+            "than so many percentage points.",
+        ),
     ] = CLEAN_TOLERANCE
-    tune: Annotated[str, Option(help=HELP["tune"])] = Config.tune
+    tune: Annotated[str, speed_option(metavar="MODE", help=HELP["tune"])] = Config.tune
     batch_size: BatchSize = None
 
     def settings(self) -> dict[str, Any]:
@@ -294,12 +389,20 @@ class EffortOptions:
 class SearchOptions(EffortOptions):
     attack: Annotated[
         list[str] | None,
-        Option(
-            help=f"{', '.join(BY_NAME)}. Several, with commas, run as a cascade. Default: race."
+        attack_option(
+            metavar="NAME",
+            help=f"One of {', '.join(BY_NAME)}. Of several, with commas between, each attacks the "
+            "images that are still robust. Default: race, robfast's own attack.",
         ),
     ] = None
-    access: Annotated[str | None, Option(help=HELP["access"])] = None
-    queries: Annotated[int | None, Option(help=HELP["queries"])] = None
+    access: Annotated[
+        str | None,
+        threat_option(
+            help=f"{HELP['access']} Default: gradients, or for an ONNX model the most that it "
+            "outputs."
+        ),
+    ] = None
+    queries: Annotated[int | None, threat_option(metavar="N", help=HELP["queries"])] = None
 
     @property
     def names(self) -> list[str]:

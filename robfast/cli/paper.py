@@ -76,17 +76,31 @@ def paper(
     models: options.ModelNames,
     threats: Annotated[
         list[str] | None,
-        Option(
-            help="Norms and radii, such as Linf:4/255,8/255,L2:0.5,L0:10,patch:5. "
-            "Default: each model's own."
+        options.threat_option(
+            metavar="LIST",
+            help="Norms with their radii, such as Linf:4/255,8/255,L2:0.5. The norms are Linf, L2, "
+            "L1, L0 and patch. Default: each model's own threat.",
         ),
     ] = None,
     seeds: Annotated[
-        int, Option(min=1, max=100, help="How many seeds of the attack, from --seed on.")
+        int,
+        options.attack_option(
+            min=1,
+            max=100,
+            metavar="N",
+            help="Repeat each attack with so many seeds, from 1 to 100, counting up from --seed.",
+        ),
     ] = 3,
-    curves: Annotated[bool, Option(help="Also find the accuracy at every radius.")] = True,
+    curves: Annotated[
+        bool, Option(help="Whether to measure the accuracy at every radius too. Default: --curves.")
+    ] = True,
     out: Annotated[
-        Path, Option(help="For the tables, figures and runs. The same command resumes it.")
+        Path,
+        Option(
+            metavar="DIR",
+            help="The folder for the tables, figures and runs. Run the same command again to "
+            "resume.",
+        ),
     ] = Path("paper"),
     *,
     weights: options.BoardOptions,
@@ -96,7 +110,7 @@ def paper(
     data: options.DataOptions,
     n: options.Count = None,
 ) -> None:
-    """Evaluate models under several threats and seeds, and write a paper's evaluation section."""
+    """It evaluates each model under each threat, with several seeds."""
     from robfast.reports.paper import write_paper  # matplotlib is slow to import
     from robfast.reports.paper_runs import read_paper, stored_entries
 

@@ -55,10 +55,11 @@ def model_of(
 
 def compare(
     a: Annotated[Path, Argument(help="A results folder.")],
-    b: Annotated[Path, Argument(help="Another, on the same images.")],
+    b: Annotated[Path, Argument(help="Another results folder, made on the same images.")],
     as_json: options.Json = False,
 ) -> None:
-    """Count the samples robust in one result, both or neither, with McNemar's exact test."""
+    """It counts the images that are robust in both results, in one or in neither, and gives the
+    p-value of McNemar's exact test."""
     first, second = folders = at_one_radius(a), at_one_radius(b)
     for folder in folders:
         if not folder.has_verdicts:
@@ -86,14 +87,35 @@ def compare(
 
 def export(
     results: Annotated[Path, Argument(help="A results folder.")],
-    model: Annotated[str | None, Argument(help="For --png, as for `robfast verify`.")] = None,
-    tensor: Annotated[Path | None, Option(help="A .pt of every sample's image, in order.")] = None,
-    csv: Annotated[Path | None, Option(help="A table with a row per sample.")] = None,
+    model: Annotated[
+        str | None,
+        Argument(
+            help="Only for --png. Named as for `robfast evaluate`. Default: the model that the "
+            "folder names."
+        ),
+    ] = None,
+    tensor: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write a .pt file with one image for each sample, in order."),
+    ] = None,
+    csv: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a table with one row for each sample.")
+    ] = None,
     png: Annotated[
-        bool, Option("--png", help="8-bit examples in the folder's png/, checked after rounding.")
+        bool,
+        Option(
+            "--png",
+            help="Write the examples as 8-bit pictures to RESULTS/png/, and count those that still "
+            "fool the model.",
+        ),
     ] = False,
     robustbench: Annotated[
-        bool, Option("--robustbench", help="An external evaluation, in the folder's robustbench/.")
+        bool,
+        Option(
+            "--robustbench",
+            help="Write the files for submitting an external evaluation to RobustBench, to "
+            "RESULTS/robustbench/.",
+        ),
     ] = False,
     *,
     weights: options.WeightOptions,
@@ -101,7 +123,7 @@ def export(
     device: options.Device = None,
     data: options.SampleOptions,
 ) -> None:
-    """Write the adversarial tensor, a CSV or pictures: by default the first two."""
+    """Without options, it writes adversarial.pt and samples.csv into the results folder."""
     folder = finished_folder(results)
     if (model or weights.weights) and not png:
         raise InputError("only --png needs a model; a file's name follows --tensor or --csv")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 from torch import Tensor
-from typer import Argument, Option
+from typer import Argument
 
 from robfast.cli import options, summaries
 from robfast.cli.stored import model_of
@@ -82,21 +82,35 @@ def show(found: Verification, folder: Folder | None, threat: Threat, as_json: bo
 
 
 def verify(
-    results: Annotated[Path, Argument(help="A results folder, or another tool's .pt of images.")],
-    model: Annotated[str | None, Argument(help="As for `robfast evaluate`.")] = None,
+    results: Annotated[
+        Path, Argument(help="A results folder, or a .pt file of another tool's adversarial images.")
+    ],
+    model: Annotated[
+        str | None,
+        Argument(help="Named as for `robfast evaluate`. Default: the model that the folder names."),
+    ] = None,
     *,
     weights: options.WeightOptions,
-    eps: Annotated[str | None, Option(help="The radius, for a .pt file.")] = None,
+    eps: Annotated[
+        str | None, options.threat_option(help="The radius, such as 8/255. Only for a .pt file.")
+    ] = None,
     norm: options.Norm = "Linf",
     goal: options.GoalOptions,
     tolerance: Annotated[
-        float, Option(min=0, help="Added to eps, for other tools' float32 rounding.")
+        float,
+        options.threat_option(
+            min=0,
+            metavar="NUMBER",
+            help="Allow so much distance beyond the radius, such as 1e-7, for another tool's "
+            "float32 rounding.",
+        ),
     ] = 0,
     device: options.Device = None,
     as_json: options.Json = False,
     data: options.DataOptions,
 ) -> None:
-    """Check every verdict and adversarial example again, in plain PyTorch."""
+    """It measures each example's distance from its clean image, runs the model on both, and fails
+    if a verdict does not hold."""
     recipe, place, folder = data.recipe(), options.use_device(device), None
     examples: Mapping[int, Tensor]
     with redirect_stdout(sys.stderr):

@@ -24,6 +24,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 FolderName: TypeAlias = str | PathLike[str]
 USUAL_EPS = 8 / 255  # in L∞; the other norms have no default
+HELP_NORMS = (
+    "Linf, L2 or L1; L0, where at most eps pixels change; or patch, where one square with a side "
+    "of eps pixels changes."
+)
 
 # Which entry points take an option: `curve` and `perturb` beside `evaluate`. An `Evaluator` takes
 # those of a CALL when it is called, and the rest when it is made.
@@ -45,36 +49,56 @@ class Config:
     )
     attack: Any = option(
         "race",
-        "A name, a configured attack, or a list in which each attack gets the survivors of the "
-        "one before.",
+        "An attack's name, a configured attack, or a list of them. In a list, each "
+        "attacks the samples that are still robust.",
     )
-    seed: int = option(0, "Decides all the attack's random choices.", CURVE)
-    effort: str | None = option(None, "fast, standard (the default) or thorough.", CURVE)
+    seed: int = option(0, "The seed of the attack's random choices.", CURVE)
+    effort: str | None = option(
+        None,
+        "How hard the default attack searches: fast, standard or thorough. Default: standard.",
+        CURVE,
+    )
     mean: Numbers = option(
         None,
-        "For a model that expects (pixels − mean) / std: one value, or one per channel, such as "
-        "0.5,0.4,0.3.",
+        "Normalise the model's input as (pixels − mean) / std. Give one value, or one for "
+        "each channel, such as 0.5,0.4,0.3.",
         CURVE,
         PERTURB,
     )
-    std: Numbers = option(None, "The standard deviation that goes with the mean.", CURVE, PERTURB)
-    bounds: Numbers = option(
-        None, "The pixels' range, if it is not 0,1. ε is in its units.", CURVE, PERTURB
+    std: Numbers = option(
+        None, "The std of that normalisation: one value, or one for each channel.", CURVE, PERTURB
     )
-    norm: Norm = option("Linf", "Linf, L2, L1, L0 or patch; or a subclass of `Threat`.", PERTURB)
+    bounds: Numbers = option(
+        None,
+        "The lowest and highest pixel value, such as 0,255. The radius is in the same "
+        "units. Default: 0,1.",
+        CURVE,
+        PERTURB,
+    )
+    norm: Norm = option("Linf", f"{HELP_NORMS} It may also be a subclass of `Threat`.", PERTURB)
     tune: str = option(
         "auto",
-        "How to speed up the search's copy of the model: auto, float32 (auto without bf16 and "
-        "fp16), off, or an earlier result's tuning.",
+        "How to speed up the copy of the model that the attack searches on: auto, float32 "
+        "(auto without bf16 and fp16), off, or the tuning that an earlier result "
+        "reports.",
         CURVE,
         PERTURB,
     )
-    batch_size: int | None = option(None, "Default: what suits the model and device.", CURVE)
+    batch_size: int | None = option(
+        None,
+        "How many images the model gets at once. Default: what suits the model and device.",
+        CURVE,
+    )
     device: torch.device | str | None = option(
-        None, "By default the model's. For another, the model is copied.", CURVE
+        None,
+        "Where to run. The model is copied if it is elsewhere. Default: the model's device.",
+        CURVE,
     )
     backend: str | None = option(
-        None, "The step kernel: triton, cpp or eager. Default: the device's fastest.", CURVE
+        None,
+        "The kernel for the attack's steps: triton, cpp or eager. Default: the fastest on "
+        "the device.",
+        CURVE,
     )
     progress: bool = option(False, "Show a progress bar on standard error.", CURVE)
     distributed: bool = option(
@@ -84,35 +108,67 @@ class Config:
         False, 'Record every pass in `result.trace`. With "full", a search goes on after a success.'
     )
     out: FolderName | None = option(
-        None, "A folder that takes samples as they finish. The same job resumes there.", CURVE, CALL
+        None,
+        "A folder in which to store the results as samples finish. Run the same job again "
+        "to resume.",
+        CURVE,
+        CALL,
     )
-    keep_images: bool = option(True, "Whether that folder keeps the examples.", CURVE, CALL)
+    keep_images: bool = option(
+        True, "Whether to store the adversarial examples in `out`.", CURVE, CALL
+    )
     survivors_of: FolderName | None = option(
-        None, "An earlier folder. Its successes stand, and only its survivors are attacked.", CALL
+        None,
+        "An earlier results folder. Its adversarial examples are kept, and only the "
+        "samples that are still robust are attacked.",
+        CALL,
     )
     surrogate: Model | None = option(
-        None, "Another model of the same classes, which gives the gradients.", CURVE, CALL
+        None, "Take the gradients from this other model, which has the same classes.", CURVE, CALL
     )
     target: Tensor | ArrayLike | None = option(
-        None, "The class to reach. No other is a success.", CURVE, PERTURB
+        None,
+        "Attack towards this class. Only a prediction of it counts as a success.",
+        CURVE,
+        PERTURB,
     )
-    top: int | None = option(None, "The label must leave the top k.", CURVE, PERTURB)
+    top: int | None = option(
+        None, "Count a success only if the true label leaves the top k predictions.", CURVE, PERTURB
+    )
     reject: int | None = option(
-        None, "A class, such as a detector's, that is no success.", CURVE, PERTURB
+        None,
+        'A class that means "rejected", such as a detector\'s. A prediction of it is not a '
+        "success.",
+        CURVE,
+        PERTURB,
     )
     margin: MarginFunction | None = option(
-        None, "A function of logits and labels. Below 0 is a success.", CURVE, PERTURB
+        None,
+        "Your own test of success: a function of logits and labels that is below 0 where "
+        "the attack has succeeded.",
+        CURVE,
+        PERTURB,
     )
-    levels: int | None = option(None, "256 allows only 8-bit examples. For L∞.", PERTURB)
+    levels: int | None = option(
+        None,
+        "Allow only so many evenly spaced pixel values: 256 for 8-bit images. Only for Linf.",
+        PERTURB,
+    )
     access: str = option(
-        "gradients", "What the attacker sees of the model: gradients, scores, or labels alone."
+        "gradients",
+        "What the attacker gets from the model: gradients (white-box), scores (its "
+        "outputs only) or labels (its predicted class only; Linf). With scores or labels, "
+        "leave out attack and effort.",
     )
     queries: int | None = option(
-        None, "Without gradients, the most calls of the model for one sample. Default: 5,000."
+        None,
+        "With access to scores or labels, the most queries of the model for one sample, "
+        "at least 10. Default: 5,000.",
     )
     task: str | Objective | None = option(
         None,
-        "segmentation, multilabel, regression or embedding, for a model that is no classifier.",
+        "What the model does: classification, segmentation, multilabel, regression or "
+        "embedding. Default: classification.",
         CURVE,
         PERTURB,
     )

@@ -61,7 +61,7 @@ def test_an_error_is_one_line(run, line, message):
 
 
 def test_selftest_passes_and_can_fail(run, monkeypatch):
-    monkeypatch.setattr(sys.modules["robfast.cli.diagnostics"], "SHAPES", [(4, 100)])
+    monkeypatch.setattr("robfast.cli.diagnostics.SHAPES", [(4, 100)])
     status, out, _ = run("selftest")
     assert (status, "WRONG" in out, "cpp" in out) == (0, False, True)
     eager = dispatch.load("eager")
