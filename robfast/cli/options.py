@@ -398,8 +398,8 @@ class SearchOptions(EffortOptions):
     access: Annotated[
         str | None,
         threat_option(
-            help=f"{HELP['access']} Default: gradients, or for an ONNX model the most that it "
-            "outputs."
+            help=f"{HELP['access']} Default: gradients, but an ONNX model has only scores "
+            "or labels."
         ),
     ] = None
     queries: Annotated[int | None, threat_option(metavar="N", help=HELP["queries"])] = None

@@ -12,6 +12,7 @@ from robfast.core.text import printable
 from robfast.reports.rows import Report
 
 WIDE = 140  # columns; in fewer, a cell's second part goes on a line of its own
+NARROW_HEADINGS = {"rank": "#", "AutoAttack": "Auto-\nAttack", "best known": "best\nknown"}
 TIGHT = (0, 1, 0, 0)  # padding that leaves one space between columns
 
 
@@ -51,7 +52,7 @@ def cell_text(column: str, text: str, is_narrow: bool) -> str:
 def print_report(report: Report) -> None:
     console = plain_console()
     is_narrow = console.width < WIDE
-    short_headings = {"rank": "#"} if is_narrow else {}
+    short_headings = NARROW_HEADINGS if is_narrow else {}
     for table in report.tables:
         grid = table.grid()
         columns = [
