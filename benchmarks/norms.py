@@ -1,7 +1,7 @@
 """L2, L1 and curves against the peers: `python -m benchmarks.norms --testbed DIR [PART …]`.
 
-Nothing here is timed, so the jobs share the cores, one thread each. Each figure is a mean of three
-seeds, except on held-out models, where the cascade is the peer and has one."""
+Nothing here is timed, so the jobs share the cores, one thread each. The race has three seeds; curves
+and the cascade have one. The parts "held-out" and "drop-in" are slow, and run only if named."""
 
 import argparse
 import json
@@ -104,14 +104,18 @@ def held_out_rows(pool, folder, _):
 
 
 def curve_rows(pool, folder, figures):
-    for case, peers in figures["distances"].items():
-        norm = testbed(folder)["norm"](case)
-        at_eps = seeded(pool, evaluated, case, norm, folder, "race")["each"]
-        for effort in ("fast", "standard", "thorough"):
-            ours = seeded(pool, curved, case, norm, folder, effort)
-            row = {"distance ÷ peers' best": f"{ours['mean'] / peers['best of all']:.3f}"}
-            row |= {"passes": ours["passes"], "robust at ε": ours["each"], "evaluate": at_eps}
-            yield f"{case}, {effort}", row
+    jobs = {}
+    for case in figures["distances"]:
+        job = case, testbed(folder)["norm"](case), folder
+        jobs[case] = (
+            pool.submit(curved, *job, "standard", 0),
+            pool.submit(evaluated, *job, "race", 0),
+        )
+    for case, tasks in jobs.items():
+        (ours, at_eps), peers = (task.result() for task in tasks), figures["distances"][case]
+        row = {"distance ÷ peers' best": f"{ours['mean'] / peers['best of all']:.3f}"}
+        row |= {"passes": ours["passes"], "robust at ε": ours["robust"]}
+        yield case, row | {"evaluate": at_eps["robust"]}
 
 
 def drop_in_rows(pool, folder, figures):
@@ -136,7 +140,9 @@ PARTS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
+    parser.add_argument(
+        "parts", nargs="*", default=["race", "linear", "curves"], help=", ".join(PARTS)
+    )
     parser.add_argument("--testbed", type=Path, required=True)
     parser.add_argument("--workers", type=int)
     options = parser.parse_args()

@@ -57,12 +57,12 @@ def segmentation_rows(load, figures):
             yield f"{case}, logits × {scale}", row
 
 
-def embedding_rows(*_, count=4, size=112):
+def embedding_rows(*_, count=8, size=112):
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
     photo = decode_image(get_sample_data("grace_hopper.jpg", asfileobj=False))
-    torch.manual_seed(0)
+    torch.manual_seed(1)  # the constants were chosen on the crops of seed 0
     crop = RandomResizedCrop(size, scale=(0.1, 1))
     images = torch.stack([crop(photo) for _ in range(count)]) / 255
     for name, attack in (("race", "race"), ("APGD, 100 steps", robfast.APGD())):

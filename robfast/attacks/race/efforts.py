@@ -52,6 +52,8 @@ LONG_RESTARTS = (
     Annealing(100, size=1, soft=0.3, noise=1, relaxation=0.25, momentum=0.6, finish=20),
     Annealing(60, soft=0, noise=2, relaxation=0.25, start=Move.BALL, finish=20),
 )
+# Restarts from the best point tend to return to it, whereas each of these is a new draw.
+FRESH_STARTS = LONG_RESTARTS[1:] * 3
 
 EFFORTS = {
     "fast": Effort(
@@ -72,7 +74,7 @@ EFFORTS = {
             Round(0.3, 0.5, 4, POLISH),
             Round(0.06, 0.04, 2, ANNEAL),
             Round(0.022, 0.007, 2, RESTARTS, repeats=2),
-            Round(0.002, 0.003, 1, RESTARTS + LONG_RESTARTS * 2),
+            Round(0.002, 0.003, 1, RESTARTS[:3] + LONG_RESTARTS + FRESH_STARTS),
         ),
         audited=1 / 50,
         audit=Round(0.12, 0.03, 1, RESTARTS * 2),
