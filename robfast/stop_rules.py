@@ -14,7 +14,7 @@ from robfast.attacks import AttackSpec, cascade
 from robfast.attacks.closest import Closest, Pilot
 from robfast.attacks.run import Attack, Outcome, Sample
 from robfast.core.errors import InputError, RobfastError
-from robfast.core.norms import parse_eps
+from robfast.core.norms import is_by_element, parse_eps
 from robfast.core.record import Note, Record
 from robfast.core.tasks import Task
 from robfast.core.threat import Threat
@@ -110,6 +110,8 @@ class SmallestDistance(StopRule):
         if given.region:
             raise InputError("a curve takes one pair of bounds for all pixels; use `evaluate`")
         eps = given.largest(shape)
+        if is_by_element(self.max_eps):
+            raise InputError("max_eps is one number; for a radius by element, use `evaluate`")
         if self.max_eps is not None and self.max_eps != math.inf:
             eps = min(parse_eps(self.max_eps, given.bounds, type(given)), eps)
         if eps == 0:

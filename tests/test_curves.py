@@ -137,7 +137,12 @@ def test_a_curve_cut_short_resumes_to_the_same_distances(tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "words"),
-    [({"max_eps": 0}, "above 0"), ({"effort": "hard"}, "effort"), ({"norm": "L3"}, "unknown norm")],
+    [
+        ({"max_eps": 0}, "above 0"),
+        ({"max_eps": torch.ones(2)}, "one number"),
+        ({"effort": "hard"}, "effort"),
+        ({"norm": "L3"}, "unknown norm"),
+    ],
 )
 def test_bad_settings_are_refused(settings, words):
     with pytest.raises(InputError, match=words):

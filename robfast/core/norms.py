@@ -92,6 +92,11 @@ THREATS: dict[str, type[Threat]] = {"Linf": Linf, "L2": L2, "L1": L1, "L0": L0, 
 NORMS = {"Linf": "L∞", "L2": "L2", "L1": "L1", "L0": "L0", "patch": "patch"}  # as they are printed
 
 
+def axis_label(norm: str) -> str:
+    sparse = {"L0": "pixels changed", "patch": "side of the patch, in pixels"}
+    return sparse.get(norm, f"{NORMS.get(norm, norm)} radius ε")
+
+
 def parse_norm(norm: str) -> str:
     key = re.sub(r"^l|[\s_-]", "", str(norm).strip().lower()).removesuffix(".0")
     names = {"inf": "Linf", "∞": "Linf", "2": "L2", "1": "L1", "0": "L0", "patch": "patch"}

@@ -34,6 +34,7 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "∞": r"$_\infty$",
     "→": r"$\to$",
     "±": r"$\pm$",
+    "×": r"$\times$",
     "–": "--",
 }
 ACCENTED = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßćčřšžłńśźż"  # what every pdflatex can set
@@ -45,7 +46,7 @@ def latex(text: str) -> str:
         return LATEX.get(character, character if is_safe else f"(U+{ord(character):04X})")
 
     escaped = "".join(map(shown, printable(text)))
-    escaped = re.sub(r"\bL([12])(?= \$\\varepsilon)", r"L$_\1$", escaped)
+    escaped = re.sub(r"\bL([012])(?= \$\\varepsilon)", r"L$_\1$", escaped)
     return escaped.replace(r" $\varepsilon$ = ", r"~$\varepsilon$~=~")
 
 

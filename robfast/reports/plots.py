@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from matplotlib.figure import Figure
 
-from robfast.core.norms import NORMS
+from robfast.core.norms import NORMS, axis_label
 from robfast.core.text import printable
 from robfast.reports.rows import Table
 from robfast.results.curve import Curve
@@ -70,7 +70,7 @@ def radius_curve(results: Sequence[Result]) -> Figure:
     ax = figure.subplots()
     threat = results[0]._threat
     ax.plot(list(points), list(points.values()), "o-", clip_on=False)
-    ax.set(xlabel=f"{NORMS[threat.norm]} radius ε", ylabel=first.title + ", %" * first.is_share)
+    ax.set(xlabel=axis_label(threat.norm), ylabel=first.title + ", %" * first.is_share)
     if first.is_share:
         ax.set_ylim(0, 100)
     ax.set_xticks(list(points), [replace(threat, eps=eps).radius for eps in points])
@@ -104,7 +104,7 @@ def overlaid(
                 axes[norm].plot(radius, accuracy, "o", color=colour, ms=4, clip_on=False)
     for norm, ax in axes.items():
         ax.margins(x=0)
-        ax.set(xlabel=f"{NORMS[norm]} radius ε", ylim=(0, 100))
+        ax.set(xlabel=axis_label(norm), ylim=(0, 100))
         ax.locator_params("x", nbins=5)
         ax.grid(alpha=0.3)
     axes[norms[0]].set_ylabel("robust accuracy, %")

@@ -312,9 +312,9 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
     audit = audit_of([record for run in runs for record in run.records.values()])
     if audit.audited:
         words: Words = [
-            f"As an audit, a stronger search on {audit.audited} survivors, chosen at random with "
-            "a preference for the closest,"
-            f"{' of all runs' * (len(runs) > 1)} broke {audit.fell or 'none'}"
+            f"As an audit{' over all runs' * (len(runs) > 1)}, a stronger search on "
+            f"{audit.audited} survivors, chosen at random with a preference for the closest, "
+            f"broke {audit.fell or 'none'}"
         ]
         # Several runs may audit the same image, so their sum has no bound.
         if len(runs) == 1 and audit.bound <= 0.1:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from robfast.core.errors import InputError
 from robfast.core.limits import check_limit
-from robfast.core.norms import NORMS
+from robfast.core.norms import axis_label
 from robfast.core.record import Record
 from robfast.core.settings import check_whole
 from robfast.core.text import printable
@@ -59,7 +59,7 @@ def draw_examples(
         top.set_title(f"sample {record.id}\n{named(label)}", fontsize=10, parse_math=False)
         outcome = "not broken" if record.robust else named(record.target)
         bottom.set_xlabel(outcome + "\n(when clean)" * (not record.correct), parse_math=False)
-    for ax, name in zip(axes[:, 0], ("clean", "change, stretched", "adversarial"), strict=True):
+    for ax, name in zip(axes[:, 0], ("clean", "change,\nstretched", "adversarial"), strict=True):
         ax.set_ylabel(name)
 
 
@@ -164,7 +164,7 @@ def curve_picture(distances: Tensor, norm: str, max_eps: float) -> Figure:
     furthest = float(distances.nan_to_num(posinf=0).max())
     end = max_eps if max_eps < np.inf else 1.05 * furthest
     ax.step(*accuracy_steps(distances, end), where="post", clip_on=False)
-    ax.set(xlabel=f"{NORMS[norm]} radius ε", ylabel="robust accuracy, %")
+    ax.set(xlabel=axis_label(norm), ylabel="robust accuracy, %")
     ax.set(xlim=(0, end or 1), ylim=(0, 100))
     median = float(distances.median())
     shown = f"{median:.3g}" if median < np.inf else "beyond the plot"

@@ -97,6 +97,7 @@ def test_a_paper_has_the_union_of_its_threats(run, tmp_path):
     cells = json.loads((tmp_path / "paper/table.json").read_text())["cells"]
     assert [cell["union"] for cell in cells] == pytest.approx([expected] * 3, abs=1e-3)
     assert "union" in out
+    assert r"2 $\times$ 2 patch" in (tmp_path / "paper/table.tex").read_text()
     assert "a pixel counts once" in (tmp_path / "paper/methods.tex").read_text()
     (folder,) = tmp_path.glob("paper/runs/L0-2-seed-0/*/")
     assert run(f"verify {folder}")[0] == 0
