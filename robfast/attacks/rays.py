@@ -19,7 +19,8 @@ from robfast.core import losses
 from robfast.core.settings import check_counts
 
 LOOK = Plan([], losses.margin, Move.SHELF, squares=True)
-STEP = 0.01  # the least share by which the radius is lowered
+COARSEST = 0.01  # of the precisions, as shares of the radius
+PRECISION_BY_SHARE = 0.3  # of the image that a block covers
 Answer: TypeAlias = Generator[list[Run], list[Outcome], bool]
 
 
@@ -70,13 +71,13 @@ class RayS(Attack):
             return outcome.margin < 0
 
         def lowered(
-            signs: NDArray[np.int8], high: float
+            signs: NDArray[np.int8], high: float, precision: float
         ) -> Generator[list[Run], list[Outcome], float]:
             """From a radius that fools: down in doubling steps, and then by bisection."""
-            step = 2 * STEP
+            step = 2 * precision
             while high > 1 and (yield from fools(signs, low := max(high * math.exp(-step), 1))):
                 high, step = low, 2 * step
-            while high > 1 and high > low * (1 + 2.5 * STEP):
+            while high > 1 and high > low * (1 + 2.5 * precision):
                 is_fooled = yield from fools(signs, middle := math.sqrt(low * high))
                 low, high = (low, middle) if is_fooled else (middle, high)
             return high
@@ -89,7 +90,9 @@ class RayS(Attack):
                 flipped[block] *= -1
                 if (yield from fools(flipped, radius)):
                     signs, is_found = flipped, True
-                    radius = yield from lowered(signs, radius)
+                    # A small block moves the radius little, and a coarse search would lose that.
+                    fine = PRECISION_BY_SHARE * signs[block].size / signs.size or COARSEST
+                    radius = yield from lowered(signs, radius, min(fine, COARSEST))
                 elif not is_found:  # so wander until some corner fools
                     signs = flipped
                 if radius <= 1 and is_found:
