@@ -1,7 +1,7 @@
 """L2, L1 and curves against the peers: `python -m benchmarks.norms --testbed DIR [PART …]`.
 
-Nothing here is timed, so the jobs share the cores, one thread each. The race has three seeds; curves
-and the cascade have one. The parts "held-out" and "drop-in" are slow, and run only if named."""
+Nothing here is timed, so the jobs share the cores, one thread each. The race has three seeds;
+curves and the cascade have one. The slow parts "held-out" and "drop-in" run only if named."""
 
 import argparse
 import json
