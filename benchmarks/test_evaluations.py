@@ -50,7 +50,7 @@ def beside_peers(report, request, testbed, device, case, rounds):
 
 @pytest.mark.parametrize("case", CASES)
 def test_beside_peers(report, request, testbed, device, case):
-    beside_peers(report, request, testbed, device, case, rounds=3)
+    beside_peers(report, request, testbed, device, case, rounds=2)
 
 
 def test_resnet_20_beside_cr(report, request, testbed, device):

@@ -101,6 +101,6 @@ def test_a_paper_has_the_union_of_its_threats(run, tmp_path):
     assert "a pixel counts once" in (tmp_path / "paper/methods.tex").read_text()
     (folder,) = tmp_path.glob("paper/runs/L0-2-seed-0/*/")
     assert run(f"verify {folder}")[0] == 0
-    assert run(f"export {folder} --png pictures")[0] == 0
-    rows = (tmp_path / "pictures/index.csv").read_text().splitlines()[1:]
+    assert run(f"export {folder} --png")[0] == 0
+    rows = (folder / "png/index.csv").read_text().splitlines()[1:]
     assert {row[-3:] for row in rows} == {"1,1"}

@@ -48,6 +48,6 @@ def audit(
     candidates = Candidates(sample)
     candidates.enter(targets)
     # The very closest have had the race's last round, which is longer than the audit's.
-    is_new = gap > effort.rounds[-1].limit(roughness) or len(effort.rounds) < 4
+    is_new = len(effort.rounds) < 4 or gap > effort.rounds[-1].limit(roughness)
     yield from candidates.halve((*AUDIT_ROUNDS, *[effort.audit] * is_new), roughness)
     sample.notes.add(Note.AUDIT_SURVIVED)
