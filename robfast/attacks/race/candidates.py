@@ -90,7 +90,7 @@ class Candidates:
                 if not close:
                     break
                 self.remaining = sorted(close, key=attrgetter("gap"))[: round.candidates]
-                yield from self.attempt(self.remaining, round.runs)
+                yield from self.attempt(self.remaining, round.runs_at(roughness))
 
 
 def shelves_for(rounds: Iterable[Round], classes: int) -> int:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from robfast.attacks.race.annealing import Annealing
 from robfast.attacks.run import Move
 
+ROUGH = 3.0  # from this roughness, a fresh start seldom climbs as high as the best point so far
+
 
 class Round(NamedTuple):
     """A round of successive halving. The closest `candidates` targets whose gap is below
@@ -17,6 +19,10 @@ class Round(NamedTuple):
     candidates: int
     runs: tuple[Annealing, ...]
     repeats: int = 1
+    rough_runs: tuple[Annealing, ...] = ()  # take the place of as many `runs` on a rough sample
+
+    def runs_at(self, roughness: float) -> tuple[Annealing, ...]:
+        return self.rough_runs if self.rough_runs and roughness >= ROUGH else self.runs
 
     def limit(self, roughness: float, nth: int = 1) -> float:
         return self.gap / nth**2 + self.slack * roughness / nth
@@ -74,7 +80,13 @@ EFFORTS = {
             Round(0.3, 0.5, 4, POLISH),
             Round(0.06, 0.04, 2, ANNEAL),
             Round(0.022, 0.007, 2, RESTARTS, repeats=2),
-            Round(0.002, 0.003, 1, RESTARTS[:3] + LONG_RESTARTS + FRESH_STARTS),
+            Round(
+                0.002,
+                0.003,
+                1,
+                RESTARTS[:3] + LONG_RESTARTS + FRESH_STARTS,
+                rough_runs=RESTARTS + LONG_RESTARTS * 2,
+            ),
         ),
         audited=1 / 50,
         audit=Round(0.12, 0.03, 1, RESTARTS * 2),
