@@ -1,6 +1,7 @@
 """Published models, where the peers' own code gives the counts to match."""
 
 import pytest
+import torch
 
 import robfast
 
@@ -27,8 +28,16 @@ def test_thorough_breaks_half_of_what_only_a_solver_broke(testbed, device):
 
 
 def test_the_default_attack_is_within_three_of_a_solvers_exact_count(testbed, device):
-    result = robfast.evaluate(*testbed.load("mnist-certified"), device=device)
+    model, images, labels, eps = job = testbed.load("mnist-certified")
+    result = robfast.evaluate(*job, device=device)
     assert 6367 <= result.robust.sum() <= 6370
+    x, y = images[result.robust].requires_grad_(), labels[result.robust]
+    for target in range(10):  # no survivor falls to one plain step
+        logits = model(x)
+        (slope,) = torch.autograd.grad(
+            (logits[:, target] - logits.gather(1, y[:, None])[:, 0]).sum(), x
+        )
+        assert torch.equal(model((x + eps * slope.sign()).clamp(0, 1)).argmax(1), y)
 
 
 def test_segmentation_beats_sea_in_a_twentieth_of_its_passes(testbed, device):
