@@ -163,8 +163,9 @@ class Patch(Sparse):
     def add_noise(
         self, points: Tensor, clean: Tensor, uniform: Tensor, sizes: Tensor, radii: Tensor
     ) -> Tensor:
-        """In the square that has changed, or else in a random one."""
-        noisy = points + per_row(sizes / radii * self.bounds.span, points) * uniform
+        """Towards random content, in the square that has changed or else in a random one."""
+        content = self.bounds.low + self.bounds.span * (uniform + 1) / 2
+        noisy = points.lerp(content, per_row(sizes / radii, points).nan_to_num(0).clamp(max=1))
         square = self.best_square(by_pixel((points != clean) + 1e-9 * uniform), radii)
         return mixed(square, noisy.clamp_(*self.bounds.in_float32), clean)
 

@@ -51,11 +51,18 @@ class PatchRound(NamedTuple):
     restarts: int = 1
 
 
+# While the gap is below the limit, one position in so many gets a step. One in five, a knight's
+# move apart, is next to every position, and has odd and even ones for a strided network.
+FINER_GRIDS = (4.0, 5), (1.0, 1)
 PATCH_ROUNDS = (
-    PatchRound(math.inf, 60, 4),
-    PatchRound(2.0, 15, 4, restarts=4),
-    PatchRound(1.5, 4, 5, targets=9),
-    PatchRound(0.4, 4, 15, restarts=6),
+    PatchRound(1.5, 60, 4),
+    PatchRound(1.0, 12, 6, restarts=3),
+    PatchRound(1.0, 2, 5, targets=9),
+    PatchRound(0.6, 15, 6, targets=3),
+    # One noisy step ranks a position poorly, so the closest samples get a second look at many.
+    PatchRound(0.25, 250, 3),
+    PatchRound(0.25, 25, 10, restarts=2),
+    PatchRound(0.15, 8, 5, targets=9),
 )
 
 
@@ -97,10 +104,10 @@ def race_pixels(candidates: Candidates, effort: Effort) -> Search:
 
 @cache
 def patch_plan(steps: int, is_targeted: bool) -> Plan:
-    """Plain steps on true gradients, which did better than soft ones or momentum."""
+    """On true gradients, which did better than soft ones."""
     plan = [Step(1.05 - i / steps) for i in range(steps)]
     loss = losses.targeted_margin if is_targeted else losses.margin
-    return Plan(judged(plan), loss, Move.BALL, unsquashed=True)
+    return Plan(judged(plan), loss, Move.BALL, Rule.MOMENTUM, 0.5, unsquashed=True)
 
 
 def grid(sample: Sample, side: int, stride: int) -> list[tuple[int, int]]:
@@ -144,10 +151,12 @@ def race_positions(sample: Sample, side: int, targets: Sequence[int], effort: Ef
     stride = max(math.ceil(math.sqrt(math.prod(sample.size) / MOST_POSITIONS)), 1)
     yield from attempt(grid(sample, side, max(3 * stride, side // 2)), 2)
     yield from attempt(leaders(4), 5, targets[:3])
-    if effort.length >= 1:
-        if gap() > 4 * effort.length:
-            return
-        yield from attempt([p for p in grid(sample, side, stride) if p not in best], 1)
+    for limit, period in FINER_GRIDS if effort.length >= 1 else ():
+        if gap() > limit * effort.length:
+            break
+        untried = (p for p in grid(sample, side, stride) if p not in best)
+        yield from attempt((p for p in untried if (p[0] + 2 * p[1]) // stride % period == 0), 1)
+        yield from attempt(leaders(10), 4)
     while stride > 1:
         stride //= 2
         near = product(leaders(8), product((-stride, 0, stride), repeat=2))
