@@ -47,7 +47,6 @@ def audit(
     targets = [*rivals[:near], *far[turn:], *far[:turn]][:AUDIT_TARGETS]
     candidates = Candidates(sample)
     candidates.enter(targets)
-    # The very closest have had the race's last round, which is longer than the audit's.
-    is_new = len(effort.rounds) < 4 or gap > effort.rounds[-1].limit(roughness)
+    is_new = not effort.outlasts_audit or gap > effort.rounds[-1].limit(roughness)
     yield from candidates.halve((*AUDIT_ROUNDS, *[effort.audit] * is_new), roughness)
     sample.notes.add(Note.AUDIT_SURVIVED)

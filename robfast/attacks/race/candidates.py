@@ -95,5 +95,6 @@ class Candidates:
 
 def shelves_for(rounds: Iterable[Round], classes: int) -> int:
     return max(
-        (min(round.candidates, classes - 1) * len(round.runs) for round in rounds), default=1
+        min(round.candidates, classes - 1) * max(len(round.runs), len(round.rough_runs))
+        for round in rounds
     )

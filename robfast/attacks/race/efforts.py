@@ -19,7 +19,7 @@ class Round(NamedTuple):
     candidates: int
     runs: tuple[Annealing, ...]
     repeats: int = 1
-    rough_runs: tuple[Annealing, ...] = ()  # take the place of as many `runs` on a rough sample
+    rough_runs: tuple[Annealing, ...] = ()  # in place of `runs`, on a rough sample
 
     def runs_at(self, roughness: float) -> tuple[Annealing, ...]:
         return self.rough_runs if self.rough_runs and roughness >= ROUGH else self.runs
@@ -36,7 +36,8 @@ class Effort(NamedTuple):
     audited: float  # the share of the close survivors; see audit.py
     audit: Round  # the audit's last. Its limit says which survivors are close.
     usual_gradients: int
-    length: float = 1.0  # of the runs on a random model
+    length: float = 1.0  # of the runs on a random model, for a sparse threat or for a graded task
+    outlasts_audit: bool = True  # its last round is longer than the audit's, so replaces it
 
 
 OPENING = Annealing(1, soft=0.6, noise=0, start=Move.CLEAN)
@@ -71,6 +72,7 @@ EFFORTS = {
         audit=Round(0.08, 0.02, 1, RESTARTS),
         usual_gradients=6,
         length=0.3,
+        outlasts_audit=False,
     ),
     "standard": Effort(
         targets=12,
@@ -126,7 +128,11 @@ class NormSettings(NamedTuple):
 
     def rounds(self, effort: Effort) -> list[Round]:
         return [
-            round._replace(gap=leeway * round.gap, runs=round.runs + more)
+            round._replace(
+                gap=leeway * round.gap,
+                runs=round.runs + more,
+                rough_runs=round.rough_runs and round.rough_runs + more,
+            )
             for round, leeway, more in zip(effort.rounds, self.leeway, self.more_runs, strict=False)
         ]
 
