@@ -1,6 +1,5 @@
 """Reads results folders into ranked tables, one for each set of samples and threat."""
 
-import re
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -16,25 +15,9 @@ from robfast.reports.efforts import begun, first_of
 from robfast.results.folder import Folder, at_one_radius
 from robfast.results.result import Result, result_of
 from robfast.results.stored import source_of
-from robfast.results.work_done import cascade_of
+from robfast.results.work_done import THEN, cascade_of, in_words
 
 HEADINGS = {"autoattack": "AutoAttack", "best_known": "best known"}
-ATTACK_TITLES = {name: name for name in ("ACG", "APGD", "CR", "FGSM", "PGD", "RayS", "Square")} | {
-    "FAB": "targeted FAB",
-    "UntargetedFAB": "untargeted FAB",
-    "PacedSquare": "Square on scores",
-}
-THEN = " → "
-
-
-def in_words(attack: str) -> str:
-    """An attack as it is stored, for people to read. A user's own stays as it describes itself."""
-    if race := re.fullmatch(r"Race\(effort='(\w+)'\)", attack):
-        return f"race, {race[1]} effort"
-    name, _, settings = attack.partition("(")
-    if name not in ATTACK_TITLES:
-        return attack
-    return f"{ATTACK_TITLES[name]} ({settings}".translate(str.maketrans("=_", "  ", "'"))
 
 
 @dataclass

@@ -154,10 +154,14 @@ def attack_warnings(records: Sequence[Record], audit: Audit, store: Store) -> It
             "its backward pass, or give a `surrogate` that has the whole gradient."
         )
     for note in filter(counts.__contains__, MASKING):
+        used = {
+            "RayS" if Note.LABELS_ONLY in r.notes else "Square" for r in records if note in r.notes
+        }
+        fallback = " or ".join(sorted(used))
         yield (
             f"Gradient masking on {counts[note]} of {len(records)} samples: the {whose}gradients "
-            f"{MASKING[note]}. They went to the Square attack, which is weaker, so robust accuracy "
-            f"may be overstated, and as low as {lowest(records, *MASKING)}. "
+            f"{MASKING[note]}. They went to a weaker attack that needs no gradient ({fallback}), "
+            f"so robust accuracy may be overstated, and as low as {lowest(records, *MASKING)}. "
             f"A {other}surrogate may help."
         )
     if count := counts[Note.LABELS_ONLY]:

@@ -16,6 +16,7 @@ from robfast.core.threat import UNIT
 from robfast.engine.job import Job
 from robfast.model.fingerprint import weights_digest
 from robfast.model.runner import ModelRunner
+from robfast.results.work_done import THEN, in_words
 
 PIXEL_KEYS = "mean", "std", "bounds"
 
@@ -60,13 +61,16 @@ def stored_identity(job: Job, model: ModelRunner, keeps_images: bool) -> dict[st
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], keys: Iterable[str]) -> str:
     """Empty if there are none. A function has no weights to compare."""
 
-    def shown(value: Any) -> str:
+    def shown(key: str, value: Any) -> str:
+        if key == "attacks":
+            return f"[{THEN.join(map(in_words, value))[:200]}]"
         return value[:12] if isinstance(value, str) else str(value)[:200]  # text is a digest
 
     known = (key for key in keys if key != "weights" or (ours[key] and theirs[key]))
     changed = (key for key in known if ours.get(key) != theirs.get(key))
     return "; ".join(
-        f"{key} {shown(theirs.get(key))} there, {shown(ours.get(key))} here" for key in changed
+        f"{key} {shown(key, theirs.get(key))} there, {shown(key, ours.get(key))} here"
+        for key in changed
     )
 
 

@@ -1,10 +1,28 @@
 """Which attacks did a job's work. Its identity says only which were asked for."""
 
+import re
 from typing import Any
 
 from robfast.attacks.square import Square
 from robfast.results.findings import MASKING
 from robfast.results.store import Store
+
+ATTACK_TITLES = {name: name for name in ("ACG", "APGD", "CR", "FGSM", "PGD", "RayS", "Square")} | {
+    "FAB": "targeted FAB",
+    "UntargetedFAB": "untargeted FAB",
+    "PacedSquare": "Square on scores",
+}
+THEN = " → "
+
+
+def in_words(attack: str) -> str:
+    """An attack as it is stored, for people to read. A user's own stays as it describes itself."""
+    if race := re.fullmatch(r"Race\(effort='(\w+)'\)", attack):
+        return f"race, {race[1]} effort"
+    name, _, settings = attack.partition("(")
+    if name not in ATTACK_TITLES:
+        return attack
+    return f"{ATTACK_TITLES[name]} ({settings}".translate(str.maketrans("=_", "  ", "'"))
 
 
 def cascade_of(identity: dict[str, Any]) -> list[str]:

@@ -52,6 +52,7 @@ def test_the_race_turns_to_labels_when_scores_never_move():
 
     result = robfast.evaluate(votes, images[broken], labels[broken], EPS)
     assert result.robust_accuracy == 0
+    assert "needs no gradient (RayS)" in result.warnings[0]
 
 
 @pytest.mark.parametrize(

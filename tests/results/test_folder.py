@@ -85,6 +85,12 @@ def test_another_identity_is_refused_by_name(tmp_path, what):
         )
 
 
+def test_the_refusal_names_both_attacks_in_words(tmp_path):
+    robfast.evaluate(*toys.wavy(), EPS, effort="fast", out=tmp_path)
+    with pytest.raises(InputError, match=r"\[race, fast effort\] there, \[race, standard effort\]"):
+        robfast.evaluate(*toys.wavy(), EPS, out=tmp_path)
+
+
 @pytest.mark.usefixtures("untuned")
 def test_a_second_job_is_refused_and_without_locks_would_do_no_harm(tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
