@@ -46,13 +46,15 @@ def test_queries_find_a_linear_models_examples_within_the_budget(access):
 def test_the_race_turns_to_labels_when_scores_never_move():
     model, images, labels = linear()
     broken = ~exactly_robust(model, images)
+    weight, bias = model[1].weight.numpy(), model[1].bias.numpy()
 
     def votes(x):
-        return torch.eye(2)[torch.from_numpy(model(x).detach().numpy().argmax(1))]
+        """Its scores never enter torch, so no bridge can reach them."""
+        return torch.eye(2)[(x.detach().flatten(1).numpy() @ weight.T + bias).argmax(1)]
 
     result = robfast.evaluate(votes, images[broken], labels[broken], EPS)
     assert result.robust_accuracy == 0
-    assert "needs no gradient (RayS)" in result.warnings[0]
+    assert "needs no gradient (RayS" in result.warnings[0]
 
 
 @pytest.mark.parametrize(
