@@ -86,8 +86,12 @@ class Target(Classification):
         return torch.full_like(outputs, -torch.inf).scatter(1, places, values)
 
     def classes_left(self, classes: int) -> int:
-        check_class("a target", int(self.targets.max()), classes)
+        check_class("a target", self.highest_class, classes)
         return 2
+
+    @property
+    def highest_class(self) -> int:
+        return int(self.targets.max())
 
     def stored(self) -> Any:
         return {"target": self.targets.tolist()}
@@ -150,6 +154,10 @@ class Reject(Classification):
         if classes < 3:
             raise InputError("reject needs two classes beside the detector's")
         return classes - 1
+
+    @property
+    def highest_class(self) -> int:
+        return self.detector
 
     def stored(self) -> Any:
         return {"reject": self.detector}

@@ -80,6 +80,11 @@ class Objective(ABC):
         objective does not fit."""
         return None
 
+    @property
+    def highest_class(self) -> int:
+        """Of those that it names, such as a target."""
+        return 0
+
     def stored(self) -> Any:
         """How a results folder knows it, as JSON. None if it cannot be stored."""
         return None

@@ -27,7 +27,6 @@ class Task(Objective):
     """Every sample keeps its worst point, and is measured there and at its clean image."""
 
     name: ClassVar[str]
-    headline: ClassVar[str]  # the metric that a table shows
     quantity: ClassVar[str]  # what `value` is
     is_graded = True
 
@@ -43,9 +42,17 @@ class Task(Objective):
         """What a sample must keep to, to be robust. Without one there are no verdicts, and margins
         are never above 0, so that no sample gets the restarts of a near miss."""
 
+    @property
+    @abstractmethod
+    def headline(self) -> str:
+        """The metric that a table shows."""
+
     @abstractmethod
     def check(self, outputs: Tensor, labels: Tensor) -> None:
         """Refuses what does not fit. It gets the first few outputs, and all the labels."""
+
+    def check_measurable(self, outputs: Tensor, labels: Tensor) -> None:
+        """Refuses what would give false metrics, though it may occur in a batch of training."""
 
     @abstractmethod
     def measure(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> list[Any]:
@@ -70,8 +77,20 @@ class Task(Objective):
         return self.name + ("" if self.limit is None else f" within {self.limit:g}")
 
 
+def have_same_order(outputs: Tensor, labels: Tensor) -> bool:
+    """Whether their elements pair up: apart from axes of size 1 they have one shape, or either
+    is flat."""
+    one, other = outputs[0].squeeze(), labels[0].squeeze()
+    is_flat = min(one.ndim, other.ndim) < 2
+    return one.shape == other.shape or (is_flat and one.numel() == other.numel())
+
+
+def are_probabilities(outputs: Tensor) -> bool:
+    return outputs.numel() >= 16 and bool(((outputs >= 0) & (outputs <= 1)).all())
+
+
 def check_same_size(task: Task, outputs: Tensor, labels: Tensor) -> None:
-    if outputs[0].numel() != labels[0].numel():
+    if not have_same_order(outputs, labels):
         hint = '; for maps of classes, use task="segmentation"' * (
             outputs.ndim == labels.ndim + 1 > 3
         )
@@ -111,10 +130,11 @@ class Segmentation(Task):
         return self.threshold
 
     def check(self, outputs: Tensor, labels: Tensor) -> None:
-        if outputs.ndim != 4 or labels[0].squeeze(0).ndim != 2:
+        if not self.shapes_fit(outputs.shape[1:], labels[0].squeeze(0).shape):
             raise InputError(
-                "segmentation needs logits of shape (N, classes, H, W) and labels of shape "
-                f"(N, H, W); an image has {tuple(outputs.shape[1:])} and {tuple(labels.shape[1:])}"
+                "segmentation needs logits of shape (classes, H, W) and labels of shape (H, W) for "
+                f"each image, but the logits are {tuple(outputs.shape[1:])} and the labels "
+                f"{tuple(labels.shape[1:])}"
                 + "; for a classifier, leave out task"
                 * (outputs.ndim == 2)
             )
@@ -123,10 +143,31 @@ class Segmentation(Task):
             values = label.unique().double()
             is_class = (values >= 0) & (values < classes) & (values.frac() == 0)
             if len(strays := values[~is_class & (values != self.ignore)]):
+                fix = "number them so, or give that value as `ignore` (--ignore)"
+                if strays[0] == classes:
+                    fix += ". If 0 is unlabelled, as in ADE20K, subtract 1 and label those 255"
                 raise InputError(
                     f"label map {index} has the value {strays[0]:g}, and the model's classes are 0 "
-                    f"to {classes - 1}; number them so, or give that value as `ignore` (--ignore)"
+                    f"to {classes - 1}; {fix}"
                 )
+
+    @staticmethod
+    def shapes_fit(logits: torch.Size, label: torch.Size) -> bool:
+        """The logits may have another resolution, but not another order of axes."""
+        if (len(logits), len(label)) != (3, 2):
+            return False
+        has_classes_last = logits[:2] == label != logits[1:]
+        is_transposed = (logits[1] - logits[2]) * (label[0] - label[1]) < 0
+        return not (has_classes_last or is_transposed)
+
+    def check_measurable(self, outputs: Tensor, labels: Tensor) -> None:
+        if outputs.shape[1] == 1 and are_probabilities(outputs):
+            raise InputError(
+                "the model's one channel looks like a probability, and would be read as a logit; "
+                "leave out the last sigmoid, or return a channel for each of the two classes"
+            )
+        if all((label.long() == self.ignore).all() for label in labels):
+            raise InputError(f"every pixel's label is {self.ignore}, which is ignored")
 
     def working_elements(self, output_shape: torch.Size, label_shape: torch.Size) -> int:
         return 4 * output_shape[0] * label_shape.numel()
@@ -193,6 +234,7 @@ class Segmentation(Task):
         totals: dict[int, Any] = {}
         for number, *counts in (row for sample in measured for row in sample["counts"]):
             totals[number] = totals.get(number, 0) + np.array(counts)
+        totals.pop(self.ignore, None)  # the model may predict it, which counts against the label
         iou = {k: float(t[0] / (t[1] + t[2] - t[0])) for k, t in sorted(totals.items())}
         if not iou:
             raise InputError(f"every pixel's label is {self.ignore}, which is ignored")
@@ -219,9 +261,11 @@ class MultiLabel(Task):
     def check(self, outputs: Tensor, labels: Tensor) -> None:
         check_same_size(self, outputs, labels)
         if not ((labels == 0) | (labels == 1)).all():
-            raise InputError('multi-label rows hold 0 and 1; for numbers, use task="regression"')
-        are_probabilities = outputs.numel() >= 16 and ((outputs >= 0) & (outputs <= 1)).all()
-        if self.threshold == 0 and are_probabilities:
+            raise InputError(
+                "multi-label rows hold 0 and 1; for rows of ±1, give `labels > 0`, and for "
+                'numbers, use task="regression"'
+            )
+        if self.threshold == 0 and are_probabilities(outputs):
             raise InputError(
                 "the outputs look like probabilities; return logits, or use "
                 "robfast.tasks.MultiLabel(threshold=0.5) (--threshold 0.5)"
@@ -281,7 +325,7 @@ class Embedding(Task):
 
     threshold: float | None = None
     match: Any = True
-    name, headline, quantity = "embedding", "cosine", "cosine"
+    name, quantity = "embedding", "cosine"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -293,13 +337,22 @@ class Embedding(Task):
         object.__setattr__(self, "match", match.bool().numpy())
 
     @property
+    def has_both_kinds(self) -> bool:
+        return bool(self.match.any() and not self.match.all())
+
+    @property
+    def headline(self) -> str:
+        """The attack moves the two kinds of pair in opposite ways, so their mean would hide it."""
+        return "matching_cosine" if self.has_both_kinds else "cosine"
+
+    @property
     def limit(self) -> float | None:
         return self.threshold
 
     def check(self, outputs: Tensor, labels: Tensor) -> None:
-        if outputs[0].numel() != labels[0].numel() or not labels.is_floating_point():
+        if not (have_same_order(outputs, labels) and labels.is_floating_point()):
             raise InputError(
-                f"each reference must be {outputs[0].numel()} floating-point numbers, like "
+                f"each reference must be {outputs[0].numel()} floating-point numbers, shaped like "
                 "the model's output; leave out the labels to use each clean image's own"
             )
         if self.match.shape not in ((), (len(labels),)):
@@ -323,7 +376,7 @@ class Embedding(Task):
     def metrics(self, measured: list[Any]) -> dict[str, Any]:
         cosines, match = np.array(measured), np.broadcast_to(self.match, len(measured))
         found = {"cosine": cosines}
-        if match.any() and not match.all():
+        if self.has_both_kinds:
             found |= {"matching_cosine": cosines[match], "other_cosine": cosines[~match]}
         return {name: float(values.mean()) for name, values in found.items()}
 

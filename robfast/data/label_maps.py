@@ -20,6 +20,11 @@ def subfolder(folder: Path, names: tuple[str, ...]) -> Path | None:
     return next((found[name.casefold()] for name in names if name.casefold() in found), None)
 
 
+def without_maps(folder: Path) -> Path:
+    """The part of a segmentation data set that holds its pictures, or any other folder whole."""
+    return (subfolder(folder, MAP_FOLDERS) and subfolder(folder, PICTURE_FOLDERS)) or folder
+
+
 def paired_files(folder: Path, given: Path | None) -> list[tuple[Path, Path]]:
     """Each picture and its map. They share a stem, and their subfolder settles any doubt."""
     if (maps := given or subfolder(folder, MAP_FOLDERS)) is None:

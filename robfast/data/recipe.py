@@ -22,6 +22,7 @@ BUNDLED_IMAGES = Path(__file__).parents[1] / "bundled" / "images.npz"
 DATASETS = {name: name for name in ("cifar10", "cifar100", "imagenet")}
 LAYOUTS = {name: name for name in ("nchw", "nhwc", "nhw")}  # the first is "as stored"
 NO_LABEL = ()  # so the model's own clean output stands in
+OTHER_LABELS = "to give labels, use an .npz or .pt file of `images` and `labels` as --data"
 
 
 class FolderSource(DatasetSource):
@@ -96,7 +97,9 @@ class DataRecipe:
         if self.layout and (name or self.has_pictures):
             raise InputError("--layout is for files of arrays only")
         if self.labels and not (self.task == Segmentation.name and self.has_pictures):
-            raise InputError("--labels is for --task segmentation, with a folder as --data")
+            raise InputError(
+                f"--labels is for --task segmentation, with a folder as --data; {OTHER_LABELS}"
+            )
         if self.task not in (None, Embedding.name) and (name or not self.path):
             raise InputError(f"these images have classes; give the {self.task} data with --data")
         if name == "imagenet":
@@ -110,8 +113,12 @@ class DataRecipe:
             maps = Path(self.labels) if self.labels else None
             return self.for_task(label_maps.paired_files(path, maps), sizing, workers)
         if self.has_pictures and self.task:
-            unlabelled = [(file, NO_LABEL) for file in vision.all_pictures(path)]
-            return self.for_task(unlabelled, sizing, workers)
+            if self.task != Embedding.name and workers.rank == 0:
+                print(
+                    f"note: a folder gives no {self.task} labels; {OTHER_LABELS}", file=sys.stderr
+                )
+            found = vision.all_pictures(label_maps.without_maps(path))
+            return self.for_task([(file, NO_LABEL) for file in found], sizing, workers)
         if self.has_pictures:
             return self.folder(path, workers)
         if self.resize or self.crop or self.grey:

@@ -43,7 +43,7 @@ class Head(NamedTuple):
     def logits(self, output: Any) -> Any:
         if self.classes:
             rows = self._replace(classes=0).logits(output)
-            chosen = rows.argmax(1) if rows.is_floating_point() else rows.flatten().long()
+            chosen = rows.argmax(1) if rows.shape[1] > 1 else rows.flatten().long()
             chosen = chosen.where((chosen >= 0) & (chosen < self.classes), self.classes - 1)
             return torch.nn.functional.one_hot(chosen, self.classes).float()
         part = self.part(output)

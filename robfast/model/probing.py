@@ -5,6 +5,7 @@ from torch import Tensor
 
 from robfast.core import limits
 from robfast.core.errors import InputError, first_line
+from robfast.core.objective import Objective
 from robfast.core.randomness import drawn_by
 from robfast.core.record import Passes
 from robfast.core.threat import Threat
@@ -103,9 +104,11 @@ def first_output(probe: Probe) -> object:
     ) from failure
 
 
-def are_class_numbers(output: object, rows: int) -> bool:
-    part = Head().part(output)
-    return isinstance(part, Tensor) and not part.is_floating_point() and part.numel() == rows
+def are_class_numbers(output: object, rows: int, source: Source) -> bool:
+    """With two classes, one floating-point number is a logit or a probability."""
+    if not (isinstance(part := Head().part(output), Tensor) and part.numel() == rows):
+        return False
+    return not part.is_floating_point() or bool(not part.frac().any() and source.labels.max() > 1)
 
 
 def among_several(probe: Probe, output: object, rows: int) -> Head:
@@ -123,20 +126,22 @@ def among_several(probe: Probe, output: object, rows: int) -> Head:
 
 
 def find_interface(
-    probe: Probe, has_classes: bool, has_labels: bool, labels_only: bool = False
+    probe: Probe, objective: Objective, has_labels: bool, labels_only: bool = False
 ) -> None:
     """Sets up the adapter. Among several outputs, the labels say which is the logits."""
     adapter, output, rows = probe.adapter, first_output(probe), min(probe.rows, 2)
-    if are_class_numbers(output, rows):
+    if objective.has_classes and are_class_numbers(output, rows, probe.source):
         if not labels_only:
             raise InputError(
-                'the model returns class numbers, not logits; use access="labels" (--access)'
+                "the model returns class numbers, not logits; `evaluate` takes that with "
+                'access="labels" (--access)'
             )
-        # The last column stands for every class beyond the labels'.
-        adapter.head = Head(classes=int(probe.source.labels.max()) + 2)
+        # The last column stands for every class beyond those that the job names.
+        highest = max(int(probe.source.labels.max()), objective.highest_class)
+        adapter.head = Head(classes=highest + 2)
         probe.output_shape = adapter.head.logits(output).shape[1:]
         check_classes(probe.output_shape[0], probe.source, False)
-    elif has_classes:
+    elif objective.has_classes:
         finder = HeadFinder(probe.output, probe.source, probe.threat, rows)
         heads = finder.candidates(found := heads_of(output, rows), output)
         adapter.head = head = finder.best(heads) if len(heads) > 1 and has_labels else heads[0]
@@ -147,6 +152,11 @@ def find_interface(
             adapter.head = head._replace(classes=probe.output_shape[0])
     else:
         adapter.head = head = plain_head(output) or among_several(probe, output, rows)
+        if isinstance(part := head.part(output), Tensor) and not part.is_floating_point():
+            raise InputError(
+                f"the model returns {part.dtype}; return its floating-point outputs, from before "
+                "any argmax or threshold"
+            )
         check_logits(head.logits(output), rows)
         probe.output_shape = head.part(output).shape[1:]
     try:

@@ -184,7 +184,7 @@ class ModelRunner:
             "overhead": tuple(self.passes),
         }
 
-    def fit_task(self, task: Task) -> None:
+    def fit_task(self, task: Task, for_verdicts: bool) -> None:
         """Makes the labels if there are none, and checks them against the first outputs."""
 
         def outputs(images: Tensor) -> Tensor:
@@ -196,7 +196,9 @@ class ModelRunner:
             batches = self.source.batches(range(len(self.source)), self.batch.rows)
             self.annotations = torch.cat([task.own_labels(outputs(x)) for _, x in batches])
         count = max(min(IMAGES, CLASSES // self.classes), 1)
-        task.check(outputs(self.first_images()[:count]), self.annotations)
+        task.check(first := outputs(self.first_images()[:count]), self.annotations)
+        if for_verdicts:
+            task.check_measurable(first, self.annotations)
 
     def label_by_predictions(self, images: Tensor) -> None:
         predictions = self.outputs(images).argmax(1)
@@ -433,9 +435,9 @@ def prepare(
         probe = Probe(adapter, source, threat or Linf(0, source.bounds), device, rows)
         probe.generators = drawn
         with first_call():
-            find_interface(probe, objective.has_classes, has_labels, access == "labels")
+            find_interface(probe, objective, has_labels, access == "labels")
         runner = ModelRunner(model, probe, normalisation, objective, batch)
         runner.access = access
         if isinstance(objective, Task):
-            runner.fit_task(objective)
+            runner.fit_task(objective, for_verdicts)
         yield runner

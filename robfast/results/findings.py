@@ -96,14 +96,32 @@ def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
         )
 
 
+def label_map_warnings(task: Segmentation, records: Sequence[Record]) -> Iterator[str]:
+    labelled, right = Counter[int](), 0
+    for number, own_right, own, _ in (c for r in records for c in clean_counts(r)):
+        labelled[number] += own
+        right += own_right
+    if (+labelled).keys() == {0}:
+        yield (
+            f"Every pixel that counts is labelled 0, and the value {task.ignore} is ignored. "
+            "If the masks are black and white, save them with the classes 0 and 1."
+        )
+    elif right < (commonest := max(labelled.values(), default=0)) / 2:
+        yield (
+            f"Clean pixel accuracy is {right / labelled.total():.1%}, and always giving the "
+            f"commonest class would reach {commonest / labelled.total():.1%}. Check the weights, "
+            "the normalisation, and that the maps number the classes from 0 as the model does."
+        )
+
+
+def clean_counts(record: Record) -> list[list[int]]:
+    """Of a segmentation. Empty if the image has no labelled pixel."""
+    return list(record.measured[0]["counts"]) if record.measured else []
+
+
 def folder_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
     if isinstance(task := store.task, Segmentation):
-        counts = (row for r in records for side in r.measured or () for row in side["counts"])
-        if {number for number, _, labelled, _ in counts if labelled} == {0}:
-            yield (
-                f"Every pixel that counts is labelled 0, and the value {task.ignore} is ignored. "
-                "If the masks are black and white, save them with the classes 0 and 1."
-            )
+        yield from label_map_warnings(task, records)
     if turned := max(facts.get("turned_pictures", 0) for facts in store.facts):
         yield (
             f"{turned} of the pictures have an EXIF rotation. They were read as stored, as "
@@ -169,7 +187,9 @@ def attack_warnings(records: Sequence[Record], audit: Audit, store: Store) -> It
             f"The model's scores never moved on {count} samples, so there RayS took Square's "
             "place. It needs only the predicted class, and is weaker still."
         )
-    blind = (r for r in records if r.had_slope is False and r.robust)
+    blind = [r for r in records if r.had_slope is False and r.robust]
+    if isinstance(store.task, Segmentation):
+        blind = list(filter(clean_counts, blind))
     if count := sum(record.notes.isdisjoint(MASKING) for record in blind):
         yield (
             f"The gradients are zero or not finite on {count} of the samples left robust, so "

@@ -58,7 +58,7 @@ def draw_samples(
     source: Source,
     names: Names,
 ) -> None:
-    rows = ["clean", "change, stretched", "adversarial"]
+    rows = ["clean", "change, stretched", "under attack"]
     if isinstance(task, Segmentation):
         rows = ["image", "labels", "clean prediction", "under attack"]
     axes, (low, high) = figure.subplots(len(rows), len(samples), squeeze=False), source.bounds
@@ -88,9 +88,11 @@ def draw_values(ax: Axes, task: Task, records: list[Record]) -> None:
     for side, name, colour in zip(values.T, ("clean", "under attack"), ("0.55", "C0"), strict=True):
         ax.stairs(side, baseline=None, label=name, color=colour, linewidth=1.5)
     if task.is_graded and task.limit is not None:
-        ax.axhline(task.limit, color="C3", linestyle=":", label="limit")
+        ax.axhline(task.limit, color="C3", linestyle=":", label="threshold")
     ax.set(xlabel="samples, each line in rising order", ylabel=task.quantity)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if not task.is_graded:  # the values are counts
+        ax.yaxis.set_major_locator(MaxNLocator(integer=True))
     ax.grid(alpha=0.25)
     ax.legend(frameon=False)
 

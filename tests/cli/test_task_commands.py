@@ -116,3 +116,9 @@ def test_black_and_white_masks_get_a_warning(run, street):
     for number, classes in enumerate(street):
         Image.fromarray(255 * (classes > 0).astype(np.uint8)).save(f"street/masks/{number}.png")
     assert "classes 0 and 1" in run(f"evaluate {SEGMENT} --eps 0")[2]
+
+
+def test_another_task_leaves_the_label_maps_out(run, street):
+    status, out, err = run("evaluate nets.py:maps --task regression --data street --eps 0.1 --json")
+    assert (status, json.loads(out)["n"]) == (0, len(street))
+    assert "gives no regression labels" in err

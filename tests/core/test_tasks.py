@@ -182,3 +182,58 @@ def test_large_maps_neither_fill_the_first_batch_nor_are_fused(capsys):
         assert batch.rows < 32
     robfast.evaluate(model, images, None, 0.01, "fgsm", task="segmentation", tune="frozen+fused")
     assert "so large a map" in capsys.readouterr().err
+
+
+def test_a_lone_probability_map_is_not_measured_as_a_logit():
+    model, images, _ = segmenter()
+
+    def squashed(x):
+        return model(x)[:, :1].sigmoid()
+
+    with pytest.raises(InputError, match="leave out the last sigmoid"):
+        robfast.evaluate(squashed, images, None, 0.01, task="segmentation")
+    # Early in training, true logits can all be from 0 to 1.
+    assert robfast.perturb(squashed, images, None, 0.01, task="segmentation").shape == images.shape
+
+
+def test_an_ignored_class_that_the_model_predicts_has_no_iou():
+    model, images, labels = segmenter()
+    labels[labels == 255] = 0
+    result = robfast.evaluate(model, images, labels, 0.03, "fgsm", task=Segmentation(ignore=0))
+    chosen, counts = model(result.adversarial).argmax(1), labels != 0
+    assert (chosen[counts] == 0).any()
+    pairs = [((chosen == k) & counts, labels == k) for k in (1, 2, 3)]
+    expected = sum((a & b).sum() / (a | b).sum() for a, b in pairs) / 3
+    assert result.metrics["miou"].attacked == pytest.approx(float(expected))
+
+
+@pytest.mark.parametrize("task", ["regression", "embedding", "segmentation"])
+def test_axes_in_another_order_are_refused(task):
+    model, images, maps = segmenter()
+    labels = maps if task == "segmentation" else model(images)
+    with pytest.raises(InputError, match="shape"):
+        robfast.evaluate(model, images, labels.mT, 0.01, task=task)
+    with pytest.raises(InputError, match="shape"):
+        robfast.evaluate(lambda x: model(x).movedim(1, 3), images, labels, 0.01, task=task)
+
+
+def test_maps_without_labelled_pixels():
+    model, images, labels = segmenter()
+    labels[0] = 255
+    assert not robfast.evaluate(model, images, labels, 0.01, task="segmentation").warnings
+    with pytest.raises(InputError, match="which is ignored"):
+        robfast.evaluate(model, images, labels * 0 + 255, 0.01, task="segmentation")
+
+
+def test_maps_numbered_otherwise_than_the_model_get_a_warning():
+    model, images, _ = segmenter()
+    shifted = (model(images).argmax(1) + 1) % 4
+    result = robfast.evaluate(model, images, shifted, 0.01, "fgsm", task="segmentation")
+    assert "Clean pixel accuracy is 0.0%" in result.warnings[0]
+
+
+def test_the_headline_of_mixed_pairs_is_that_of_the_matching_ones():
+    model, images = linear(8)
+    task = Embedding(match=torch.arange(40) < 10)
+    result = robfast.evaluate(model, images, None, 0.01, "pgd", task=task)
+    assert result._headline.attacked == result.metrics["matching_cosine"].attacked
