@@ -90,9 +90,12 @@ def radii_by_sample(eps: Any, images: Tensor) -> Tensor | None:
 def with_radii(job: Job, source: Source, radii: Tensor) -> Job:
     if job.threat.region or any(isinstance(a, FAB | UntargetedFAB) for a in job.attacks):
         raise InputError("a radius for each sample takes no FAB, levels or bounds by element")
-    job.threat.check_eps(float(radii.min()), job.threat.bounds)
+    for radius in radii.unique().tolist():
+        job.threat.check_eps(radius, job.threat.bounds)
     eps = job.threat.less_rounding(source.rounding, source.shape).eps
-    shares = (radii - radii.max() + eps) / eps * (1 - 2**-22)  # since their product is rounded
+    # A share times eps is rounded. It must not pass a radius, or fall short of a whole number.
+    nudge = 2**-22 if job.threat.is_discrete else -(2**-22)
+    shares = ((radii - radii.max() + eps) / eps * (1 + nudge)).clamp(max=1)
     return replace(job, radius_shares=shares.nan_to_num(0).clamp(min=NO_RADIUS).float().numpy())
 
 
