@@ -1,5 +1,6 @@
 """`corruptions`: accuracy under noise, blur, weather and compression, with no attack."""
 
+import warnings
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -12,7 +13,7 @@ from rich.progress import track
 from torch import Tensor
 
 from robfast.core.config import FolderName
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, RobfastWarning
 from robfast.core.randomness import CPU
 from robfast.core.settings import (
     Normalisation,
@@ -88,7 +89,15 @@ def measure(
             source, title = data.source(kind, severity), f"{kind} at severity {severity}"
             found[kind][severity] = accuracy_on(runner, source, data.labels, title)
     mce = fmean((1 - fmean(found[kind].values())) / alexnet for kind, alexnet in kinds.items())
-    return Corruptions(data.suite.name, len(data.labels), found, mce if data.has_mce else None)
+    result = Corruptions(data.suite.name, len(data.labels), found, mce if data.has_mce else None)
+    if result.accuracy <= 1.5 / runner.classes:
+        warnings.warn(
+            f"Accuracy is {result.accuracy:.1%}, and chance is {1 / runner.classes:.1%}. Check the "
+            "weights, the normalisation (mean and std), and that the model is for this data set.",
+            RobfastWarning,
+            3,
+        )
+    return result
 
 
 def corruptions(

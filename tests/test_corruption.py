@@ -193,3 +193,18 @@ def test_the_drop_in(data, cifar, tmp_path, monkeypatch):
     assert figures == (0.75, robfast.corruptions(model, "cifar10", data, n=4).accuracy)
     entry = json.loads(Path("model_info/cifar10/corruptions/mine.json").read_text())
     assert entry["corruptions_acc"] == str(round(100 * figures[1], 2))
+
+
+def test_the_leaderboard_measures_an_edited_model_again(run, data):
+    line = f"leaderboard net.py:build --norm corruptions --dataset cifar10 --data-dir {data} -n 20"
+    found = []
+    for code in (MODEL, MODEL.replace("10))", "10), nn.Threshold(9, 0))")):
+        Path("net.py").write_text(code)
+        assert run(line)[0] == 0
+        found.append(json.loads(Path("leaderboard/corruptions.json").read_text())["models"][0])
+    assert found[0]["accuracies"] != found[1]["accuracies"]
+
+
+def test_the_sets_own_folder_is_taken_and_chance_gets_a_warning(data):
+    with pytest.warns(robfast.RobfastWarning, match="chance is 10.0%"):
+        robfast.corruptions(tiny(), "cifar10", data / "CIFAR-10-C", n=200)

@@ -12,7 +12,7 @@ from robfast.core.settings import MOST_STEPS, check_whole, choose
 
 ACCESS = {name: name for name in ("gradients", "scores", "labels")}
 USUAL_QUERIES = 5000
-RESERVED = 5  # for the clean image, Square's start, and verification
+RESERVED = {"PacedSquare": 5, "RayS": 2}  # for the clean image, Square's start, and verification
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ def query_attack(access: str, queries: int | None, norm: str) -> Attack:
     """One that asks about each sample at most so many times in all."""
     total = check_whole("queries", USUAL_QUERIES if queries is None else queries, 10, MOST_STEPS)
     if access == "scores":
-        return PacedSquare(queries=total - RESERVED)
+        return PacedSquare(queries=total - RESERVED["PacedSquare"])
     if norm != "Linf":
         raise InputError(f"with labels only, robfast attacks in Linf alone, not {norm}; use scores")
-    return RayS(queries=total - 2)
+    return RayS(queries=total - RESERVED["RayS"])

@@ -100,6 +100,10 @@ class ModelRecipe:
             return hugging_face.class_names(self.name.removeprefix(HF))
         return None
 
+    @property
+    def is_onnx(self) -> bool:
+        return self.name.lower().endswith(onnx_model.SUFFIX)
+
     def load(self) -> Model:
         weights = Path(self.weights) if self.weights else None
         if self.weights_key and (self.member or not weights):
@@ -112,7 +116,7 @@ class ModelRecipe:
             return hugging_face.load(
                 self.name.removeprefix(HF), weights, self.weights_key, self.task
             )
-        if self.name.lower().endswith(onnx_model.SUFFIX):
+        if self.is_onnx:
             if weights:
                 raise InputError("an ONNX file has its own weights; leave out --weights")
             return onnx_model.OnnxModel(self.name)

@@ -119,7 +119,10 @@ def paper(
     if any(entry.model.task != name_of(task) for entry in stored):
         raise InputError(f"{out} holds the table of another task; choose another --out")
     curves = curves and (task is None or task.limit is not None)
-    curves = curves and search.query_settings().get("access", "gradients") == "gradients"
+    is_by_queries = search.query_settings().get("access", "gradients") != "gradients"
+    if curves and (is_by_queries or any(entry.model.is_onnx for entry in own)):
+        curves = False
+        print("note: no curves are drawn, since their search needs gradients", file=sys.stderr)
     place = options.use_device(device)
     entries = [(name, entry) for column in columns.values() for name, entry in column.items()]
     working: set[str] = set()
@@ -137,7 +140,9 @@ def paper(
                 root = out / "runs" / f"{stem}-seed-{one.seed}"
                 arguments = one.arguments() + goal
                 board = Leaderboard(root, seed_settings | shared, arguments, *board_options)
-                failed |= run_board(board, column, workers)
+                # A cell that was refused gets no new seeds, which would mix two jobs in one mean.
+                sound = {name: entry for name, entry in column.items() if name not in failed}
+                failed |= run_board(board, sound, workers)
             failures += len(failed)
             working |= column.keys() - failed
         in_table = [*stored, *(entry for _, entry in entries)]

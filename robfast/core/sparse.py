@@ -104,7 +104,7 @@ class L0(Sparse):
         return float(by_pixel(torch.empty(1, *shape, device="cpu")).numel())
 
     def __str__(self) -> str:
-        return f"L0 ε = {self.radius} pixels"
+        return f"L0 ε = {self.radius} pixel{'s' * (self.eps != 1)}"
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,8 @@ class Corrupted(ABC):
     has_mce = False
 
     def __init__(self, suite: Suite, data_dir: Path) -> None:
-        self.suite, self.folder = suite, data_dir / suite.name
+        is_itself = data_dir.name == suite.name and not (data_dir / suite.name).is_dir()
+        self.suite, self.folder = suite, data_dir if is_itself else data_dir / suite.name
 
     @abstractmethod
     def source(self, kind: str, severity: int) -> Source: ...

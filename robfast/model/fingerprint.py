@@ -132,6 +132,18 @@ def is_same_surrogate(surrogate: ModelRunner, threat: Threat, stored: Fingerprin
     return int(((now - then).norm(dim=1) > share * then.norm(dim=1)).sum()) <= 2
 
 
+def slack(then: Tensor, dtype: torch.dtype) -> Tensor:
+    """How far another device may move each of a fingerprint's outputs."""
+    allowed = 4 * rounding(dtype) * (then.abs() + then[:, :1].abs())
+    return allowed + TOLERANCE * (then[:, 0] - then[:, min(1, then.shape[1] - 1)]).median()
+
+
+def agree(one: Fingerprint, other: Fingerprint) -> bool:
+    """Whether two stored fingerprints have the same highest outputs."""
+    a, b = (torch.tensor(f["outputs"], dtype=torch.float64, device="cpu") for f in (one, other))
+    return a.shape == b.shape and bool(((a - b).abs() <= slack(a, torch.float32)).all())
+
+
 def matches(outputs: Tensor, stored: Fingerprint) -> bool:
     """Within what another device changes."""
     classes, then = (
@@ -140,8 +152,7 @@ def matches(outputs: Tensor, stored: Fingerprint) -> bool:
     )
     if classes.max() >= outputs.shape[1]:
         return False
-    allowed = 4 * rounding(outputs.dtype) * (then.abs() + then[:, :1].abs())
-    allowed += TOLERANCE * (then[:, 0] - then[:, min(1, then.shape[1] - 1)]).median()
+    allowed = slack(then, outputs.dtype)
     ranked = outputs.topk(classes.shape[1]).values  # shows a class that has risen from below
     return all(
         ((now - then).abs() <= allowed).all() for now in (outputs.gather(1, classes), ranked)

@@ -83,14 +83,21 @@ class EarlierResult:
         self.keeps_images, self.workers, theirs = identity["images"], workers, folder.identity
         if theirs["norm"] != identity["norm"]:
             raise InputError(
-                f"{path} holds examples in {theirs['norm']}, which are no examples in "
+                f"{path} holds examples of the threat {theirs['norm']}, which do not count for "
                 f"{identity['norm']}; evaluate each threat alone, and count the samples that "
                 "survive both with `a.robust & b.robust`, or with `robfast paper --threats`"
             )
-        if changed := differences(
-            identity, theirs, ("weights", "data", "goal", "region", *PIXEL_KEYS)
-        ):
+        if changed := differences(identity, theirs, ("goal", "region", "bounds")):
+            raise InputError(
+                f"{path} is of another goal or threat ({changed}); match it, or start afresh"
+            )
+        if changed := differences(identity, theirs, ("weights", "data", *PIXEL_KEYS)):
             raise InputError(f"{path} is of another model or other data ({changed})")
+        if folder.facts and (folder.fact("access") == "labels") != (model.access == "labels"):
+            raise InputError(
+                f'only one of {path} and this job has access="labels", so their models cannot be '
+                "compared; evaluate afresh, and combine the two with `a.robust & b.robust`"
+            )
         if theirs["eps"] > identity["eps"]:
             raise InputError(
                 f"{path} has the larger eps {theirs['eps']:g}, so its successes do not count"

@@ -17,8 +17,9 @@ from robfast.core.text import printable
 from robfast.core.verdict import Model
 from robfast.corruption import measure
 from robfast.data import vision
-from robfast.data.corrupted import Corrupted, open_corrupted
-from robfast.model.fingerprint import weights_digest
+from robfast.data.corrupted import SEVERITIES, Corrupted, open_corrupted
+from robfast.model.fingerprint import agree, fingerprint_of, weights_digest
+from robfast.model.runner import prepare
 from robfast.reports.leaderboard import folder_name
 from robfast.results.folder import write_json
 
@@ -57,15 +58,24 @@ class CorruptionBoard:
         return result.summary() | {"model": entry.name} | known
 
     def resumed(self, entry: Entry, data: Corrupted, root: Path) -> dict[str, Any]:
-        """An earlier run's summary stands if it is of the same weights and data."""
+        """An earlier run's summary stands if it is of the same weights, outputs and data."""
         model = entry.model.load()
         path = root / f"{folder_name(entry)}{'-3d' * self.three_d}.json"
         job = json.loads(json.dumps(asdict(entry) | {"digest": weights_digest(model)}))
+        source = data.source(next(iter(data.suite.kinds)), SEVERITIES[0])
+        with prepare(model, source, self.device, entry.model.normalisation) as runner:
+            outputs = fingerprint_of(runner, runner.probe.threat)
         with suppress(OSError, ValueError, KeyError):
-            if (stored := json.loads(path.read_bytes()))["job"] == job and job["digest"]:
+            stored = json.loads(path.read_bytes())
+            if (
+                stored["job"] == job
+                and job["digest"]
+                and outputs
+                and agree(outputs, stored["outputs"])
+            ):
                 return dict(stored["summary"])
         summary = self.summary(entry, model, data)
-        write_json(path, {"version": 1, "job": job, "summary": summary})
+        write_json(path, {"version": 1, "job": job, "outputs": outputs, "summary": summary})
         return summary
 
     def run(self, entries: list[Entry], root: Path) -> tuple[list[dict[str, Any]], dict[str, str]]:

@@ -17,8 +17,10 @@ from robfast.reports.rows import Row
 from robfast.results.curve import Curve
 from robfast.results.methods import Paragraph, methods_of, span
 from robfast.results.metrics import Headline
+from robfast.results.work_done import THEN, in_words
 
 MISSING = "–"
+UNION = "The union counts the images that survive every threat."
 
 
 @dataclass
@@ -41,7 +43,11 @@ class Cell:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(warning for run in self.runs for warning in run.warnings))
+        found = list(dict.fromkeys(warning for run in self.runs for warning in run.warnings))
+        last_attacks = dict.fromkeys(in_words(run.attack.split(THEN)[-1]) for run in self.runs)
+        if len(last_attacks) > 1:
+            found.append(f"Its seeds had different attacks: {'; '.join(last_attacks)}.")
+        return found
 
     def figures(self) -> dict[str, Any]:
         each = [run.figures() for run in self.runs]
@@ -141,10 +147,10 @@ class Paper:
         return (
             f"{what}{spread * (max(seeds) > 1)}. The uncertainty from the choice of test images is "
             f"not shown{reach}."
-            + " The union counts the images that survive every threat." * self.has_union
+            + f" {UNION}" * self.has_union
             + " The attack was not the same in every run." * (len(attacks) > 1)
             + " A * marks a figure with a warning." * bool(self.remarks())
-            + f" A {MISSING} marks one that was not measured." * is_incomplete
+            + f" A {MISSING} marks a figure that was not measured." * is_incomplete
         )
 
     def methods(self) -> Paragraph:
@@ -152,7 +158,8 @@ class Paper:
         runs = [run.folder for cell in self.all_cells for run in cell.runs]
         spread = "A ± gives the standard deviation over the attack's seeds, not an interval."
         has_spread = any(len(cell.runs) > 1 for cell in self.all_cells)
-        return methods_of(runs, [spread] * has_spread + [curves] * bool(self.curves))
+        more = {spread: has_spread, UNION: self.has_union, curves: bool(self.curves)}
+        return methods_of(runs, [sentence for sentence, applies in more.items() if applies])
 
 
 def write_paper(paper: Paper, root: Path) -> list[Path]:

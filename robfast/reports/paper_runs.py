@@ -1,7 +1,7 @@
 """Reads a paper from all the runs in its folder, whichever command made them."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -9,11 +9,13 @@ from typing import cast
 
 from robfast.catalog.entry import FILE, Entry, read_entry
 from robfast.core.errors import RobfastError
+from robfast.model.fingerprint import agree
 from robfast.reports.efforts import level_of
 from robfast.reports.paper import Cell, Paper
 from robfast.reports.rows import Row, read_report
 from robfast.results.curve import Curve
 from robfast.results.folder import HEADER, Folder
+from robfast.results.identity import PIXEL_KEYS
 from robfast.results.stored import load
 
 CURVES = "*-curve-to-*"
@@ -33,20 +35,37 @@ def stored_entries(root: Path) -> list[Entry]:
     return [entry for entry in entries if entry]
 
 
-def subject(name: str, folder: Folder) -> tuple[str, str, str]:
-    """What the runs in one row of the table share."""
-    return name, folder.identity["weights"] or "", folder.identity["data"]
+def have_one_subject(one: Folder, other: Folder) -> bool:
+    """Whether they are of the same images and model, by its weights and by its outputs."""
+    keys = "weights", "data", *PIXEL_KEYS
+    if any(one.identity.get(key) != other.identity.get(key) for key in keys):
+        return False
+    return not (one.fingerprint and other.fingerprint) or agree(one.fingerprint, other.fingerprint)
 
 
-def row_names(rows: list[Row]) -> dict[tuple[str, str, str], str]:
-    """Other weights or images under one name get a row of their own."""
-    subjects = {subject(row.name, row.folder): row for row in rows}
-    counts = Counter(name for name, _, _ in subjects)
-    return {
-        (name, weights, data): name
-        + f" (weights {weights[:6]}, {row.folder.count:,} images {data[:6]})" * (counts[name] > 1)
-        for (name, weights, data), row in subjects.items()
-    }
+class RowNames:
+    """Other weights, code or images under one name get a row of their own."""
+
+    def __init__(self, runs: list[Row]) -> None:
+        self.subjects: dict[str, list[Folder]] = defaultdict(list)
+        for run in runs:
+            if not any(have_one_subject(run.folder, known) for known in self.subjects[run.name]):
+                self.subjects[run.name].append(run.folder)
+
+    def shown(self, name: str, folder: Folder) -> str:
+        """Empty if the table has no such row."""
+
+        def label(own: Folder) -> str:
+            weights, data = own.identity["weights"] or "", own.identity["data"]
+            return f"weights {weights[:6]}, {own.count:,} images {data[:6]}"
+
+        known = self.subjects[name]
+        if not (own := next((k for k in known if have_one_subject(folder, k)), None)):
+            return ""
+        alike = [other for other in known if label(other) == label(own)]
+        parts = [label(own)] * (len(alike) < len(known))
+        parts += [f"variant {alike.index(own) + 1}"] * (len(alike) > 1)
+        return f"{name} ({', '.join(parts)})" if parts else name
 
 
 def ordered(found: Iterable[str], asked: list[str], before: list[str]) -> list[str]:
@@ -56,13 +75,13 @@ def ordered(found: Iterable[str], asked: list[str], before: list[str]) -> list[s
     return list(dict.fromkeys([*kept, *names]))
 
 
-def read_curves(root: Path, names: dict[tuple[str, str, str], str]) -> dict[str, dict[str, Curve]]:
+def read_curves(root: Path, names: RowNames) -> dict[str, dict[str, Curve]]:
     """Of a model's curves in one norm, the longest, and then the one of the highest effort."""
     found = []
     for file in sorted(root.glob(f"runs/{CURVES}/*/{FILE}")):
         with suppress(RobfastError):  # it failed, and its run said why
             entry, folder = read_entry(file.parent), Folder(file.parent)
-            if entry and folder.is_finished and (name := names.get(subject(entry.name, folder))):
+            if entry and folder.is_finished and (name := names.shown(entry.name, folder)):
                 level = level_of(folder.identity["attacks"]) or 0
                 found.append((entry.eps, level, name, entry.norm, folder.path))
     curves: dict[str, dict[str, Curve]] = {}
@@ -75,17 +94,17 @@ def read_paper(root: Path, models: list[str], threats: list[str]) -> Paper:
     """`models` and `threats` have a row or a column even where nothing has finished."""
     reports = [read_report(board) for board in boards(root)]
     rows = [row for report in reports for table in report.tables for row in table.rows]
-    names = row_names(rows)
+    names = RowNames(rows)
     cells: dict[str, dict[str, Cell]] = {}
     for row in sorted(rows, key=lambda row: row.folder.identity["seed"]):
-        own = cells.setdefault(names[subject(row.name, row.folder)], {})
+        own = cells.setdefault(names.shown(row.name, row.folder), {})
         own.setdefault(str(row.folder.threat), Cell([])).runs.append(row)
     titles = {(r.folder.threat.norm, r.folder.threat.eps): str(r.folder.threat) for r in rows}
     before = []
     with suppress(OSError, ValueError, LookupError, TypeError):  # it only gives the order
         table = json.loads((root / "table.json").read_bytes())["cells"]
         before = [(cell["model"], titles.get((cell["norm"], cell["eps"]), "")) for cell in table]
-    renamed = {name for (name, _, _), shown in names.items() if shown != name}
+    renamed = {name for name, subjects in names.subjects.items() if len(subjects) > 1}
     models = ordered(cells, [m for m in models if m not in renamed], [m for m, _ in before])
     threats = ordered(titles.values(), threats, [threat for _, threat in before])
     curves = read_curves(root, names)

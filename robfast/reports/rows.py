@@ -191,7 +191,10 @@ def read_report(root: Path) -> Report:
     is_single = (root / "job.json").is_file()
     marks = [] if is_single else [*root.glob("*/job.json"), *root.glob(f"*/{FILE}")]
     if not (paths := [root] if is_single else sorted({mark.parent for mark in marks})):
-        raise InputError(f"{root} holds no results; give the --out of a leaderboard or evaluation")
+        fix = (
+            "give the --out of an evaluation or an attack's leaderboard, or a folder in paper/runs"
+        )
+        raise InputError(f"{root} holds no results; {fix}")
     rows, unread = [], {}
     sources: dict[str, Source] = {}
     for path in paths:

@@ -11,7 +11,13 @@ from robfast.results.findings import MASKING, audit_of
 from robfast.results.metrics import SHOWN
 from robfast.results.references import REFERENCES
 from robfast.results.store import Store
-from robfast.results.work_done import fallbacks, fitted_cascade, had_gradients, unreached
+from robfast.results.work_done import (
+    fallbacks,
+    fitted_cascade,
+    had_gradients,
+    query_budget,
+    unreached,
+)
 
 ATTACKS = {
     "ACG": ("Auto Conjugate Gradient", "yamamura2022diversified"),
@@ -87,13 +93,14 @@ def uses(run: Store, *attacks: str) -> bool:
 def attack_words(attack: str, norms: set[str]) -> Words:
     name, _, settings = attack.removesuffix(")").partition("(")
     if name == "Race" and (effort := re.fullmatch(r"effort='(\w+)'", settings)):
-        return [f"its race attack at {effort[1]} effort"]
+        return [f"robfast's race attack at {effort[1]} effort"]
     if name not in ATTACKS:
         return [attack]
     title, key = ATTACKS[name]
     sparse: Words = [" and its L1 form", Cite("croce2021mind")]
     is_sparse = name == "APGD" and "L1" in norms
-    return [title, Cite(key), *sparse * is_sparse, f" with {settings.replace(chr(39), '')}"]
+    settings = query_budget(attack) or settings.replace("'", "")
+    return [title, Cite(key), *sparse * is_sparse, f" with {settings}"]
 
 
 def measured_by(run: Store) -> str:
@@ -110,8 +117,8 @@ def task_sentences(task: Task) -> Iterator[str]:
     elif isinstance(task, Regression):
         yield "An image's error is the largest absolute error of its outputs; the attack raised it."
     elif isinstance(task, Embedding):
-        aim = "lowered" if task.match.all() else "raised"
-        mixed = ", but lowered it for matching pairs" * bool(aim == "raised" and task.match.any())
+        aim = "lowered" if task.match.any() else "raised"
+        mixed = ", but raised it for pairs that should not match" * task.has_both_kinds
         yield f"The attack {aim} the cosine between each embedding and its reference{mixed}."
     elif isinstance(task, MultiLabel):
         yield (
@@ -162,6 +169,13 @@ def races(runs: Sequence[Store]) -> Iterator[Words]:
         yield ["The gradient was that of a sigmoid of each pixel's margin."]
 
 
+def threats_and_goals(runs: Sequence[Store]) -> str:
+    """A goal or task that all the runs share is named once."""
+    if len(goals := {str(run.objective) for run in runs}) > 1:
+        return listed(run.title for run in runs)
+    return ", ".join(filter(None, (listed(run.threat for run in runs), *goals)))
+
+
 def what_was_run(runs: Sequence[Store]) -> Iterator[Words]:
     versions = listed(facts["robfast"] for run in runs for facts in run.facts)
     ranges = {run.threat.bounds for run in runs}
@@ -170,7 +184,7 @@ def what_was_run(runs: Sequence[Store]) -> Iterator[Words]:
         f"with robfast {versions} on "
         f"{span(len(run.records) for run in runs)} test images with pixels in "
         f"{listed(sorted(ranges))}, under "
-        f"{listed(run.title for run in runs)}."
+        f"{threats_and_goals(runs)}."
     ]
     yield from tasks(runs)
     yield from narrowings(runs)
@@ -181,7 +195,7 @@ def what_was_run(runs: Sequence[Store]) -> Iterator[Words]:
     if not any(cascades.values()):
         yield ["There was nothing to attack, so no attack ran."]
     for number, (attacks, ran) in enumerate(item for item in cascades.items() if item[1]):
-        words: Words = ["For other models we ran " if number else "We ran "]
+        words: Words = ["In other runs we used " if number else "We ran "]
         for place, attack in enumerate(attacks[:ran]):
             words += ["; then, on the images left, "] * bool(place)
             words += attack_words(attack, {run.threat.norm for run in runs})

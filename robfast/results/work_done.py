@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from robfast.attacks.access import RESERVED
 from robfast.attacks.square import Square
 from robfast.results.findings import MASKING
 from robfast.results.store import Store
@@ -15,6 +16,12 @@ ATTACK_TITLES = {name: name for name in ("ACG", "APGD", "CR", "FGSM", "PGD", "Ra
 THEN = " → "
 
 
+def query_budget(attack: str) -> str | None:
+    """Of a query attack as it is stored, with the queries that it leaves for its checks."""
+    found = re.fullmatch(rf"({'|'.join(RESERVED)})\(queries=(\d+)\b.*", attack)
+    return found and f"at most {int(found[2]) + RESERVED[found[1]]:,} queries per image"
+
+
 def in_words(attack: str) -> str:
     """An attack as it is stored, for people to read. A user's own stays as it describes itself."""
     if race := re.fullmatch(r"Race\(effort='(\w+)'\)", attack):
@@ -22,6 +29,8 @@ def in_words(attack: str) -> str:
     name, _, settings = attack.partition("(")
     if name not in ATTACK_TITLES:
         return attack
+    if budget := query_budget(attack):
+        return f"{ATTACK_TITLES[name]} ({budget})"
     return f"{ATTACK_TITLES[name]} ({settings}".translate(str.maketrans("=_", "  ", "'"))
 
 

@@ -76,3 +76,26 @@ def test_the_command_keeps_the_budget_in_its_folder(run):
     assert "queries of labels" in out
     assert robfast.load("r").forwards[1:].max() <= 30
     assert run("verify r")[0] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.float32])
+@pytest.mark.parametrize("goal", ["target", "reject"])
+def test_class_numbers_may_go_beyond_the_labels(goal, dtype):
+    def predict(x):
+        brightness = x.mean((1, 2, 3))
+        return torch.where(brightness > 0.51, 9, 2).to(dtype)
+
+    images, labels = torch.full((2, 1, 4, 4), 0.5), torch.tensor([2, 2])
+    result = robfast.evaluate(
+        predict, images, labels, EPS, access="labels", queries=50, **{goal: 9}
+    )
+    assert result.robust_accuracy == (goal == "reject")
+    assert "at most 50 queries per image" in result.methods()
+
+
+def test_survivors_of_names_another_access_or_goal(tmp_path):
+    robfast.evaluate(*linear(), EPS, "fgsm", out=tmp_path)
+    with pytest.raises(InputError, match='has access="labels"'):
+        robfast.evaluate(*linear(), EPS, access="labels", survivors_of=tmp_path)
+    with pytest.raises(InputError, match="another goal or threat"):
+        robfast.evaluate(*linear(), EPS, target=1, survivors_of=tmp_path)

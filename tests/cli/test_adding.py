@@ -58,3 +58,25 @@ def test_a_long_legend_is_clear_of_the_curves():
     legend, panel = (part.get_window_extent() for part in (*figure.legends, *figure.axes))
     assert legend.y0 > panel.y1 > panel.y0 + 2 * figure.dpi
     assert len({text.get_text() for text in figure.legends[0].get_texts()}) == 20
+
+
+@pytest.mark.parametrize("change", ["code", "mean"])
+def test_a_changed_model_gets_a_row_of_its_own(run, change):
+    line = f"paper w.pt {JOB} --seeds 1 --attack fgsm --no-curves --threats"
+    assert run(f"{line} Linf:0.01")[0] == run(f"{line} L2:0.1")[0] == 0
+    assert {cell["model"] for cell in cells()} == {"w"}
+    if change == "code":
+        code = Path("mine.py").read_text()
+        Path("mine.py").write_text(code.replace("bias=False)", "bias=False), nn.Tanh()"))
+    assert run(f"{line} Linf:0.02" + " --mean 0.1 --std 1" * (change == "mean"))[0] == 0
+    assert {cell["model"] for cell in cells()} == {"w (variant 1)", "w (variant 2)"}
+
+
+def test_seeds_of_different_attacks_are_not_averaged_in_silence(run):
+    line = f"paper w.pt {JOB} --threats 0.01 --access scores"
+    status, _, err = run(f"{line} --seeds 1 --queries 10")
+    assert (status, "no curves are drawn" in err) == (0, True)
+    assert run(f"{line} --seeds 2 --queries 20")[0] == 1
+    assert cells()[0]["seeds"] == 1
+    assert run(f"{line} --seed 5 --seeds 1 --queries 20")[0] == 0
+    assert "seeds had different attacks" in cells()[0]["warnings"]

@@ -39,7 +39,7 @@ def test_a_result_in_a_norm_is_verified_exported_and_reported(run, norm):
     assert run(f"verify a.pt {MINE} --norm {norm} --eps {0.9 * eps}")[0] == 1
     assert f"{norm} ε = {eps}" in run("report r")[1]
     assert json.loads(Path("r/report.json").read_text())["models"][0]["norm"] == norm
-    assert "which are no examples in Linf" in run(f"evaluate {MINE} --eps 0.9 --from r")[2]
+    assert "which do not count for Linf" in run(f"evaluate {MINE} --eps 0.9 --from r")[2]
 
 
 def test_several_radii_in_l1(run):

@@ -82,7 +82,7 @@ def test_examples_are_stored_and_another_threat_says_why_it_cannot_use_them(tmp_
     assert torch.equal(again.adversarial, first.adversarial)
     wider = robfast.evaluate(*job, 2, norm="L0", survivors_of=tmp_path)
     assert torch.equal(wider.robust, fewest_pixels(*job) > 2)
-    with pytest.raises(InputError, match="no examples in Linf"):
+    with pytest.raises(InputError, match="do not count for Linf"):
         robfast.evaluate(*job, 0.1, survivors_of=tmp_path)
 
 
@@ -104,3 +104,14 @@ def test_a_paper_has_the_union_of_its_threats(run, tmp_path):
     assert run(f"export {folder} --png")[0] == 0
     rows = (folder / "png/index.csv").read_text().splitlines()[1:]
     assert {row[-3:] for row in rows} == {"1,1"}
+
+
+@pytest.mark.parametrize("attack", ["pgd", "apgd-ce"])
+@pytest.mark.parametrize(("norm", "power"), [("L0", 1), ("patch", 2)])
+def test_perturb_uses_each_images_whole_radius(norm, power, attack):
+    model, images, labels = linear()
+    images, radii = 0.1 + 0.8 * images[:7], torch.arange(7)
+    points = robfast.perturb(model, images, labels[:7], radii, attack, 0, norm=norm)
+    assert (points != images).any(1).sum((1, 2)).tolist() == (radii**power).tolist()
+    with pytest.raises(InputError, match="whole number"):
+        robfast.perturb(model, images[:3], labels[:3], torch.tensor([1, 1.5, 2]), norm=norm)

@@ -77,3 +77,9 @@ def test_refusals(run, monkeypatch):
         robfast.evaluate(OnnxModel(write("m.onnx")), IMAGES[..., :5], LABELS, access="scores")
     monkeypatch.setattr("robfast.core.errors.find_spec", lambda name: None)
     assert "`onnx` extra" in run("evaluate m.onnx --data test.npz")[2]
+
+
+def test_a_paper_of_an_onnx_file_has_no_curves(run):
+    write("m.onnx", "c")
+    status, _, err = run("paper m.onnx --data test.npz -n 4 --threats 0.1 --seeds 1 --queries 20")
+    assert (status, "no curves are drawn" in err) == (0, True)
