@@ -28,11 +28,12 @@ class EotRound(NamedTuple):
 
 
 FAR = 2.5  # above 0. This and `below` are in standard deviations of one draw's margin.
+BEHIND = 1.5  # a target is dropped if it would stay so far behind the best
 ROUNDS = (
-    EotRound(math.inf, 5, Annealing(3, 1.5, 0.6, 0, start=Move.CLEAN, momentum=0.8), 2),
-    EotRound(1.0, 2, Annealing(14, 1.0, 0.5, 0, momentum=0.8), 4),
-    EotRound(0.3, 1, Annealing(50, 0.5, 0.4, 0, momentum=0.85), 6, is_targeted=False),
-    EotRound(0.1, 1, Annealing(240, 0.4, 0.2, 0, momentum=0.95), 0, False, below=2.5),
+    EotRound(math.inf, 6, Annealing(3, 1.5, 0.6, 0, start=Move.CLEAN, momentum=0.8), 2),
+    EotRound(1.0, 3, Annealing(10, 1.0, 0.5, 0, momentum=0.8), 4, below=6),
+    EotRound(0.3, 2, Annealing(25, 0.6, 0.4, 0, momentum=0.85), 8),
+    EotRound(0.1, 1, Annealing(180, 0.3, 0.1, 0, momentum=0.98), 0, False, below=2.5),
 )
 SHELVES = ROUNDS[0].candidates
 ONE_DRAW = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True)
@@ -75,7 +76,11 @@ def search(sample: Sample, targets: Sequence[int], noise: float, length: float) 
             candidates = candidates[:1] if clean < -round.below * noise else candidates
         elif candidates[0].loss > round.below * noise:
             break
-        elif close := [c for c in candidates if -c.loss - round.gap * c.gain < FAR * noise]:
+        elif close := [
+            c
+            for c in candidates
+            if -c.loss - round.gap * c.gain < min(FAR * noise, BEHIND * noise - candidates[0].loss)
+        ]:
             candidates = close[: round.candidates]
         else:
             break
