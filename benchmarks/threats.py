@@ -13,7 +13,7 @@ from torchvision.transforms import RandomResizedCrop
 import robfast
 from benchmarks.tables import markdown
 
-IMAGES = 200
+IMAGES, SEEDS = 200, 3
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
@@ -33,9 +33,10 @@ def cases(load, figures):
 def sparse_rows(load, figures):
     for norm in ("L0", "patch"):
         for case, size, job, _, peers in cases(load, figures[norm]):
-            result = robfast.evaluate(*job, size, norm=norm)
-            row = {"robust": int(result.robust.sum()), "all peers": peers["robust"]}
-            row |= {"passes": passes(result), "their passes": peers["passes"]}
+            results = [robfast.evaluate(*job, size, norm=norm, seed=seed) for seed in range(SEEDS)]
+            row = {"robust": ", ".join(str(int(result.robust.sum())) for result in results)}
+            row |= {"all peers": peers["robust"], "passes": sum(map(passes, results)) / SEEDS}
+            row |= {"their passes": peers["passes"]}
             yield f"{case}, {norm} {size}", row
 
 
@@ -65,7 +66,8 @@ def embedding_rows(*_, count=8, size=112):
     torch.manual_seed(1)  # the constants were chosen on the crops of seed 0
     crop = RandomResizedCrop(size, scale=(0.1, 1))
     images = torch.stack([crop(photo) for _ in range(count)]) / 255
-    for name, attack in (("race", "race"), ("APGD, 100 steps", robfast.APGD())):
+    attacks = {effort: robfast.Race(effort=effort) for effort in ("standard", "thorough")}
+    for name, attack in (attacks | {"APGD, 100 steps": robfast.APGD()}).items():
         result = robfast.evaluate(
             model, images, None, 1 / 255, attack, task="embedding", tune="off", **IMAGENET
         )

@@ -90,7 +90,7 @@ def radii_by_sample(eps: Any, images: Tensor) -> Tensor | None:
 def with_radii(job: Job, source: Source, radii: Tensor) -> Job:
     if job.threat.region or any(isinstance(a, FAB | UntargetedFAB) for a in job.attacks):
         raise InputError("a radius for each sample takes no FAB, levels or bounds by element")
-    for radius in radii.unique().tolist():
+    for radius in set(radii.tolist()):
         job.threat.check_eps(radius, job.threat.bounds)
     eps = job.threat.less_rounding(source.rounding, source.shape).eps
     # A share times eps is rounded. It must not pass a radius, or fall short of a whole number.
