@@ -58,6 +58,11 @@ class OwnLoss(Objective):
         values = self.function(outputs, labels, *clean)
         if not (isinstance(values, Tensor) and values.shape == outputs.shape[:1]):
             raise InputError("the loss must return one number per image; use reduction='none'")
+        if outputs.requires_grad and torch.is_grad_enabled() and not values.requires_grad:
+            message = "The loss has no gradient, so the attack cannot raise it. Remove any "
+            warnings.warn(
+                message + "detach from it, or use the attack 'square'.", RobfastWarning, 2
+            )
         return -values.float()
 
     def scores(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
@@ -122,7 +127,7 @@ def set_up_batch(
     has_one_loss = len(job.attacks) == 1 and job.attacks[0].has_one_loss
     if loss is not None and not has_one_loss:
         what = "soft labels need" if is_soft else "a loss of your own needs"
-        raise InputError(f"{what} one of FGSM, PGD, APGD, ACG and Square")
+        raise InputError(f"{what} one of FGSM, PGD, APGD, ACG and Square, and not a list")
     job = replace(job, stop_rule=WorstPoint(by_loss=has_one_loss))
     return job if radii is None else with_radii(job, source, radii), source
 

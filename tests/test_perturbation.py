@@ -223,3 +223,30 @@ def test_the_training_example_learns(tmp_path):
 def test_a_zero_gradient_is_warned_of():
     with pytest.warns(robfast.RobfastWarning, match="gradient is zero"):
         robfast.perturb(lambda x: MODEL((255 * x).round() / 255), IMAGES, LABELS, 0.1)
+
+
+def test_a_loss_without_a_gradient_gets_a_warning():
+    model, images, labels = toys.wavy()
+    with pytest.warns(robfast.RobfastWarning, match="loss has no gradient"):
+        robfast.perturb(model, images, labels, 0.03, loss=lambda out, _: out[:, 0].detach())
+
+
+def test_cached_parametrizations_still_train():
+    _, images, labels = toys.wavy()
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(images[0].numel(), 5))
+    model = nn.Sequential(nn.Flatten(), layer)
+    with nn.utils.parametrize.cached():
+        model(robfast.perturb(model, images, labels, 0.03)).sum().backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_quantisation_observers_do_not_move():
+    net, images, labels = toys.wavy()
+    model = nn.Sequential(torch.ao.quantization.FakeQuantize(), net)
+    model(images / 2)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    robfast.perturb(model, images, labels, 0.03)
+    with pytest.raises(robfast.InputError, match="disable_observer"):
+        robfast.evaluate(model, images, labels, 0.03)
+    assert all(tensor.equal(before[name]) for name, tensor in model.state_dict().items())

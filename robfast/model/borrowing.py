@@ -9,7 +9,9 @@ from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
+from robfast.core.errors import InputError
 from robfast.core.randomness import CPU, generators_kept
 from robfast.core.verdict import Model
 from robfast.model.precision import full_precision
@@ -65,6 +67,37 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def observers_off(model: nn.Module, for_verdicts: bool) -> Iterator[None]:
+    """In quantisation-aware training they move their ranges at every call, even in eval mode. An
+    example found at fixed ranges need not fool the model once they move again."""
+    flags = {module: getattr(module, "observer_enabled", None) for module in model.modules()}
+    enabled = {m: flag for m, flag in flags.items() if isinstance(flag, Tensor) and flag.any()}
+    if enabled and for_verdicts:
+        raise InputError(
+            "the model's quantisation observers change it at every call; first call "
+            "model.apply(torch.ao.quantization.disable_observer)"
+        )
+    try:
+        for module, flag in enabled.items():
+            module.observer_enabled = torch.zeros_like(flag)
+        yield
+    finally:
+        for module, flag in enabled.items():
+            module.observer_enabled = flag
+
+
+@contextmanager
+def without_cached_parametrizations() -> Iterator[None]:
+    """Inside `parametrize.cached()`, a pass under `no_grad` would leave detached weights for the
+    caller's next backward pass. torch has no public switch."""
+    depth, parametrize._cache_enabled = parametrize._cache_enabled, 0
+    try:
+        yield
+    finally:
+        parametrize._cache_enabled += depth
+
+
+@contextmanager
 def callees_in_eval_mode(until: ExitStack) -> Iterator[None]:
     """A function hides its modules. Those that it calls in here stay in eval mode `until` later."""
     seen, thread = set[nn.Module](), threading.get_ident()
@@ -94,6 +127,7 @@ def borrowed(
     """Eval mode, and for verdicts full precision. Make the first call in the context that it
     yields. Threads take turns, since the model's mode and torch's flags are shared."""
     with BORROWING, torch.inference_mode(False), ExitStack() as undo:
+        undo.enter_context(without_cached_parametrizations())
         if for_verdicts:
             undo.enter_context(torch.autocast(device.type, enabled=False))
             undo.enter_context(full_precision())
@@ -101,6 +135,7 @@ def borrowed(
             undo.enter_context(callers_autocast(device))
         if isinstance(owner := getattr(model, "__self__", model), nn.Module):  # of a method
             undo.enter_context(eval_mode(owner))
+            undo.enter_context(observers_off(owner, for_verdicts))
         yield nullcontext if isinstance(owner, nn.Module) else lambda: callees_in_eval_mode(undo)
 
 
