@@ -1,5 +1,6 @@
 """Tells one model, surrogate or margin from another by what it does, whatever its code."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from hashlib import sha256, shake_128
@@ -20,8 +21,11 @@ from robfast.model.runner import ModelRunner
 NOISE = 0, 0, 1 / 256, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 2
 KEPT_CLASSES = 10
 TOLERANCE = 1e-3  # of the usual lead of the first class; devices differ by a hundredth of this
-DIRECTIONS = 8  # along which a surrogate's gradient is kept
+DIRECTIONS = 8  # along which a gradient is kept
 SLOPE_TOLERANCE = 0.02  # of its length
+MENDED = (
+    0.25  # of its length: a model's own gradient moves further when its backward pass is mended
+)
 SCALES = 1 / 4, 1, 4, 16  # of the logits that a margin is tried on
 MOST_LOGITS = 2**22
 
@@ -45,6 +49,10 @@ def fixed_noise(key: int, *shape: int) -> Tensor:
     """From −1 to 1. No device or library version moves it."""
     draws = bytearray(shake_128(bytes([key])).digest(torch.Size(shape).numel()))
     return torch.frombuffer(draws, dtype=torch.uint8).float().view(shape) / 128 - 1
+
+
+def radius_kept_to(threat: Threat) -> float | None:
+    return threat.eps if threat.region and threat.region.is_by_element else None
 
 
 def inputs(model: ModelRunner, threat: Threat, eps: float | None) -> Iterator[Tensor]:
@@ -71,7 +79,10 @@ def slopes(model: ModelRunner, threat: Threat, eps: float | None) -> Tensor:
         with torch.enable_grad():
             outputs = plain(image.requires_grad_().clone())
             mixture = (outputs * fixed_noise(i, *outputs.shape).to(outputs)).sum()
-            gradient = torch.autograd.grad(mixture, image)[0].flatten().cpu().nan_to_num(0, 0, 0)
+            if not mixture.requires_grad:  # as when a detector gives a fixed answer
+                continue
+            (gradient,) = torch.autograd.grad(mixture, image, materialize_grads=True)
+        gradient = gradient.flatten().cpu().nan_to_num(0, 0, 0)
         directions = (fixed_noise(len(NOISE) + k, len(gradient)) for k in range(DIRECTIONS))
         found[i] = torch.stack([direction @ gradient for direction in directions])
     return found
@@ -97,15 +108,38 @@ def fingerprint_of(model: ModelRunner, threat: Threat) -> Fingerprint | None:
     """A random model has none."""
     if model.is_random:
         return None
-    within = {"eps": threat.eps} if threat.region and threat.region.is_by_element else {}
-    outputs = responses(model, threat, within.get("eps"))
+    outputs = responses(model, threat, eps := radius_kept_to(threat))
+    within = {} if eps is None else {"eps": eps}
     top = outputs.topk(min(KEPT_CLASSES, outputs.shape[1]))
     return {"classes": top.indices.tolist(), "outputs": top.values.tolist(), **within}
 
 
-def function_fingerprints(model: ModelRunner, threat: Threat) -> dict[str, Any]:
-    """Of the job's margin and surrogate, if it has them."""
+def float_attributes(model: object) -> dict[str, float]:
+    """Of its modules. A random model keeps its noise levels there, and no digest sees them."""
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, float) and math.isfinite(value)
+    }
+
+
+def changed_attributes(model: ModelRunner, stored: dict[str, float]) -> list[str]:
+    now = float_attributes(model.given)
+    return [f"{k} was {v:g} and is {now[k]:g}" for k, v in stored.items() if now.get(k, v) != v]
+
+
+def further_fingerprints(model: ModelRunner, threat: Threat) -> dict[str, Any]:
+    """Of what the model's outputs do not show: its gradient or its noise, and the job's margin and
+    surrogate."""
     found: dict[str, Any] = {}
+    if model.is_random:
+        before = float_attributes(model.given)
+        responses(model, threat, radius_kept_to(threat))  # what a call changes is no setting
+        found["attributes"] = dict(sorted(before.items() & float_attributes(model.given).items()))
+    elif model.gradient.exists and not model.surrogate:
+        found["slopes"] = slopes(model, threat, radius_kept_to(threat)).tolist()
     if isinstance(model.objective, Margin):
         found["margins"] = margins(model).tolist()
     if surrogate := model.surrogate:
@@ -125,9 +159,18 @@ def is_same_surrogate(surrogate: ModelRunner, threat: Threat, stored: Fingerprin
         return stored is None and surrogate.is_random
     outputs = responses(surrogate, threat, stored.get("eps"))
     now = slopes(surrogate, threat, stored.get("eps"))
-    if not matches(outputs, stored) or [*map(len, stored["slopes"])] != [*map(len, now)]:
+    share = SLOPE_TOLERANCE + 4 * rounding(outputs.dtype)
+    return matches(outputs, stored) and have_same_slopes(now, stored["slopes"], share)
+
+
+def has_same_gradient(model: ModelRunner, threat: Threat, stored: list[list[float]]) -> bool:
+    return have_same_slopes(slopes(model, threat, radius_kept_to(threat)), stored, MENDED)
+
+
+def have_same_slopes(now: Tensor, stored: list[list[float]], share: float) -> bool:
+    if [*map(len, stored)] != [*map(len, now)]:
         return False
-    then, share = now.new_tensor(stored["slopes"]), SLOPE_TOLERANCE + 4 * rounding(outputs.dtype)
+    then = now.new_tensor(stored)
     # On another device, rounding may take an input or two across a ReLU's corner.
     return int(((now - then).norm(dim=1) > share * then.norm(dim=1)).sum()) <= 2
 

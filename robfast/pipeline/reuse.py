@@ -12,11 +12,11 @@ from robfast.attacks.run import Attack
 from robfast.core.errors import InputError
 from robfast.core.record import Note, Record
 from robfast.core.workers import Workers
-from robfast.model.fingerprint import is_same_surrogate
+from robfast.model.fingerprint import changed_attributes, has_same_gradient, is_same_surrogate
 from robfast.model.runner import ModelRunner
 from robfast.results.folder import Folder
 from robfast.results.identity import PIXEL_KEYS, differences, joint_revision
-from robfast.results.verification import unsettled
+from robfast.results.verification import another_model, unsettled
 
 SPOT_CHECKS = 16  # stored examples lie at the boundary, where a small change to a model shows
 
@@ -47,10 +47,15 @@ def check_resumable(
         raise InputError(
             f"{path} did not average over the same number of draws; choose another folder"
         )
-    if folder.fact("has_slope") == (not model.gradient.has_slope):
+    if changes := changed_attributes(model, folder.header.get("attributes") or {}):
+        raise another_model(folder, changes[0])
+    slopes = folder.header.get("slopes")
+    if folder.fact("has_slope") == (not model.gradient.has_slope) or (
+        slopes and not has_same_gradient(model, folder.threat, slopes)
+    ):
         raise InputError(
-            f"{path} was made with a model whose gradient differs: one of the two has none. To "
-            "attack its survivors with this one, give it as survivors_of (--from), with a new out"
+            f"{path} was made with a model whose gradient differs. To attack its survivors with "
+            "this one, give it as survivors_of (--from), with a new out"
         )
     if identity["revision"] == theirs["revision"] or folder.is_finished:
         return

@@ -15,7 +15,7 @@ from robfast.core.record import Passes, Record
 from robfast.data.sources import unchanged
 from robfast.engine.job import Job
 from robfast.engine.tracer import in_order
-from robfast.model.fingerprint import fingerprint_of, function_fingerprints
+from robfast.model.fingerprint import fingerprint_of, further_fingerprints
 from robfast.model.runner import ModelRunner
 from robfast.pipeline.progress import progress_bar
 from robfast.pipeline.reuse import EarlierResult, check_resumable
@@ -61,7 +61,7 @@ class Invocation:
         """An earlier result's is passed on, so that a report can tell both are of one model."""
         own = self.earlier and self.earlier.folder.fingerprint
         own = own or fingerprint_of(self.model, self.job.threat)
-        return {"fingerprint": own} | function_fingerprints(self.model, self.job.threat)
+        return {"fingerprint": own} | further_fingerprints(self.model, self.job.threat)
 
     def facts(self) -> dict[str, Any]:
         facts = self.provenance | self.stages.facts()

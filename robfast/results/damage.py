@@ -27,6 +27,8 @@ IDENTITY = {
 FINGERPRINTS = {
     "fingerprint": (OUTPUTS, *LACKING),
     "margins": ([NUMBER], *LACKING),
+    "slopes": ([[NUMBER]], *LACKING),
+    "attributes": (dict, *LACKING),
     "surrogate": ({**OUTPUTS, "slopes": [[NUMBER]]}, *LACKING),
 }
 FACTS = {

@@ -61,7 +61,7 @@ def test_a_committed_sample_is_not_run_again(tmp_path):
     rows, budget = [], 10**9
     result = robfast.evaluate(model, images, labels, EPS, out=tmp_path)
     fresh = [index for index in range(1, 24) if index not in committed]
-    identifying = len(NOISE) + 2 * sum(not result.robust[index] for index in committed)
+    identifying = 2 * len(NOISE) + 2 * sum(not result.robust[index] for index in committed)
     assert 0 in committed
     assert (
         sum(rows)
@@ -69,7 +69,7 @@ def test_a_committed_sample_is_not_run_again(tmp_path):
     )
     rows = []
     assert robfast.evaluate(model, images, labels, EPS, out=tmp_path).summary() == result.summary()
-    assert sum(rows) == toys.CHECKS + len(NOISE) + 2 * SPOT_CHECKS
+    assert sum(rows) == toys.CHECKS + 2 * len(NOISE) + 2 * SPOT_CHECKS
 
 
 @pytest.mark.parametrize("what", ["eps", "seed", "attacks", "weights", "data"])

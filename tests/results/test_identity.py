@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -188,3 +189,33 @@ def test_verify_keeps_to_the_jobs_batch_size(run):
     job = "evaluate mine.py:build --weights w.pt --data test.npz --eps 0.02 --out out"
     assert "batch size of 1" in run(job)[2]
     assert run(f"{job} --batch-size 1")[0] == run("verify out --trust")[0] == 0
+
+
+def test_a_mended_backward_pass_is_not_resumed(tmp_path):
+    model, images, labels = toys.wavy()
+
+    def with_gradient(share):
+        return lambda x: model(x.detach() + share * (x - x.detach()))
+
+    job = images, labels, 0.02, "fgsm"
+    for _ in range(2):
+        robfast.evaluate(with_gradient(0.1), *job, out=tmp_path)
+    with pytest.raises(robfast.InputError, match="gradient differs"):
+        robfast.evaluate(with_gradient(1), *job, out=tmp_path)
+
+
+def test_another_noise_level_is_not_resumed(tmp_path):
+    class Noise(nn.Module):
+        def forward(self, x):
+            noise = torch.randn_like(x)
+            self.last_mean = float(noise.mean()) + time.monotonic()
+            return x + self.sigma * noise
+
+    net, images, labels = toys.wavy()
+    model, job = nn.Sequential(Noise(), net), (images[:4], labels[:4], 0.02, "fgsm")
+    model[0].sigma = 0.01
+    for _ in range(2):
+        robfast.evaluate(model, *job, out=tmp_path)
+    model[0].sigma = 0.02
+    with pytest.raises(robfast.InputError, match=r"0\.sigma was 0\.01 and is 0\.02"):
+        robfast.evaluate(model, *job, out=tmp_path)
