@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +18,7 @@ from robfast.core.settings import choose
 from robfast.core.workers import launched_workers
 from robfast.data.recipe import DATASETS
 from robfast.reports.corruptions import CorruptionBoard
-from robfast.reports.leaderboard import Leaderboard
+from robfast.reports.leaderboard import Leaderboard, entries_in, stored_name
 from robfast.reports.rows import read_report
 from robfast.reports.terminal import TIGHT, print_report, print_table, right_aligned, say
 
@@ -86,6 +87,8 @@ def leaderboard(
         place = options.use_device(device)
         rank(entries, out, CorruptionBoard(three_d, place, search.batch_size))
         return
+    stored = entries_in(out)
+    entries = [replace(e, name=stored_name(e, entries, stored) or e.name) for e in entries]
     settings = search.settings_for(entries) | {"task": task}
     arguments = search.arguments() + task_options.arguments()
     place = options.use_device(device)
@@ -99,6 +102,9 @@ def leaderboard(
         return
     if any(outcome.is_saved for outcome in outcomes):
         report(out)
+        for entry, outcome in zip(entries, outcomes, strict=True):
+            if not outcome.is_saved:
+                say(f"{entry.name} failed this time, so any row of it above is from an earlier run")
     if failed := [outcome for outcome in outcomes if outcome.error]:
         why = (
             "the report says why" if all(o.is_saved for o in failed) else "the lines above say why"

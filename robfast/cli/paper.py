@@ -20,21 +20,13 @@ from robfast.core.norms import THREATS
 from robfast.core.tasks import name_of
 from robfast.core.text import printable
 from robfast.core.workers import Workers, launched_workers
-from robfast.reports.leaderboard import CurveLeaderboard, Leaderboard
+from robfast.reports.leaderboard import CurveLeaderboard, Leaderboard, stored_name
 from robfast.reports.terminal import plain_console, print_table, right_aligned, say
 
 if TYPE_CHECKING:
     from robfast.reports.paper import Paper
 
 CURVE_EXTENT = 1.5  # a curve ends at this multiple of its norm's largest radius
-
-
-def stored_name(entry: Entry, entries: list[Entry], stored: list[Entry]) -> str | None:
-    """A name such as s0/best depends on the other models in the command that first had it."""
-    same = [e.name for e in stored if (e.model, e.data) == (entry.model, entry.data)]
-    is_alone = sum((e.model, e.data) == (entry.model, entry.data) for e in entries) == 1
-    is_automatic = entry.name.endswith(entry.model.title)
-    return same[0] if len(set(same)) == 1 and is_alone and is_automatic else None
 
 
 def by_threat(

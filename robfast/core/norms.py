@@ -108,6 +108,8 @@ def parse_norm(norm: str) -> str:
 def threat_class(norm: Norm) -> type[Threat]:
     if isinstance(norm, type) and issubclass(norm, Threat):
         return norm
+    if isinstance(norm, Threat):
+        raise InputError(f"give the class as norm={type(norm).__name__}, and its radius as eps")
     return THREATS[parse_norm(norm)]
 
 

@@ -397,6 +397,8 @@ def parse_task(task: Any) -> Objective | None:
     """None is classification."""
     if task is None or isinstance(task, Objective):
         return task
+    if isinstance(task, type):
+        raise InputError(f"give an instance, as in task={task.__name__}()")
     if (name := str(task).strip().lower().replace("-", "").replace("_", "")) == "classification":
         return None
     if name not in TASKS:

@@ -217,8 +217,8 @@ class Engine:
         """Keep the verified candidates. The runs of a rejected or thin one go on."""
         verdicts, allowed, points, scores, distances, chosen = arrived
         if not allowed.all():
-            has_kernel = self.job.threat.kernel
-            fix = "run `robfast selftest` and report it" if has_kernel else "mend its `project`"
+            fix = "mend its `project`, which must round inwards"
+            fix = "run `robfast selftest` and report it" if self.job.threat.kernel else fix
             raise RobfastError(f"a candidate left the ball of {self.job.threat}; {fix}")
         settled, goes_on = verdicts == Verdict.BROKEN, self.job.trace == "full"
         for row, active in enumerate(map(self.searches.active.__getitem__, slots)):

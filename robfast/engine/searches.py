@@ -125,7 +125,8 @@ class Searches:
         except StopIteration:
             self.release(slot)
             return
-        runs = active.runs
+        if isinstance(runs := active.runs, Run):
+            raise InputError(f"the attack {active.attack} must `yield` a list of runs")
         for run in runs:
             if run.corner is not None:
                 self.corners[slot, run.origin] = run.corner

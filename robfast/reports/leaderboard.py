@@ -6,6 +6,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from itertools import chain
@@ -17,7 +18,7 @@ import torch
 from robfast.attacks import cascade
 from robfast.catalog.entry import Entry, read_entry
 from robfast.catalog.guards import check_clean
-from robfast.core.errors import InputError, one_line
+from robfast.core.errors import InputError, RobfastError, one_line
 from robfast.core.text import printable
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
@@ -48,12 +49,31 @@ def with_unique_name(entry: Entry, entries: list[Entry]) -> Entry:
     return replace(entry, name=str(path if shares_folder else path.with_name(entry.name)))
 
 
+def stored_name(entry: Entry, entries: list[Entry], stored: list[Entry]) -> str | None:
+    """A name such as s0/best depends on the other models in the command that first had it."""
+    same = [e.name for e in stored if (e.model, e.data) == (entry.model, entry.data)]
+    is_alone = sum((e.model, e.data) == (entry.model, entry.data) for e in entries) == 1
+    is_automatic = entry.name.endswith(entry.model.title)
+    return same[0] if len(set(same)) == 1 and is_alone and is_automatic else None
+
+
+def entries_in(board: Path) -> list[Entry]:
+    """Those that have begun. A report names any that cannot be read."""
+    entries = []
+    for header in sorted(board.glob(f"*/{HEADER}")):
+        with suppress(RobfastError):
+            entries.append(read_entry(header.parent))
+    return [entry for entry in entries if entry]
+
+
 def distinct(entries: Iterable[Entry]) -> list[Entry]:
     unique = list(dict.fromkeys(entries))
     unique = [with_unique_name(entry, unique) for entry in unique]
     counts = Counter(folder_name(entry).lower() for entry in unique)
     if twice := [entry.name for entry in unique if counts[folder_name(entry).lower()] > 1]:
-        raise InputError(f"two entries are called {twice[0]!r}; give each a name in a TOML list")
+        raise InputError(
+            f"two entries are called {twice[0]!r}; give them different names in a TOML list"
+        )
     return unique
 
 

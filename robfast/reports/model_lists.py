@@ -1,5 +1,6 @@
 """Turns names, patterns, folders of checkpoints and TOML files into entries."""
 
+import sys
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from robfast.catalog.recipe import ModelRecipe, absolute, full_name
 from robfast.core.errors import InputError
 from robfast.core.norms import parse_norm
 from robfast.core.settings import check_whole, choose
+from robfast.core.text import printable
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 
 CHECKPOINTS = (".pt", ".pth", ".safetensors", ".ckpt", ".tar")
@@ -31,6 +33,14 @@ class Defaults:
     architecture: str | None
     norm: str | None = None
     eps: str | None = None
+
+    def given_keys(self) -> set[str]:
+        """The keys of a list that would override what the command gave."""
+        given = (
+            vars(self.data) | vars(self.model) | dict.fromkeys(("data", "dataset"), self.data.path)
+        )
+        keys = "data", "dataset", "resize", "crop", "layout", "bounds", "mean", "std", "weights_key"
+        return {key for key in keys if given[key]}
 
     def entry(self, name: str, weights: str | None = None, base: Path = Path()) -> Entry:
         name = full_name(name, self.data.dataset, base, self.norm)
@@ -73,6 +83,12 @@ def from_folder(folder: Path, defaults: Defaults) -> list[Entry]:
     for pattern in ("*", *(f"{up}{zoo}/*" for zoo in zoos for up in ("", f"{dataset or '*'}/"))):
         files = (path for path in folder.glob(pattern) if not path.name.startswith("."))
         if found := sorted(path for path in files if path.suffix.lower() in CHECKPOINTS):
+            below = {path for path in folder.glob("*/*") if path.suffix.lower() in CHECKPOINTS}
+            if pattern == "*" and below:
+                example = printable(str(min(below)))
+                print(
+                    f"note: skipped checkpoints in subfolders, such as {example}", file=sys.stderr
+                )
             return [entry for path in found for entry in from_checkpoint(path, defaults)]
     raise InputError(f"{folder} has no checkpoint ({', '.join(CHECKPOINTS)})")
 
@@ -150,6 +166,10 @@ def from_toml(path: Path, defaults: Defaults) -> list[Entry]:
         for number, table in enumerate(tables, 1):
             where = f"{path}, model {number}"
             entries += from_table(shared, table, path.parent, defaults)
+        own = {key for table in tables for key in checked(table)} | shared.keys()
+        if both := ", ".join(sorted(own & defaults.given_keys())):
+            note = f"note: where {printable(str(path))} sets {both}, the command's own is not used"
+            print(note, file=sys.stderr)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be; save it so") from None
     except tomllib.TOMLDecodeError as error:

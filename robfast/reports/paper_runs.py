@@ -11,6 +11,7 @@ from robfast.catalog.entry import FILE, Entry, read_entry
 from robfast.core.errors import RobfastError
 from robfast.model.fingerprint import agree
 from robfast.reports.efforts import level_of
+from robfast.reports.leaderboard import entries_in
 from robfast.reports.paper import Cell, Paper
 from robfast.reports.rows import Row, read_report
 from robfast.results.curve import Curve
@@ -27,12 +28,7 @@ def boards(root: Path) -> list[Path]:
 
 
 def stored_entries(root: Path) -> list[Entry]:
-    entries = []
-    for board in boards(root):
-        for header in sorted(board.glob(f"*/{HEADER}")):
-            with suppress(RobfastError):  # `read_paper` reports it
-                entries.append(read_entry(header.parent))
-    return [entry for entry in entries if entry]
+    return [entry for board in boards(root) for entry in entries_in(board)]
 
 
 def have_one_subject(one: Folder, other: Folder) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from matplotlib.figure import Figure
 
-from robfast.core.norms import NORMS, axis_label
+from robfast.core.norms import NORMS, THREATS, axis_label
 from robfast.core.text import printable
 from robfast.reports.rows import Table
 from robfast.results.curve import Curve
@@ -105,7 +105,7 @@ def overlaid(
     for norm, ax in axes.items():
         ax.margins(x=0)
         ax.set(xlabel=axis_label(norm), ylim=(0, 100))
-        ax.locator_params("x", nbins=5)
+        ax.locator_params("x", nbins=5, integer=THREATS[norm].is_discrete)
         ax.grid(alpha=0.3)
     axes[norms[0]].set_ylabel("robust accuracy, %")
     names = [short(name, 90) for name in lines]

@@ -86,7 +86,7 @@ class Row:
             cells[kind] = self.result._headline.text(figures[kind]) + interval
         for kind in published:
             theirs, difference = figures[kind], figures[f"minus_{kind}"]
-            cells[HEADINGS[kind]] = "" if theirs is None else f"{theirs:.2f} ({difference:+.2f})"
+            cells[HEADINGS[kind]] = "" if theirs is None else f"{theirs:.2f} ({difference:+z.2f})"
         if published:
             change = self.rank_change
             cells["change"] = "" if change is None else f"{change:+d}" if change else "0"

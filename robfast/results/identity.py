@@ -5,6 +5,7 @@ import platform
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import cache
+from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
 
@@ -64,6 +65,9 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], keys: Iterab
     def shown(key: str, value: Any) -> str:
         if key == "attacks":
             return f"[{THEN.join(map(in_words, value))[:200]}]"
+        if key == "region" and value:  # the lists may be as long as an image
+            parts = ", ".join(name for name, part in value.items() if part is not None)
+            return f"[{parts}: {sha256(repr(value).encode()).hexdigest()[:6]}]"
         return value[:12] if isinstance(value, str) else str(value)[:200]  # text is a digest
 
     known = (key for key in keys if key != "weights" or (ours[key] and theirs[key]))

@@ -327,8 +327,8 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
     if audit.audited:
         words: Words = [
             f"As an audit{' over all runs' * (len(runs) > 1)}, a stronger search on "
-            f"{audit.audited} survivors, chosen at random with a preference for the closest, "
-            f"broke {audit.fell or 'none'}"
+            f"{audit.audited} of the survivors, chosen at random with a preference for the "
+            f"closest, broke {audit.fell or 'none'}"
         ]
         # Several runs may audit the same image, so their sum has no bound.
         if len(runs) == 1 and audit.bound <= 0.1:

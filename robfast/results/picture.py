@@ -15,7 +15,7 @@ from torch import Tensor
 
 from robfast.core.errors import InputError
 from robfast.core.limits import check_limit
-from robfast.core.norms import axis_label
+from robfast.core.norms import THREATS, axis_label
 from robfast.core.record import Record
 from robfast.core.settings import check_whole
 from robfast.core.text import printable
@@ -166,6 +166,7 @@ def curve_picture(distances: Tensor, norm: str, max_eps: float) -> Figure:
     ax.step(*accuracy_steps(distances, end), where="post", clip_on=False)
     ax.set(xlabel=axis_label(norm), ylabel="robust accuracy, %")
     ax.set(xlim=(0, end or 1), ylim=(0, 100))
+    ax.locator_params("x", integer=norm in THREATS and THREATS[norm].is_discrete)
     median = float(distances.median())
     shown = f"{median:.3g}" if median < np.inf else "beyond the plot"
     ax.set_title(f"{len(distances):,} images, median distance {shown}")

@@ -80,3 +80,26 @@ def test_seeds_of_different_attacks_are_not_averaged_in_silence(run):
     assert cells()[0]["seeds"] == 1
     assert run(f"{line} --seed 5 --seeds 1 --queries 20")[0] == 0
     assert "seeds had different attacks" in cells()[0]["warnings"]
+
+
+def test_a_checkpoint_keeps_its_row_when_its_name_would_change(run):
+    for folder in ("s0", "s1"):
+        Path(folder).mkdir()
+        shutil.copy("w.pt", f"{folder}/best.pt")
+    for models in ("s0/best.pt", "s0/best.pt s1/best.pt"):
+        assert run(f"leaderboard {models} {JOB} --eps 0.01 --attack fgsm")[0] == 0
+    rows = json.loads(Path("leaderboard/report.json").read_text())["models"]
+    assert [row["name"] for row in rows] == ["best", "s1/best"]
+    Path("s0/best.pt").write_text("no weights")
+    assert "best failed this time" in run(f"leaderboard {models} {JOB} --eps 0.01 --attack fgsm")[1]
+
+
+def test_what_a_command_does_not_use_gets_a_note(run):
+    Path("l.toml").write_text("data='test.npz'\n[[models]]\nmodel='mine.py:build'\nweights='w.pt'")
+    line = "leaderboard l.toml --eps 0.01 --attack fgsm -n 4"
+    assert "is not used" not in run(line)[2]
+    assert "sets data, the command's own is not used" in run(f"{line} --data other.npz")[2]
+    Path("ck/old").mkdir(parents=True)
+    for name in ("ck/a.pt", "ck/old/b.pt"):
+        shutil.copy("w.pt", name)
+    assert "such as ck/old/b.pt" in run(f"leaderboard ck {JOB} --eps 0.01 --attack fgsm --out b")[2]
