@@ -59,10 +59,8 @@ class OwnLoss(Objective):
         if not (isinstance(values, Tensor) and values.shape == outputs.shape[:1]):
             raise InputError("the loss must return one number per image; use reduction='none'")
         if outputs.requires_grad and torch.is_grad_enabled() and not values.requires_grad:
-            message = "The loss has no gradient, so the attack cannot raise it. Remove any "
-            warnings.warn(
-                message + "detach from it, or use the attack 'square'.", RobfastWarning, 2
-            )
+            message = "The loss has no gradient. Remove any detach, or use the attack 'square'."
+            warnings.warn(message, RobfastWarning, 2)
         return -values.float()
 
     def scores(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> Tensor:

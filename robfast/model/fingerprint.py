@@ -23,9 +23,7 @@ KEPT_CLASSES = 10
 TOLERANCE = 1e-3  # of the usual lead of the first class; devices differ by a hundredth of this
 DIRECTIONS = 8  # along which a gradient is kept
 SLOPE_TOLERANCE = 0.02  # of its length
-MENDED = (
-    0.25  # of its length: a model's own gradient moves further when its backward pass is mended
-)
+MENDED = 0.25  # of its length: a mended backward pass moves a model's own gradient further
 SCALES = 1 / 4, 1, 4, 16  # of the logits that a margin is tried on
 MOST_LOGITS = 2**22
 

@@ -36,9 +36,8 @@ class Defaults:
 
     def given_keys(self) -> set[str]:
         """The keys of a list that would override what the command gave."""
-        given = (
-            vars(self.data) | vars(self.model) | dict.fromkeys(("data", "dataset"), self.data.path)
-        )
+        given = vars(self.data) | vars(self.model)
+        given["data"] = given["dataset"] = self.data.path
         keys = "data", "dataset", "resize", "crop", "layout", "bounds", "mean", "std", "weights_key"
         return {key for key in keys if given[key]}
 
@@ -85,10 +84,8 @@ def from_folder(folder: Path, defaults: Defaults) -> list[Entry]:
         if found := sorted(path for path in files if path.suffix.lower() in CHECKPOINTS):
             below = {path for path in folder.glob("*/*") if path.suffix.lower() in CHECKPOINTS}
             if pattern == "*" and below:
-                example = printable(str(min(below)))
-                print(
-                    f"note: skipped checkpoints in subfolders, such as {example}", file=sys.stderr
-                )
+                note = f"note: skipped checkpoints in subfolders, such as {min(below)}"
+                print(printable(note), file=sys.stderr)
             return [entry for path in found for entry in from_checkpoint(path, defaults)]
     raise InputError(f"{folder} has no checkpoint ({', '.join(CHECKPOINTS)})")
 

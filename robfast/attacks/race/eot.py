@@ -72,15 +72,12 @@ def search(sample: Sample, targets: Sequence[int], noise: float, length: float) 
         Candidate(target, clean, shelf, -clean) for shelf, target in enumerate(targets[:SHELVES])
     ]
     for round in ROUNDS:
+        limit = min(FAR * noise, BEHIND * noise - candidates[0].loss)
         if round is ROUNDS[0]:
             candidates = candidates[:1] if clean < -round.below * noise else candidates
         elif candidates[0].loss > round.below * noise:
             break
-        elif close := [
-            c
-            for c in candidates
-            if -c.loss - round.gap * c.gain < min(FAR * noise, BEHIND * noise - candidates[0].loss)
-        ]:
+        elif close := [c for c in candidates if -c.loss - round.gap * c.gain < limit]:
             candidates = close[: round.candidates]
         else:
             break
