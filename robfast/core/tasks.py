@@ -177,7 +177,9 @@ class Segmentation(Task):
 
     def logits(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """At the labels' resolution. A single map is the logit of class 1."""
-        logits, size = outputs.float(), labels.shape[-2:]
+        # With many classes, finding each pixel's highest is several times faster in this layout.
+        logits = outputs.float().contiguous(memory_format=torch.channels_last)
+        size = labels.shape[-2:]
         if logits.shape[2:] != size:
             logits = functional.interpolate(logits, size, mode="bilinear", align_corners=False)
         return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
@@ -195,12 +197,12 @@ class Segmentation(Task):
         labels = labels.reshape(len(logits), 1, *logits.shape[2:]).long()
         counts = labels != self.ignore
         labels, total = labels * counts, counts.sum((1, 2, 3)).clamp(min=1)
-        first, second = logits.detach().topk(2, 1).indices.chunk(2, 1)
         wrong = ((logits.detach().argmax(1, True) != labels) & counts).sum((1, 2, 3))
         share = 1 - wrong.double() / total
         margin = (share - (1 if self.threshold is None else self.threshold)).float()
         if not logits.requires_grad:
             return margin
+        first, second = logits.detach().topk(2, 1).indices.chunk(2, 1)
         leads = logits.gather(1, labels) - logits.gather(1, second.where(first == labels, first))
         leads = leads.nan_to_num(0, 0, 0)
         heat = torch.full_like(margin, USUAL_TEMPERATURE)
