@@ -86,6 +86,7 @@ def test_verify_refuses_a_distance_that_the_example_does_not_have(run):
 def test_workers_share_a_curve(run):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command = ["-m", "robfast", "curve", *MINE.split(), "--device", "cpu", "--out", "c"]
+    command += ["--batch-size", "8"]  # or else the first worker to start may claim every sample
     subprocess.run([*launch, *command], check=True, timeout=240)
     assert len([*Path("c").glob("records-*")]) == 2
     # The absolute part is the lead that lets an example survive TF32.

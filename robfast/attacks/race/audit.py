@@ -47,6 +47,7 @@ def audit(
     targets = [*rivals[:near], *far[turn:], *far[:turn]][:AUDIT_TARGETS]
     candidates = Candidates(sample)
     candidates.enter(targets)
-    is_new = not effort.outlasts_audit or gap > effort.rounds[-1].limit(roughness)
+    had_last_round = any(gap <= last.limit(roughness) for last in effort.rounds[-1:])
+    is_new = not (had_last_round and effort.outlasts_audit)
     yield from candidates.halve((*AUDIT_ROUNDS, *[effort.audit] * is_new), roughness)
     sample.notes.add(Note.AUDIT_SURVIVED)
