@@ -111,6 +111,7 @@ def test_a_constant_model_has_no_boundary():
 
 
 @pytest.mark.usefixtures("untuned")
+@pytest.mark.slow
 def test_a_curve_cut_short_resumes_to_the_same_distances(tmp_path):
     (inner, images, labels), calls, limit = toys.wavy(24), [], [math.inf]
 
