@@ -72,7 +72,8 @@ def responses(model: ModelRunner, threat: Threat, eps: float | None) -> Tensor:
 def slopes(model: ModelRunner, threat: Threat, eps: float | None) -> Tensor:
     """For each input, the gradient of a mixture of the outputs, along a few directions."""
     found = torch.zeros(len(NOISE), DIRECTIONS, dtype=torch.float64, device="cpu")
-    plain = model.differentiable.with_bridges({})
+    plain, length = model.differentiable.with_bridges({}), model.source.shape.numel()
+    directions = [fixed_noise(len(NOISE) + k, length) for k in range(DIRECTIONS)]
     for i, image in enumerate(inputs(model, threat, eps) if model.gradient.exists else ()):
         with torch.enable_grad():
             outputs = plain(image.requires_grad_().clone())
@@ -81,7 +82,6 @@ def slopes(model: ModelRunner, threat: Threat, eps: float | None) -> Tensor:
                 continue
             (gradient,) = torch.autograd.grad(mixture, image, materialize_grads=True)
         gradient = gradient.flatten().cpu().nan_to_num(0, 0, 0)
-        directions = (fixed_noise(len(NOISE) + k, len(gradient)) for k in range(DIRECTIONS))
         found[i] = torch.stack([direction @ gradient for direction in directions])
     return found
 

@@ -15,7 +15,7 @@ from robfast.core.workers import Workers
 from robfast.model.fingerprint import changed_attributes, has_same_gradient, is_same_surrogate
 from robfast.model.runner import ModelRunner
 from robfast.results.folder import Folder
-from robfast.results.identity import PIXEL_KEYS, differences, joint_revision
+from robfast.results.identity import differences, joint_revision
 from robfast.results.verification import another_model, unsettled
 
 SPOT_CHECKS = 16  # stored examples lie at the boundary, where a small change to a model shows
@@ -96,7 +96,7 @@ class EarlierResult:
             raise InputError(
                 f"{path} is of another goal or threat ({changed}); match it, or start afresh"
             )
-        if changed := differences(identity, theirs, ("weights", "data", *PIXEL_KEYS)):
+        if changed := differences(identity, theirs, ("weights", "data", "mean", "std")):
             raise InputError(f"{path} is of another model or other data ({changed})")
         if folder.facts and (folder.fact("access") == "labels") != (model.access == "labels"):
             raise InputError(

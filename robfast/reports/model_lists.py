@@ -82,8 +82,8 @@ def from_folder(folder: Path, defaults: Defaults) -> list[Entry]:
     for pattern in ("*", *(f"{up}{zoo}/*" for zoo in zoos for up in ("", f"{dataset or '*'}/"))):
         files = (path for path in folder.glob(pattern) if not path.name.startswith("."))
         if found := sorted(path for path in files if path.suffix.lower() in CHECKPOINTS):
-            below = {path for path in folder.glob("*/*") if path.suffix.lower() in CHECKPOINTS}
-            if pattern == "*" and below:
+            nested = folder.glob("*/*") if pattern == "*" else ()
+            if below := [path for path in nested if path.suffix.lower() in CHECKPOINTS]:
                 note = f"note: skipped checkpoints in subfolders, such as {min(below)}"
                 print(printable(note), file=sys.stderr)
             return [entry for path in found for entry in from_checkpoint(path, defaults)]
