@@ -21,7 +21,7 @@ from robfast.core.errors import InputError
 from robfast.core.norms import parse_bounds, parse_norm
 from robfast.core.objective import Objective
 from robfast.core.settings import check_seed, choose, parse_device, parse_normalisation
-from robfast.core.tasks import Regression, Segmentation, Task, name_of, parse_task
+from robfast.core.tasks import Segmentation, Task, name_of, parse_task
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 from robfast.reports.leaderboard import distinct
 from robfast.reports.model_lists import Defaults, entries_of
@@ -139,9 +139,10 @@ class TaskOptions:
             if self.threshold is not None:
                 raise InputError("--threshold is for a task other than classification; give --task")
             return None
-        limit = "tolerance" if isinstance(task, Regression) else "threshold"
-        given: dict[str, Any] = {limit: self.threshold, "ignore": self.ignore}
-        return replace(task, **{name: value for name, value in given.items() if value is not None})
+        if self.threshold is not None and not hasattr(task, task.limit_field):
+            raise InputError(f"the {task.name} task has no threshold; leave out --threshold")
+        fields: dict[str, Any] = {task.limit_field: self.threshold, "ignore": self.ignore}
+        return replace(task, **{name: value for name, value in fields.items() if value is not None})
 
     def arguments(self) -> list[str]:
         return [f"--{name}={value}" for name, value in asdict(self).items() if value is not None]

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections import Counter
 from dataclasses import dataclass, fields
 from numbers import Real
 from statistics import fmean
@@ -15,6 +16,7 @@ from torch.nn import functional
 from robfast.core.errors import InputError
 from robfast.core.limits import CLASSES, check_limit
 from robfast.core.objective import Objective
+from robfast.core.quantities import ACCURACY, Quantity
 from robfast.core.settings import check_whole
 from robfast.core.sketches import SKETCHED, packed
 
@@ -24,10 +26,13 @@ HOTTEST, USUAL_TEMPERATURE, COLDEST = 0.5, 0.15, 0.03
 
 @dataclass(frozen=True, eq=False)
 class Task(Objective):
-    """Every sample keeps its worst point, and is measured there and at its clean image."""
+    """Every sample keeps its worst point, and is measured there and at its clean image.
+
+    A task says all that a report needs to know of it, so that no report names one."""
 
     name: ClassVar[str]
-    quantity: ClassVar[str]  # what `value` is
+    value_title: ClassVar[str]  # what a plot calls `value`
+    limit_field: ClassVar[str] = "threshold"  # the one that --threshold sets
     is_graded = True
 
     def __post_init__(self) -> None:
@@ -47,6 +52,20 @@ class Task(Objective):
     def headline(self) -> str:
         """The metric that a table shows."""
 
+    @property
+    @abstractmethod
+    def lower_is_better(self) -> bool:
+        """Of the headline, by which a leaderboard ranks models."""
+
+    @property
+    @abstractmethod
+    def quantities(self) -> dict[str, Quantity]:
+        """How to show each of `metrics` that is a number. The others are in JSON alone."""
+
+    @abstractmethod
+    def description(self) -> list[str]:
+        """Sentences for a methods paragraph, on what was sought and what was measured."""
+
     @abstractmethod
     def check(self, outputs: Tensor, labels: Tensor) -> None:
         """Refuses what does not fit. It gets the first few outputs, and all the labels."""
@@ -65,13 +84,22 @@ class Task(Objective):
         """One sample's measurement as a number."""
         return float(measured)
 
+    def counts(self, measured: Any) -> bool:
+        """Whether a sample with this measurement has any part in the metrics."""
+        return True
+
+    def warnings(self, measured: list[Any]) -> list[str]:
+        """Reasons to doubt the set-up, from the clean images' measurements."""
+        return []
+
     def own_labels(self, outputs: Tensor) -> Tensor:
         """Those that stand in if none are given."""
         return outputs.float()
 
     def stored(self) -> Any:
         options = {option.name: getattr(self, option.name) for option in fields(self)}
-        return {"task": self.name} | {k: np.asarray(v).tolist() for k, v in options.items()}
+        plain = {name: np.asarray(value).tolist() for name, value in options.items()}
+        return {"task": self.name} | plain
 
     def __str__(self) -> str:
         return self.name + ("" if self.limit is None else f" within {self.limit:g}")
@@ -91,9 +119,8 @@ def are_probabilities(outputs: Tensor) -> bool:
 
 def check_same_size(task: Task, outputs: Tensor, labels: Tensor) -> None:
     if not have_same_order(outputs, labels):
-        hint = '; for maps of classes, use task="segmentation"' * (
-            outputs.ndim == labels.ndim + 1 > 3
-        )
+        look_like_maps = outputs.ndim >= 4 and labels.ndim == outputs.ndim - 1
+        hint = '; for maps of classes, use task="segmentation"' if look_like_maps else ""
         raise InputError(
             f"the {task.name} task needs labels shaped like the outputs, which are "
             f"{tuple(outputs.shape[1:])} for each image, not {tuple(labels.shape[1:])}{hint}"
@@ -114,8 +141,11 @@ class Segmentation(Task):
 
     ignore: int = 255
     threshold: float | None = None
-    name, headline, takes_widths = "segmentation", "miou", True
-    quantity = "pixel accuracy"
+    name = "segmentation"
+    headline = "miou"
+    lower_is_better = False
+    value_title = "pixel accuracy"
+    takes_widths = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -129,20 +159,34 @@ class Segmentation(Task):
     def limit(self) -> float | None:
         return self.threshold
 
+    @property
+    def quantities(self) -> dict[str, Quantity]:
+        return {
+            "pixel_accuracy": Quantity("pixel accuracy", is_share=True),
+            "miou": Quantity("mIoU", is_share=True),
+        }
+
+    def description(self) -> list[str]:
+        return [
+            "The attack sought the most wrong pixels in each image, leaving out those labelled "
+            f"{self.ignore}. IoU is over the pixels of all images together, and its mean is over "
+            "the classes that are labelled or predicted."
+        ]
+
     def check(self, outputs: Tensor, labels: Tensor) -> None:
         if not self.shapes_fit(outputs.shape[1:], labels[0].squeeze(0).shape):
+            hint = "; for a classifier, leave out task" if outputs.ndim == 2 else ""
             raise InputError(
                 "segmentation needs logits of shape (classes, H, W) and labels of shape (H, W) for "
                 f"each image, but the logits are {tuple(outputs.shape[1:])} and the labels "
-                f"{tuple(labels.shape[1:])}"
-                + "; for a classifier, leave out task"
-                * (outputs.ndim == 2)
+                f"{tuple(labels.shape[1:])}{hint}"
             )
         classes = max(outputs.shape[1], 2)
         for index, label in enumerate(labels):
             values = label.unique().double()
             is_class = (values >= 0) & (values < classes) & (values.frac() == 0)
-            if len(strays := values[~is_class & (values != self.ignore)]):
+            strays = values[~is_class & (values != self.ignore)]
+            if len(strays):
                 fix = "number them so, or give that value as `ignore` (--ignore)"
                 if strays[0] == classes:
                     fix += ". If 0 is unlabelled, as in ADE20K, subtract 1 and label those 255"
@@ -215,17 +259,43 @@ class Segmentation(Task):
     def measure(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> list[Any]:
         """`counts` has a row for each class that occurs: its number, and its right, labelled and
         predicted pixels."""
-        found, classes = [], max(outputs.shape[1], 2)
+        measurements = []
+        classes = max(outputs.shape[1], 2)
         for output, label, index in zip(outputs, labels, ids.tolist(), strict=True):
             chosen = self.logits(output[None], label).argmax(1)[0]
             sketch = {"sketch": packed(chosen)} if index < SKETCHED else {}
-            chosen, label = chosen.flatten(), label.flatten().long()
-            chosen, label = chosen[label != self.ignore], label[label != self.ignore]
-            parts = (label[chosen == label], label, chosen)
+            pixels = label.flatten().long()
+            labelled = pixels[pixels != self.ignore]
+            predicted = chosen.flatten()[pixels != self.ignore]
+            parts = (labelled[predicted == labelled], labelled, predicted)
             table = torch.stack([part.bincount(minlength=classes) for part in parts], 1).tolist()
             counts = [[number, *row] for number, row in enumerate(table) if any(row)]
-            found.append({"counts": counts, **sketch})
-        return found
+            measurements.append({"counts": counts, **sketch})
+        return measurements
+
+    def counts(self, measured: Any) -> bool:
+        return bool(measured["counts"])
+
+    def warnings(self, measured: list[Any]) -> list[str]:
+        pixels = Counter[int]()
+        all_right = 0
+        for sample in measured:
+            for number, right, labelled, _ in sample["counts"]:
+                pixels[number] += labelled
+                all_right += right
+        if {number for number, count in pixels.items() if count} == {0}:
+            return [
+                f"Every pixel that counts is labelled 0, and the value {self.ignore} is ignored. "
+                "If the masks are black and white, save them with the classes 0 and 1."
+            ]
+        commonest = max(pixels.values(), default=0)
+        if all_right < commonest / 2:
+            return [
+                f"Clean pixel accuracy is {all_right / pixels.total():.1%}, and always giving the "
+                f"commonest class would reach {commonest / pixels.total():.1%}. Check the weights, "
+                "the normalisation, and that the maps number the classes from 0 as the model does."
+            ]
+        return []
 
     def value(self, measured: Any) -> float:
         right, labelled = (sum(row[column] for row in measured["counts"]) for column in (1, 2))
@@ -237,14 +307,22 @@ class Segmentation(Task):
         for number, *counts in (row for sample in measured for row in sample["counts"]):
             totals[number] = totals.get(number, 0) + np.array(counts)
         totals.pop(self.ignore, None)  # the model may predict it, which counts against the label
-        iou = {k: float(t[0] / (t[1] + t[2] - t[0])) for k, t in sorted(totals.items())}
+        iou = {
+            number: float(right / (labelled + predicted - right))
+            for number, (right, labelled, predicted) in sorted(totals.items())
+        }
         if not iou:
             raise InputError(f"every pixel's label is {self.ignore}, which is ignored")
         right, labelled, _ = np.sum(list(totals.values()), 0)
         return {"pixel_accuracy": float(right / labelled), "miou": fmean(iou.values()), "iou": iou}
 
     def __str__(self) -> str:
-        return self.name + ("" if self.threshold is None else f", {self.threshold:.0%} right")
+        parts = [self.name]
+        if self.ignore != Segmentation.ignore:
+            parts.append(f"ignoring {self.ignore}")
+        if self.threshold is not None:
+            parts.append(f"{self.threshold:.0%} right")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,12 +331,25 @@ class MultiLabel(Task):
     probabilities. The attack seeks to flip any one."""
 
     threshold: float = 0.0
-    name, headline, is_graded = "multilabel", "accuracy", False
-    quantity = "wrong labels"
+    name = "multilabel"
+    headline = "accuracy"
+    lower_is_better = False
+    value_title = "wrong labels"
+    is_graded = False
 
     @property
     def limit(self) -> float:
         return self.threshold
+
+    @property
+    def quantities(self) -> dict[str, Quantity]:
+        return {"accuracy": ACCURACY}
+
+    def description(self) -> list[str]:
+        return [
+            f"A label is predicted if its output is above {self.threshold:g}, and an image is "
+            "right only if all its labels are."
+        ]
 
     def check(self, outputs: Tensor, labels: Tensor) -> None:
         check_same_size(self, outputs, labels)
@@ -277,7 +368,8 @@ class MultiLabel(Task):
         return outputs > self.threshold
 
     def margins(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        leads, is_present = rows(outputs) - self.threshold, rows(labels) > 0
+        leads = rows(outputs) - self.threshold
+        is_present = rows(labels) > 0
         # An output that equals the threshold predicts no label.
         return torch.where(is_present, leads - 1e-30 * (leads == 0), -leads)
 
@@ -288,7 +380,7 @@ class MultiLabel(Task):
         return {"accuracy": measured.count(0) / len(measured)}
 
     def __str__(self) -> str:
-        return self.name
+        return f"{self.name} above {self.threshold:g}" if self.threshold else self.name
 
 
 @dataclass(frozen=True, eq=False)
@@ -297,11 +389,24 @@ class Regression(Task):
     With a `tolerance`, the sample is robust if that stays within it."""
 
     tolerance: float | None = None
-    name, headline, quantity = "regression", "mean_error", "error"
+    name = "regression"
+    headline = "mean_error"
+    lower_is_better = True
+    value_title = "error"
+    limit_field = "tolerance"
 
     @property
     def limit(self) -> float | None:
         return self.tolerance
+
+    @property
+    def quantities(self) -> dict[str, Quantity]:
+        return {"mean_error": Quantity("mean error"), "worst_error": Quantity("worst error")}
+
+    def description(self) -> list[str]:
+        return [
+            "An image's error is the largest absolute error of its outputs; the attack raised it."
+        ]
 
     def check(self, outputs: Tensor, labels: Tensor) -> None:
         check_same_size(self, outputs, labels)
@@ -327,7 +432,8 @@ class Embedding(Task):
 
     threshold: float | None = None
     match: Any = True
-    name, quantity = "embedding", "cosine"
+    name = "embedding"
+    value_title = "cosine"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -346,6 +452,23 @@ class Embedding(Task):
     def headline(self) -> str:
         """The attack moves the two kinds of pair in opposite ways, so their mean would hide it."""
         return "matching_cosine" if self.has_both_kinds else "cosine"
+
+    @property
+    def lower_is_better(self) -> bool:
+        return not self.match.any()
+
+    @property
+    def quantities(self) -> dict[str, Quantity]:
+        return {
+            "cosine": Quantity("mean cosine"),
+            "matching_cosine": Quantity("mean cosine of matching pairs"),
+            "other_cosine": Quantity("mean cosine of other pairs"),
+        }
+
+    def description(self) -> list[str]:
+        aim = "lowered" if self.match.any() else "raised"
+        others = ", but raised it for pairs that should not match" if self.has_both_kinds else ""
+        return [f"The attack {aim} the cosine between each embedding and its reference{others}."]
 
     @property
     def limit(self) -> float | None:
@@ -376,11 +499,12 @@ class Embedding(Task):
         return self.margins(outputs, labels).tolist()
 
     def metrics(self, measured: list[Any]) -> dict[str, Any]:
-        cosines, match = np.array(measured), np.broadcast_to(self.match, len(measured))
-        found = {"cosine": cosines}
+        cosines = np.array(measured)
+        groups = {"cosine": cosines}
         if self.has_both_kinds:
-            found |= {"matching_cosine": cosines[match], "other_cosine": cosines[~match]}
-        return {name: float(values.mean()) for name, values in found.items()}
+            groups["matching_cosine"] = cosines[self.match]
+            groups["other_cosine"] = cosines[~self.match]
+        return {name: float(values.mean()) for name, values in groups.items()}
 
     def __str__(self) -> str:
         return self.name + ("" if self.threshold is None else f", cosine {self.threshold:g}")
@@ -401,8 +525,13 @@ def parse_task(task: Any) -> Objective | None:
         return task
     if isinstance(task, type):
         raise InputError(f"give an instance, as in task={task.__name__}()")
-    if (name := str(task).strip().lower().replace("-", "").replace("_", "")) == "classification":
+    if bare_name(task) == "classification":
         return None
-    if name not in TASKS:
-        raise InputError(f"unknown task {task!r}; use one of {', '.join(TASKS)}, or an Objective")
-    return TASKS[name]()
+    for name, kind in TASKS.items():
+        if bare_name(name) == bare_name(task):
+            return kind()
+    raise InputError(f"unknown task {task!r}; use one of {', '.join(TASKS)}, or an Objective")
+
+
+def bare_name(name: object) -> str:
+    return str(name).strip().lower().replace("-", "").replace("_", "")

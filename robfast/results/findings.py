@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from robfast.core.norms import Linf
 from robfast.core.record import Note, Record
-from robfast.core.tasks import Segmentation
 from robfast.core.text import printable
 from robfast.data.vision import ClassFolders
 from robfast.results.expected import expected_of
@@ -96,32 +95,9 @@ def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
         )
 
 
-def label_map_warnings(task: Segmentation, records: Sequence[Record]) -> Iterator[str]:
-    labelled, right = Counter[int](), 0
-    for number, own_right, own, _ in (c for r in records for c in clean_counts(r)):
-        labelled[number] += own
-        right += own_right
-    if (+labelled).keys() == {0}:
-        yield (
-            f"Every pixel that counts is labelled 0, and the value {task.ignore} is ignored. "
-            "If the masks are black and white, save them with the classes 0 and 1."
-        )
-    elif right < (commonest := max(labelled.values(), default=0)) / 2:
-        yield (
-            f"Clean pixel accuracy is {right / labelled.total():.1%}, and always giving the "
-            f"commonest class would reach {commonest / labelled.total():.1%}. Check the weights, "
-            "the normalisation, and that the maps number the classes from 0 as the model does."
-        )
-
-
-def clean_counts(record: Record) -> list[list[int]]:
-    """Of a segmentation. Empty if the image has no labelled pixel."""
-    return list(record.measured[0]["counts"]) if record.measured else []
-
-
 def folder_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
-    if isinstance(task := store.task, Segmentation):
-        yield from label_map_warnings(task, records)
+    if store.task:
+        yield from store.task.warnings([r.measured[0] for r in records if r.measured])
     if turned := max(facts.get("turned_pictures", 0) for facts in store.facts):
         yield (
             f"{turned} of the pictures have an EXIF rotation. They were read as stored, as "
@@ -188,8 +164,8 @@ def attack_warnings(records: Sequence[Record], audit: Audit, store: Store) -> It
             "place. It needs only the predicted class, and is weaker still."
         )
     blind = [r for r in records if r.had_slope is False and r.robust]
-    if isinstance(store.task, Segmentation):
-        blind = list(filter(clean_counts, blind))
+    if store.task:
+        blind = [r for r in blind if r.measured and store.task.counts(r.measured[0])]
     if count := sum(record.notes.isdisjoint(MASKING) for record in blind):
         yield (
             f"The gradients are zero or not finite on {count} of the samples left robust, so "

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from robfast.attacks.square import Square
 from robfast.core.record import Note
-from robfast.core.tasks import Embedding, MultiLabel, Regression, Segmentation, Task
+from robfast.core.tasks import Regression, Segmentation, Task
 from robfast.results.findings import MASKING, audit_of
-from robfast.results.metrics import SHOWN
 from robfast.results.references import REFERENCES
 from robfast.results.store import Store
 from robfast.results.work_done import (
@@ -104,29 +103,15 @@ def attack_words(attack: str, norms: set[str]) -> Words:
 
 
 def measured_by(run: Store) -> str:
-    return f"the {SHOWN[run.task.headline][0]} under attack" if run.task and run.is_graded else ""
+    if run.task and run.is_graded:
+        return f"the {run.task.quantities[run.task.headline].title} under attack"
+    return ""
 
 
 def task_sentences(task: Task) -> Iterator[str]:
-    if isinstance(task, Segmentation):
-        yield (
-            "The attack sought the most wrong pixels in each image, leaving out those labelled "
-            f"{task.ignore}. IoU is over the pixels of all images together, and its mean is over "
-            "the classes that are labelled or predicted."
-        )
-    elif isinstance(task, Regression):
-        yield "An image's error is the largest absolute error of its outputs; the attack raised it."
-    elif isinstance(task, Embedding):
-        aim = "lowered" if task.match.any() else "raised"
-        mixed = ", but raised it for pairs that should not match" * task.has_both_kinds
-        yield f"The attack {aim} the cosine between each embedding and its reference{mixed}."
-    elif isinstance(task, MultiLabel):
-        yield (
-            f"A label is predicted if its output is above {task.threshold:g}, and an image is "
-            "right only if all its labels are."
-        )
+    yield from task.description()
     if task.is_graded and task.limit is not None:
-        yield f"An image is robust if its {task.quantity} does not cross {task.limit:g}."
+        yield f"An image is robust if its {task.value_title} does not cross {task.limit:g}."
 
 
 def tasks(runs: Sequence[Store]) -> Iterator[Words]:

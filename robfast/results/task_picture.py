@@ -76,7 +76,7 @@ def draw_samples(
             show(column[2], (point - low) / (high - low))
         before, after = map(task.value, record.measured or ())
         column[0].set_title(f"sample {record.id}", fontsize=10)
-        column[-1].set_xlabel(f"{task.quantity}\n{before:.3g} → {after:.3g}", fontsize=9)
+        column[-1].set_xlabel(f"{task.value_title}\n{before:.3g} → {after:.3g}", fontsize=9)
     for ax, name in zip(axes[:, 0], rows, strict=True):
         ax.set_ylabel(name, fontsize=9)
     if drawn:
@@ -89,7 +89,7 @@ def draw_values(ax: Axes, task: Task, records: list[Record]) -> None:
         ax.stairs(side, baseline=None, label=name, color=colour, linewidth=1.5)
     if task.is_graded and task.limit is not None:
         ax.axhline(task.limit, color="C3", linestyle=":", label="threshold")
-    ax.set(xlabel="samples, each line in rising order", ylabel=task.quantity)
+    ax.set(xlabel="samples, each line in rising order", ylabel=task.value_title)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if not task.is_graded:  # the values are counts
         ax.yaxis.set_major_locator(MaxNLocator(integer=True))
