@@ -51,7 +51,7 @@ def row_of(store: Store, record: Record) -> dict[str, Any]:
         del row["verdict"], row["attack"], row["margin"]
     if task := store.task:
         for side, measured in zip(("clean", "attacked"), record.measured or (), strict=True):
-            row[f"{side}_{task.quantity.replace(' ', '_')}"] = task.value(measured)
+            row[f"{side}_{task.value_title.replace(' ', '_')}"] = task.value(measured)
     return row
 
 
