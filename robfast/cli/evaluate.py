@@ -132,10 +132,10 @@ def evaluate(
     if settings["access"] != "gradients":
         rows["attack"] = f"queries of {settings['access']}"
     if has_several_radii:
-        rows |= summaries.curve_rows(results)
+        rows |= summaries.radius_rows(results)
     else:
         rows["attack"] += f" at {entries[0].threat} {' '.join(constraints)}".rstrip()
-        rows |= summaries.summary_rows(results[0], verbose)
+        rows |= summaries.result_rows(results[0], verbose)
         rows |= summaries.published_rows(entries[0])
     summaries.print_rows(
         rows | {name: str(path) for name, path in (("results", out), ("plot", plot)) if path}

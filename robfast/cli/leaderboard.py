@@ -19,7 +19,7 @@ from robfast.core.workers import launched_workers
 from robfast.data.recipe import DATASETS
 from robfast.reports.corruptions import CorruptionBoard
 from robfast.reports.leaderboard import Leaderboard, entries_in, stored_name
-from robfast.reports.rows import read_report
+from robfast.reports.tables import read_report
 from robfast.reports.terminal import TIGHT, print_report, print_table, right_aligned, say
 
 

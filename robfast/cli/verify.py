@@ -25,7 +25,9 @@ from robfast.model.runner import prepare
 from robfast.results import verification
 from robfast.results.expected import expected_of
 from robfast.results.folder import Folder, finished_folder
+from robfast.results.metrics import shown_metrics
 from robfast.results.stored import source_of
+from robfast.results.summary import drawn_accuracy
 from robfast.results.verification import Verification
 
 BATCH = 32
@@ -44,7 +46,7 @@ def compare_draws(folder: Folder, found: Verification, as_json: bool) -> None:
         )
     else:
         shown = {
-            n: f"{summaries.drawn(new)}; stored {old.accuracy:.2%}"
+            n: f"{drawn_accuracy(new, found.n)}; stored {old.accuracy:.2%}"
             for n, (new, old) in pairs.items()
         }
         summaries.print_rows(shown)
@@ -74,7 +76,7 @@ def show(found: Verification, folder: Folder | None, threat: Threat, as_json: bo
     rows = {"verified examples": f"{found.broken} at {where}"}
     if folder and folder.is_graded:
         rows = {"verified points": f"{found.n - len(found.failures)} of {found.n} at {where}"}
-    rows |= summaries.metric_rows(metrics)
+    rows |= summaries.metric_rows(shown_metrics(folder.task if folder else None, metrics))
     rows |= {name: summaries.share(count, found.n) for name, count in figures.items()}
     listed = {"thin successes": found.thin, "flipped by rounding": found.flipped}
     rows |= {name: f"samples {', '.join(map(str, ids))}" for name, ids in listed.items() if ids}

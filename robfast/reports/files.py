@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from robfast.core.errors import writing
 from robfast.core.text import as_csv, printable
 from robfast.reports import plots
-from robfast.reports.rows import Report
+from robfast.reports.rows import AttackRow
+from robfast.reports.tables import Report
 from robfast.results.methods import WILSON, Paragraph, methods_of
 
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -96,8 +97,7 @@ def embedded(figure: Figure, dpi: int = 130) -> str:
 
 
 def write_all(report: Report, root: Path) -> list[Path]:
-    finished = [row for table in report.tables for row in table.rows]
-    rows: list[dict[str, Any]] = [row.figures() | {"error": None} for row in finished]
+    rows: list[dict[str, Any]] = [row.fields() | {"error": None} for row in report.rows]
     rows += [{"name": name, "warnings": [], "error": error} for name, error in report.failures]
     texts = {
         name: rendered(name, {"embedded": embedded}, report=report, plots=plots)
@@ -107,7 +107,8 @@ def write_all(report: Report, root: Path) -> list[Path]:
     texts["report.json"] = json.dumps({"version": 1, "models": rows}, indent=2)
     for number, table in enumerate(report.tables, 1):
         texts[f"table-{number}.tex" if number > 1 else "table.tex"] = tabular(table.grid())
-    if finished:
-        runs = [row.folder for row in finished]
-        texts |= methods_files(methods_of(runs, [WILSON] * any(not r.is_graded for r in runs)))
+    attacks = [row for row in report.rows if isinstance(row, AttackRow)]
+    if attacks:
+        intervals = [WILSON] if any(row.summary.headline.interval for row in attacks) else []
+        texts |= methods_files(methods_of([row.folder for row in attacks], intervals))
     return write_texts(root, texts)

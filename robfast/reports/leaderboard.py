@@ -27,7 +27,6 @@ from robfast.data.sources import Source
 from robfast.model.onnx_model import implied_access
 from robfast.reports import efforts
 from robfast.results.folder import HEADER
-from robfast.results.metrics import metric_text
 
 
 def folder_name(entry: Entry) -> str:
@@ -130,10 +129,7 @@ class Leaderboard:
             survivors_of=earlier,
             provenance=provenance,
         )
-        if result._store.is_graded:
-            name, title = result._headline.name, result._headline.title
-            return f"{title} {metric_text(name, result.metrics[name].attacked)} under attack"
-        return f"{result.robust_accuracy:.2%} robust"
+        return result._summary.verdict
 
     def attempt(self, entry: Entry, heading: str) -> Outcome:
         first = self.root / folder_name(entry)

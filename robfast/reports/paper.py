@@ -1,6 +1,7 @@
 """A paper's evaluation section: a table of models against threats, curves, and the methods."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
@@ -10,76 +11,66 @@ import torch
 from matplotlib import rc_context
 
 from robfast.core.errors import writing
+from robfast.core.quantities import ACCURACY
 from robfast.core.text import as_csv
 from robfast.reports import plots
 from robfast.reports.files import methods_files, rendered, tabular, write_texts
-from robfast.reports.rows import Row
+from robfast.reports.rows import AttackRow
 from robfast.results.curve import Curve
 from robfast.results.methods import Paragraph, methods_of, span
-from robfast.results.metrics import Headline
-from robfast.results.work_done import THEN, in_words
+from robfast.results.summary import Summary
 
 MISSING = "–"
 UNION = "The union counts the images that survive every threat."
+MEANS = "clean", "robust", "robust_low", "robust_high", "forwards_per_image", "backwards_per_image"
 
 
 @dataclass
 class Cell:
     """One model under one threat, with a run for each seed."""
 
-    runs: list[Row]
+    runs: list[AttackRow]
 
     @property
-    def accuracies(self) -> list[float]:
-        """Or a graded task's headline metric, under attack."""
-        return [run.result._headline.attacked for run in self.runs]
+    def summary(self) -> Summary:
+        """The first run's, for what they all share."""
+        return self.runs[0].summary
 
     @property
-    def headline(self) -> Headline:
-        return self.runs[0].result._headline
-
-    def rounded(self, value: float) -> float:
-        return round(value, 4) if self.headline.is_share else value
+    def headlines(self) -> list[float]:
+        return [run.summary.headline.number for run in self.runs]
 
     @property
     def warnings(self) -> list[str]:
-        found = list(dict.fromkeys(warning for run in self.runs for warning in run.warnings))
-        last_attacks = dict.fromkeys(in_words(run.attack.split(THEN)[-1]) for run in self.runs)
+        warnings = list(dict.fromkeys(text for run in self.runs for text in run.summary.warnings))
+        last_attacks = dict.fromkeys(run.attacks_in_words[-1] for run in self.runs)
         if len(last_attacks) > 1:
-            found.append(f"Its seeds had different attacks: {'; '.join(last_attacks)}.")
-        return found
+            warnings.append(f"Its seeds had different attacks: {'; '.join(last_attacks)}.")
+        return warnings
 
-    def figures(self) -> dict[str, Any]:
-        each = [run.figures() for run in self.runs]
-        threat = self.runs[0].folder.threat
-        means = (
-            "clean",
-            "robust",
-            "robust_low",
-            "robust_high",
-            "forwards_per_image",
-            "backwards_per_image",
-        )
-        found = {"norm": threat.norm, "eps": threat.eps, "n": each[0]["n"], "seeds": len(each)}
-        found |= {"metric": self.headline.name} if self.runs[0].folder.is_graded else {}
-        for key in means:
-            values = [figures[key] for figures in each]
-            found[key] = None if None in values else self.rounded(fmean(values))
-        spread = self.rounded(stdev(self.accuracies)) if len(each) > 1 else None
-        attack = "; ".join(dict.fromkeys(run.attack for run in self.runs))
-        return found | {
-            "spread": spread,
-            "lowest": self.rounded(min(self.accuracies)),
-            "attack": attack,
-        }
+    def fields(self) -> dict[str, Any]:
+        rounded = self.summary.headline.quantity.rounded
+        by_seed = [run.summary.fields() for run in self.runs]
+        row = self.summary.labels | {"n": self.summary.n, "seeds": len(by_seed)}
+        for key in MEANS:
+            values = [fields[key] for fields in by_seed]
+            row[key] = None if None in values else rounded(fmean(values))
+        row["spread"] = rounded(stdev(self.headlines)) if len(by_seed) > 1 else None
+        row["lowest"] = rounded(min(self.headlines))
+        row["attack"] = "; ".join(dict.fromkeys(run.attack for run in self.runs))
+        return row
 
-    def text(self, values: list[float]) -> str:
-        form = ".2f" if self.headline.is_share else ".2g"
-        spread = f" ± {stdev(values):{form}}" if len(values) > 1 else ""
-        return self.headline.text(fmean(values)) + spread
+    def mean_and_spread(self, numbers: list[float]) -> str:
+        quantity = self.summary.headline.quantity
+        mean = quantity.cell(fmean(numbers))
+        if len(numbers) == 1:
+            return mean
+        form = ".2f" if quantity.is_share else ".2g"
+        return f"{mean} ± {stdev(numbers):{form}}"
 
     def __str__(self) -> str:
-        return self.text(self.accuracies) + "*" * bool(self.warnings)
+        text = self.mean_and_spread(self.headlines)
+        return f"{text}*" if self.warnings else text
 
 
 @dataclass
@@ -93,85 +84,127 @@ class Paper:
 
     @property
     def all_cells(self) -> list[Cell]:
-        return [cell for own in self.cells.values() for cell in own.values()]
+        return [cell for by_threat in self.cells.values() for cell in by_threat.values()]
 
-    def union(self, name: str) -> list[float] | None:
+    @property
+    def runs(self) -> list[AttackRow]:
+        return [run for cell in self.all_cells for run in cell.runs]
+
+    @property
+    def shows_accuracy(self) -> bool:
+        """As the curves do."""
+        return all(run.summary.headline.quantity == ACCURACY for run in self.runs)
+
+    def union(self, name: str) -> list[float]:
         """For each seed that every threat has, the per cent of samples that survive them all."""
-        runs = [cell.runs for cell in self.cells[name].values()]
-        each = [{run.folder.identity["seed"]: run.result for run in own} for own in runs]
-        seeds = set.intersection(*map(set, each)) if len(each) == len(self.threats) else ()
-        survived = ([own[seed].robust for own in each] for seed in sorted(seeds))
-        return [100 * float(torch.stack(s).all(0).double().mean()) for s in survived] or None
+        by_seed: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        for threat, cell in self.cells[name].items():
+            for run in cell.runs:
+                if run.summary.survivors is not None:
+                    by_seed[run.seed][threat] = run.summary.survivors
+        return [
+            100 * float(torch.stack(list(survivors.values())).all(0).double().mean())
+            for _, survivors in sorted(by_seed.items())
+            if len(survivors) == len(self.threats)
+        ]
 
     @property
     def has_union(self) -> bool:
-        """Within one norm it would repeat the largest radius. It needs verdicts, and no draws."""
-        runs = [run for cell in self.all_cells for run in cell.runs]
-        are_counts = not any(run.folder.is_graded or run.result.expected for run in runs)
-        return are_counts and len({run.folder.threat.norm for run in runs}) > 1
+        """Within one norm it would repeat the largest radius."""
+        summaries = [run.summary for run in self.runs]
+        norms = {summary.conditions.norm for summary in summaries}
+        return len(norms) > 1 and all(summary.survivors is not None for summary in summaries)
 
     def grid(self) -> list[dict[str, str]]:
         rows = []
-        for name, own in self.cells.items():
-            found = [run.result._headline for cell in own.values() for run in cell.runs]
-            clean = found[0].text(fmean(one.clean for one in found)) if found else MISSING
-            row = {"model": name, "clean": clean}
-            row |= {threat: str(own.get(threat, MISSING)) for threat in self.threats}
+        for name, by_threat in self.cells.items():
+            cells = list(by_threat.values())
+            clean = [run.summary.columns["clean"].number for cell in cells for run in cell.runs]
+            row = {"model": name}
+            row["clean"] = cells[0].mean_and_spread([fmean(clean)]) if cells else MISSING
+            row |= {threat: str(by_threat.get(threat, MISSING)) for threat in self.threats}
             if self.has_union:
-                shares, cells = self.union(name), list(own.values())
-                row["union"] = cells[0].text(shares) if shares else MISSING
+                shares = self.union(name)
+                row["union"] = cells[0].mean_and_spread(shares) if shares else MISSING
             rows.append(row)
         return rows
 
     def remarks(self) -> list[str]:
         return [
             f"{name} at {threat}: {warning}"
-            for name, own in self.cells.items()
-            for threat, cell in own.items()
+            for name, by_threat in self.cells.items()
+            for threat, cell in by_threat.items()
             for warning in cell.warnings
         ]
 
+    def uncertainty(self) -> str:
+        reaches = [
+            abs(fields[end] - fields["robust"])
+            for fields in map(Cell.fields, self.all_cells)
+            for end in ("robust_low", "robust_high")
+            if fields[end] is not None
+        ]
+        text = "The uncertainty from the choice of test images is not shown"
+        if reaches:
+            text += (
+                f": its 95% Wilson intervals reach up to {max(reaches):.1f} points to either side"
+            )
+        return f"{text}."
+
     def caption(self) -> str:
-        figures = [cell.figures() for cell in self.all_cells]
-        seeds = [f["seeds"] for f in figures]
-        attacks = {run.attack for cell in self.all_cells for run in cell.runs}
-        spread = f", as the mean ± standard deviation over {span(seeds)} seeds of the attack"
-        is_incomplete = any(len(own) < len(self.threats) for own in self.cells.values())
-        what, reach = "Clean and robust accuracy in per cent", ""
-        if "metric" in figures[0]:
-            what = f"The {self.all_cells[0].headline.caption}, clean and under attack"
-        else:
-            ends = "robust_low", "robust_high"
-            half_width = max(abs(f[end] - f["robust"]) for f in figures for end in ends)
-            reach = f": its 95% Wilson intervals reach up to {half_width:.1f} points to either side"
-        return (
-            f"{what}{spread * (max(seeds) > 1)}. The uncertainty from the choice of test images is "
-            f"not shown{reach}."
-            + f" {UNION}" * self.has_union
-            + " The attack was not the same in every run." * (len(attacks) > 1)
-            + " A * marks a figure with a warning." * bool(self.remarks())
-            + f" A {MISSING} marks a figure that was not measured." * is_incomplete
-        )
+        opening = self.runs[0].summary.caption
+        seeds = [len(cell.runs) for cell in self.all_cells]
+        if max(seeds) > 1:
+            opening += f", as the mean ± standard deviation over {span(seeds)} seeds of the attack"
+        sentences = [f"{opening}.", self.uncertainty()]
+        if self.has_union:
+            sentences.append(UNION)
+        if len({run.attack for run in self.runs}) > 1:
+            sentences.append("The attack was not the same in every run.")
+        if self.remarks():
+            sentences.append("A * marks a figure with a warning.")
+        if any(len(by_threat) < len(self.threats) for by_threat in self.cells.values()):
+            sentences.append(f"A {MISSING} marks a figure that was not measured.")
+        return " ".join(sentences)
 
     def methods(self) -> Paragraph:
-        curves = "The curves are from one search for the closest adversarial example to each image."
-        runs = [run.folder for cell in self.all_cells for run in cell.runs]
-        spread = "A ± gives the standard deviation over the attack's seeds, not an interval."
-        has_spread = any(len(cell.runs) > 1 for cell in self.all_cells)
-        more = {spread: has_spread, UNION: self.has_union, curves: bool(self.curves)}
-        return methods_of(runs, [sentence for sentence, applies in more.items() if applies])
+        sentences = []
+        if any(len(cell.runs) > 1 for cell in self.all_cells):
+            sentences.append(
+                "A ± gives the standard deviation over the attack's seeds, not an interval."
+            )
+        if self.has_union:
+            sentences.append(UNION)
+        if self.curves:
+            sentences.append(
+                "The curves are from one search for the closest adversarial example to each image."
+            )
+        return methods_of([run.folder for run in self.runs], sentences)
+
+
+def write_curves(paper: Paper, rows: list[dict[str, Any]], root: Path) -> list[Path]:
+    points = defaultdict(list)
+    if paper.shows_accuracy:
+        for row in rows:
+            points[row["model"]].append((row["norm"], row["eps"], row["robust"]))
+    figure = plots.overlaid(paper.curves, points)
+    paths = [root / "curves.pdf", root / "curves.png"]
+    no_type_3_fonts = {"pdf.fonttype": 42}
+    for path in paths:
+        with writing(path), plots.missing_glyphs_allowed(), rc_context(no_type_3_fonts):
+            figure.savefig(path, dpi=150)
+    return paths
 
 
 def write_paper(paper: Paper, root: Path) -> list[Path]:
-    rows: list[dict[str, Any]] = [
-        {"model": name} | cell.figures() | {"warnings": " ".join(cell.warnings)}
-        for name, own in paper.cells.items()
-        for cell in own.values()
-    ]
-    unions = {name: paper.union(name) for name in paper.cells} if paper.has_union else {}
-    union = {name: round(fmean(shares), 4) for name, shares in unions.items() if shares}
-    if union:
-        rows = [row | {"union": union.get(row["model"])} for row in rows]
+    rows: list[dict[str, Any]] = []
+    for name, by_threat in paper.cells.items():
+        for cell in by_threat.values():
+            row = {"model": name} | cell.fields() | {"warnings": " ".join(cell.warnings)}
+            if paper.has_union:
+                shares = paper.union(name)
+                row["union"] = round(fmean(shares), 4) if shares else None
+            rows.append(row)
     texts = {
         "paper.tex": rendered("paper.tex", {}, paper=paper),
         "table.tex": tabular(paper.grid()),
@@ -180,22 +213,6 @@ def write_paper(paper: Paper, root: Path) -> list[Path]:
         "table.json": json.dumps({"version": 1, "cells": rows}, indent=2),
     }
     paths = write_texts(root, texts | methods_files(paper.methods()))
-    if not paper.curves:
-        return paths
-    points = {
-        name: [
-            (f["norm"], f["eps"], f["robust"])
-            for f in rows
-            if f["model"] == name and "metric" not in f  # which is no accuracy
-        ]
-        for name in paper.curves
-    }
-    figure = plots.overlaid(paper.curves, points)
-    for path in (pictures := [root / "curves.pdf", root / "curves.png"]):
-        with (
-            writing(path),
-            plots.missing_glyphs_allowed(),
-            rc_context({"pdf.fonttype": 42}),
-        ):  # no Type 3 fonts
-            figure.savefig(path, dpi=150)
-    return paths + pictures
+    if paper.curves:
+        paths += write_curves(paper, rows, root)
+    return paths

@@ -13,7 +13,8 @@ from robfast.model.fingerprint import agree
 from robfast.reports.efforts import level_of
 from robfast.reports.leaderboard import entries_in
 from robfast.reports.paper import Cell, Paper
-from robfast.reports.rows import Row, read_report
+from robfast.reports.rows import AttackRow
+from robfast.reports.tables import read_report
 from robfast.results.curve import Curve
 from robfast.results.folder import HEADER, Folder
 from robfast.results.identity import PIXEL_KEYS
@@ -23,8 +24,8 @@ CURVES = "*-curve-to-*"
 
 
 def boards(root: Path) -> list[Path]:
-    found = {header.parents[1] for header in root.glob(f"runs/*-seed-*/*/{HEADER}")}
-    return sorted(board for board in found if not board.match(CURVES))
+    begun = {header.parents[1] for header in root.glob(f"runs/*-seed-*/*/{HEADER}")}
+    return sorted(board for board in begun if not board.match(CURVES))
 
 
 def stored_entries(root: Path) -> list[Entry]:
@@ -32,17 +33,28 @@ def stored_entries(root: Path) -> list[Entry]:
 
 
 def have_one_subject(one: Folder, other: Folder) -> bool:
-    """Whether they are of the same images and model, by its weights and by its outputs."""
+    """Whether they are of the same images, goal and model, by its weights and by its outputs."""
+    if one.objective.stored() != other.objective.stored():
+        return False
     keys = "weights", "data", *PIXEL_KEYS
     if any(one.identity.get(key) != other.identity.get(key) for key in keys):
         return False
     return not (one.fingerprint and other.fingerprint) or agree(one.fingerprint, other.fingerprint)
 
 
-class RowNames:
-    """Other weights, code or images under one name get a row of their own."""
+def weights_and_images(folder: Folder) -> str:
+    weights = folder.identity["weights"] or ""
+    return f"weights {weights[:6]}, {folder.count:,} images {folder.identity['data'][:6]}"
 
-    def __init__(self, runs: list[Row]) -> None:
+
+def goal_in_words(folder: Folder) -> str:
+    return str(folder.objective)
+
+
+class RowNames:
+    """Other weights, code, images or goals under one name get a row of their own."""
+
+    def __init__(self, runs: list[AttackRow]) -> None:
         self.subjects: dict[str, list[Folder]] = defaultdict(list)
         for run in runs:
             if not any(have_one_subject(run.folder, known) for known in self.subjects[run.name]):
@@ -50,38 +62,44 @@ class RowNames:
 
     def shown(self, name: str, folder: Folder) -> str:
         """Empty if the table has no such row."""
-
-        def label(own: Folder) -> str:
-            weights, data = own.identity["weights"] or "", own.identity["data"]
-            return f"weights {weights[:6]}, {own.count:,} images {data[:6]}"
-
-        known = self.subjects[name]
-        if not (own := next((k for k in known if have_one_subject(folder, k)), None)):
+        subjects = self.subjects[name]
+        subject = next((known for known in subjects if have_one_subject(folder, known)), None)
+        if subject is None:
             return ""
-        alike = [other for other in known if label(other) == label(own)]
-        parts = [label(own)] * (len(alike) < len(known))
-        parts += [f"variant {alike.index(own) + 1}"] * (len(alike) > 1)
+        parts = []
+        alike = subjects
+        for label in (weights_and_images, goal_in_words):
+            same = [other for other in alike if label(other) == label(subject)]
+            if len(same) < len(alike) and label(subject):
+                parts.append(label(subject))
+            alike = same
+        if len(alike) > 1:
+            number = next(i for i, other in enumerate(alike, 1) if other is subject)
+            parts.append(f"variant {number}")
         return f"{name} ({', '.join(parts)})" if parts else name
 
 
-def ordered(found: Iterable[str], asked: list[str], before: list[str]) -> list[str]:
+def ordered(finished: Iterable[str], asked: list[str], before: list[str]) -> list[str]:
     """As the command has them if it names them all, and else as the table had them."""
-    names = dict.fromkeys([*asked, *found])
+    names = dict.fromkeys([*asked, *finished])
     kept = [name for name in before if name in names and len(names) > len(asked)]
     return list(dict.fromkeys([*kept, *names]))
 
 
 def read_curves(root: Path, names: RowNames) -> dict[str, dict[str, Curve]]:
     """Of a model's curves in one norm, the longest, and then the one of the highest effort."""
-    found = []
+    finished = []
     for file in sorted(root.glob(f"runs/{CURVES}/*/{FILE}")):
         with suppress(RobfastError):  # it failed, and its run said why
-            entry, folder = read_entry(file.parent), Folder(file.parent)
-            if entry and folder.is_finished and (name := names.shown(entry.name, folder)):
+            entry = read_entry(file.parent)
+            folder = Folder(file.parent)
+            name = names.shown(entry.name, folder) if entry else ""
+            if entry and name and folder.is_finished:
                 level = level_of(folder.identity["attacks"]) or 0
-                found.append((entry.eps, level, name, entry.norm, folder.path))
+                finished.append((entry.eps, level, name, entry.norm, folder.path))
     curves: dict[str, dict[str, Curve]] = {}
-    for (name, norm), path in {(name, norm): p for *_, name, norm, p in sorted(found)}.items():
+    best = {(name, norm): path for _, _, name, norm, path in sorted(finished)}
+    for (name, norm), path in best.items():
         curves.setdefault(name, {})[norm] = cast(Curve, load(path))
     return curves
 
@@ -89,13 +107,15 @@ def read_curves(root: Path, names: RowNames) -> dict[str, dict[str, Curve]]:
 def read_paper(root: Path, models: list[str], threats: list[str]) -> Paper:
     """`models` and `threats` have a row or a column even where nothing has finished."""
     reports = [read_report(board) for board in boards(root)]
-    rows = [row for report in reports for table in report.tables for row in table.rows]
+    rows = [row for report in reports for row in report.rows if isinstance(row, AttackRow)]
     names = RowNames(rows)
     cells: dict[str, dict[str, Cell]] = {}
-    for row in sorted(rows, key=lambda row: row.folder.identity["seed"]):
-        own = cells.setdefault(names.shown(row.name, row.folder), {})
-        own.setdefault(str(row.folder.threat), Cell([])).runs.append(row)
-    titles = {(r.folder.threat.norm, r.folder.threat.eps): str(r.folder.threat) for r in rows}
+    titles = {}
+    for row in sorted(rows, key=lambda row: row.seed):
+        conditions = row.summary.conditions
+        by_threat = cells.setdefault(names.shown(row.name, row.folder), {})
+        by_threat.setdefault(conditions.threat, Cell([])).runs.append(row)
+        titles[conditions.norm, conditions.eps] = conditions.threat
     before = []
     with suppress(OSError, ValueError, LookupError, TypeError):  # it only gives the order
         table = json.loads((root / "table.json").read_bytes())["cells"]

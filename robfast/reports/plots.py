@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from robfast.core.norms import NORMS, THREATS, axis_label
 from robfast.core.text import printable
-from robfast.reports.rows import Table
+from robfast.reports.tables import Table
 from robfast.results.curve import Curve
 from robfast.results.picture import accuracy_steps
 from robfast.results.result import Result
 
-PUBLISHED = {"autoattack": ("AutoAttack", "x", "C1"), "best_known": ("best known", "+", "C2")}
 PANEL_HEIGHT = 2.7  # inches
 
 
@@ -32,49 +32,62 @@ def short(name: str, most: int = 48) -> str:
 
 
 def ranking(table: Table) -> Figure:
-    rows = [row.figures() for row in table.rows]
-    places, is_graded = range(len(rows)), table.rows[0].folder.is_graded
+    rows = table.rows
+    places = range(len(rows))
     figure = Figure(figsize=(10, 1.2 + 0.3 * len(rows)), layout="constrained")
     widths = [2, 1] if table.has_published else [1]
-    panels = figure.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)
-    ax, *beside = panels[0]
-    for kind, colour in (("clean", "0.55"), ("robust", "C0")):
-        values = [row[kind] for row in rows]
-        ends = [] if is_graded else [f"{kind}_low", f"{kind}_high"]
-        spans = [[abs(row[end] - row[kind]) for row in rows] for end in ends] or None
-        ax.errorbar(values, places, xerr=spans, fmt="o", ms=4, color=colour, label=kind)
-    for kind, (label, marker, colour) in PUBLISHED.items():
-        if known := [i for i in places if rows[i][kind] is not None]:
-            style = {"marker": marker, "color": colour, "linestyle": ""}
-            ax.plot([rows[i][kind] for i in known], known, label=label, **style)
-            beside[0].plot([rows[i][f"minus_{kind}"] for i in known], known, **style)
-    ax.set_yticks(places, [short(row["name"]) for row in rows], parse_math=False)
-    caption = table.rows[0].result._headline.caption
-    ax.set(
-        xlabel=caption if is_graded else "accuracy, %, with 95% intervals",
-        ylim=(len(rows) - 0.5, -0.5),
-    )
-    for other in beside:
-        other.axvline(0, color="black", linewidth=0.8)
-        other.set_xlabel("ours minus published, points")
-    for panel in (ax, *beside):
+    panels = figure.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)[0]
+    ax = panels[0]
+    first = rows[0].summary
+    for heading, column in first.columns.items():
+        if column.quantity != first.headline.quantity:
+            continue
+        figures = [row.summary.columns[heading] for row in rows]
+        spans = [[abs(100 * end - f.number) for end in f.interval] for f in figures if f.interval]
+        ax.errorbar(
+            [one.number for one in figures],
+            places,
+            xerr=np.transpose(spans) if spans else None,
+            fmt="o",
+            ms=4,
+            color="C0" if heading == first.ranked_by else "0.55",
+            label=heading,
+        )
+    for number, (name, heading) in enumerate(table.published_columns().items()):
+        known = {i: row.published[name] for i, row in enumerate(rows) if name in row.published}
+        if any(theirs.column != first.ranked_by for theirs in known.values()):
+            continue
+        style = {"marker": "x+"[number % 2], "color": f"C{number + 1}", "linestyle": ""}
+        ax.plot([theirs.number for theirs in known.values()], list(known), label=heading, **style)
+        panels[1].plot([rows[i].difference(name) for i in known], list(known), **style)
+    ax.set_yticks(places, [short(row.name) for row in rows], parse_math=False)
+    label = first.headline.quantity.caption
+    if first.headline.interval:
+        label += ", with 95% intervals"
+    ax.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
+    for differences in panels[1:]:
+        differences.axvline(0, color="black", linewidth=0.8)
+        differences.set_xlabel("ours minus published, points")
+    for panel in panels:
         panel.grid(alpha=0.25)
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 
 def radius_curve(results: Sequence[Result]) -> Figure:
-    first = results[0]._headline
-    points = {0.0: first.clean} | {r.eps: r._headline.attacked for r in results}
+    first = results[0]._summary
+    points = {0.0: first.columns["clean"].number}
+    points |= {result.eps: result._summary.headline.number for result in results}
     figure = Figure(figsize=(6, 4), layout="constrained")
     ax = figure.subplots()
     threat = results[0]._threat
+    quantity = first.headline.quantity
     ax.plot(list(points), list(points.values()), "o-", clip_on=False)
-    ax.set(xlabel=axis_label(threat.norm), ylabel=first.title + ", %" * first.is_share)
-    if first.is_share:
-        ax.set_ylim(0, 100)
+    ax.set(xlabel=axis_label(threat.norm), ylabel=quantity.title)
+    if quantity.is_share:
+        ax.set(ylabel=f"{quantity.title}, %", ylim=(0, 100))
     ax.set_xticks(list(points), [replace(threat, eps=eps).radius for eps in points])
-    ax.set_title(f"{len(results[0].margin):,} images")
+    ax.set_title(f"{first.n:,} images")
     ax.grid(alpha=0.3)
     return figure
 
@@ -85,19 +98,20 @@ def overlaid(
 ) -> Figure:
     """A panel for each norm. By model, `curves` has one for each norm, and `points` has the norm,
     radius and accuracy of each cell of the table."""
-    norms = [norm for norm in NORMS if any(norm in own for own in curves.values())]
+    norms = [norm for norm in NORMS if any(norm in by_norm for by_norm in curves.values())]
     figure = Figure(figsize=(max(3.4 * len(norms), 4.5), PANEL_HEIGHT), layout="constrained")
     spacing = {"wspace": 0.08}
     panels = figure.subplots(1, len(norms), sharey=True, squeeze=False, gridspec_kw=spacing)
     axes = dict(zip(norms, panels[0], strict=True))
     lines = {}
-    for number, (name, own) in enumerate(curves.items()):
-        colour, dashes = f"C{number % 10}", ("-", "--", ":", "-.")[number // 10 % 4]
-        for norm, curve in own.items():
+    for number, (name, by_norm) in enumerate(curves.items()):
+        colour = f"C{number % 10}"
+        dashes = ("-", "--", ":", "-.")[number // 10 % 4]
+        for norm, curve in by_norm.items():
             end = min(curve.max_eps, curve._result.eps)
-            steps = accuracy_steps(curve.distances, end)
+            radii, accuracies = accuracy_steps(curve.distances, end)
             (lines[name],) = axes[norm].step(
-                *steps, dashes, where="post", color=colour, clip_on=False
+                radii, accuracies, dashes, where="post", color=colour, clip_on=False
             )
         for norm, radius, accuracy in points[name]:
             if norm in axes:

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from robfast.core.text import printable
-from robfast.reports.rows import Report
+from robfast.reports.tables import Report
 
 WIDE = 140  # columns; in fewer, a cell's second part goes on a line of its own
 NARROW_HEADINGS = {"rank": "#", "AutoAttack": "Auto-\nAttack", "best known": "best\nknown"}
@@ -64,7 +64,8 @@ def print_report(report: Report) -> None:
         rows = ([cell_text(name, text, is_narrow) for name, text in row.items()] for row in grid)
         console.print(printable(table.title), style="bold")
         print_table(columns, rows, box=box.SIMPLE_HEAD, padding=0)
-        console.print(printable(table.attacks_line()))
+        if table.attacks_line():
+            console.print(printable(table.attacks_line()))
         for name, warning in table.remarks():
             console.print(printable(f"* {name}: {warning}"), style="yellow", soft_wrap=True)
         console.print()

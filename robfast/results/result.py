@@ -1,6 +1,6 @@
 """What an evaluation found."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,12 +16,14 @@ from robfast.core.tasks import Task
 from robfast.core.threat import Threat
 from robfast.data.sources import Source
 from robfast.engine.tracer import Trace
+from robfast.results.attack_summary import broken_by, summary_of, task_metrics
 from robfast.results.expected import Estimate, expected_of
 from robfast.results.findings import Audit, audit_of, warnings_of
 from robfast.results.methods import WILSON, methods_of
-from robfast.results.metrics import Headline, Metric, headline_of, paired_metrics
+from robfast.results.metrics import Metric
 from robfast.results.statistics import wilson
 from robfast.results.store import Store
+from robfast.results.summary import Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -71,7 +73,7 @@ class Result:
     _records: list[Record]
     _settings: dict[str, Any]
     _source: Callable[[], Source]
-    _found: Mapping[int, Tensor]
+    _examples: Mapping[int, Tensor]
     _store: Store
     trace: Trace | None = None
     """A row for each pass, if it was asked for."""
@@ -93,9 +95,8 @@ class Result:
         return self._store.has_verdicts
 
     @cached_property
-    def _headline(self) -> Headline:
-        name = self._task.headline if self._task else "accuracy"
-        return headline_of(name, self.metrics[name])
+    def _summary(self) -> Summary:
+        return summary_of(self._store, self.audit, self.warnings, self.seconds)
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("clean", "robust") and not self._has_verdicts:
@@ -110,25 +111,21 @@ class Result:
         """By name, each with its `clean` and `attacked` value. A classifier has "accuracy"."""
         if self._task is None:
             return {"accuracy": Metric(self.clean_accuracy, self.robust_accuracy)}
-        return paired_metrics(
-            self._task, *zip(*(r.measured or () for r in self._records), strict=True)
-        )
+        return task_metrics(self._task, self._records)
 
     @property
     def clean_accuracy(self) -> float:
         """The share of all samples that are classified correctly."""
-        return (
-            self.expected[0].accuracy if self.expected else int(self.clean.sum()) / len(self.clean)
-        )
+        if self.expected:
+            return self.expected[0].accuracy
+        return int(self.clean.sum()) / len(self.clean)
 
     @property
     def robust_accuracy(self) -> float:
         """The share of all samples that are robust."""
-        return (
-            self.expected[1].accuracy
-            if self.expected
-            else int(self.robust.sum()) / len(self.robust)
-        )
+        if self.expected:
+            return self.expected[1].accuracy
+        return int(self.robust.sum()) / len(self.robust)
 
     @property
     def clean_interval(self) -> tuple[float, float]:
@@ -170,10 +167,7 @@ class Result:
     @property
     def broken_by(self) -> dict[str, int]:
         """How many samples each attack broke, in the cascade's order."""
-        counts = Counter(str(record.attack) for record in self._records if record.broken)
-        names = [name for facts in self._store.facts for name in facts.get("attack_names", ())]
-        earlier = [name for name in counts if name not in names]
-        return {name: counts[name] for name in (*earlier, *names)}
+        return broken_by(self._store)
 
     @property
     def adversarial(self) -> Tensor:
@@ -182,13 +176,14 @@ class Result:
         These prove the figure, and stop at the boundary. To train on examples, or to transfer them,
         use `perturb`."""
         images = self._source().read(range(len(self._records)))
-        for index, image in self._found.items():
+        for index, image in self._examples.items():
             images[index] = image
         return images
 
     def methods(self) -> str:
         """A methods paragraph for a paper, filled in from this run, and its references."""
-        return methods_of([self._store], [WILSON] * self._has_verdicts).text()
+        intervals = [WILSON] if self._has_verdicts else []
+        return methods_of([self._store], intervals).text()
 
     def plot(
         self,
@@ -205,45 +200,44 @@ class Result:
         from robfast.results.picture import picture  # matplotlib is slow to import
         from robfast.results.task_picture import task_picture
 
-        shown = self._records, self._found, self._source, class_names, samples
+        records = self._records
         if self._task:
-            return task_picture(self._task, *shown)
-        return picture(*shown, by_queries=self._store.fact("access") in ("scores", "labels"))
+            return task_picture(
+                self._task, records, self._examples, self._source, class_names, samples
+            )
+        by_queries = self._store.fact("access") in ("scores", "labels")
+        return picture(records, self._examples, self._source, class_names, samples, by_queries)
 
     def summary(self) -> dict[str, Any]:
         """The figures and settings, ready for JSON, with a format `version` of 1."""
-        count = len(self._records)
-        shares = dict.fromkeys(
+        summary = self._summary
+        accuracies: dict[str, Any] = dict.fromkeys(
             ("clean_accuracy", "robust_accuracy", "clean_interval", "robust_interval")
         )
-        if self._has_verdicts:
-            shares["clean_accuracy"], shares["robust_accuracy"] = (
-                self.clean_accuracy,
-                self.robust_accuracy,
-            )
-            shares["clean_interval"] = list(self.clean_interval)
-            shares["robust_interval"] = list(self.robust_interval)
+        if summary.accuracy:
+            for name, figure in zip(("clean", "robust"), summary.accuracy, strict=True):
+                accuracies[f"{name}_accuracy"] = figure.value
+                accuracies[f"{name}_interval"] = figure.interval and list(figure.interval)
         return {
             "version": 1,
-            "n": count,
-            **shares,
+            "n": summary.n,
+            **accuracies,
             "metrics": {name: metric._asdict() for name, metric in self.metrics.items()},
             "broken_by": self.broken_by,
             "thin": int(self.thin.sum()),
             "nonfinite": int(self.nonfinite.sum()),
-            "forwards_per_image": int(self.forwards.sum()) / count,
-            "backwards_per_image": int(self.backwards.sum()) / count,
+            **summary.cost._asdict(),
             "audit": self.audit._asdict(),
             "bridges": list(self.bridges),
             "expected": self.expected and [part._asdict() for part in self.expected],
             "warnings": self.warnings,
-            "seconds": self.seconds,
             **self._settings,
         }
 
     def __repr__(self) -> str:
         if self._task:
-            name, (clean, attacked) = self._task.headline, self.metrics[self._task.headline]
+            name = self._task.headline
+            clean, attacked = self.metrics[name]
             figures = f"{name}: clean={clean:.4g}, attacked={attacked:.4g}"
             return f"Result(n={len(self._records)}, eps={self.eps:.4g}, {figures})"
         return (
@@ -288,6 +282,6 @@ def result_of(
         _records=records,
         _settings=settings,
         _source=source,
-        _found=store.examples,
+        _examples=store.examples,
         _store=store,
     )
