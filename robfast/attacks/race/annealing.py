@@ -7,9 +7,10 @@ from robfast.attacks.run import Judge, Move, Plan, Rule, Step, judged_to_the_end
 from robfast.core.losses import targeted_margin
 
 LAST_SIZE = 0.02
-FINISH_SIZES = 0.08, 0.004
+FIRST_FINISH_SIZE = 0.08
+LAST_FINISH_SIZE = 0.004
 NOISY_SHARE = 0.8  # of the steps
-RELAXED_SHARE = 0.6
+RELAXED_SHARE = 0.6  # of the steps
 TO_A_CORNER = Step(0, noise=100, judge=Judge.NONE)
 
 
@@ -18,7 +19,7 @@ class Annealing(NamedTuple):
 
     steps: int
     size: float = 2.0
-    soft: float = 0.7
+    soft: float = 0.7  # the width of the soft slopes
     noise: float = 1.5
     relaxation: float = 0.0  # widens the ball by this share of the step, so settled pixels stay put
     start: Move = Move.SHELF
@@ -46,29 +47,57 @@ SCALINGS = {
 }
 
 
-def fall(progress: float) -> float:
+def decay(progress: float) -> float:
+    """From 1 at the start of a run to 0 at its end."""
     return float(max(1 - progress, 0) ** 1.5)
+
+
+def without_soft_slopes(schedule: Annealing) -> Annealing:
+    """Noise, averaged by momentum, must smooth the model in their place."""
+    noise = max(schedule.noise, schedule.size) if schedule.noise else 0
+    return schedule._replace(soft=0, noise=noise, momentum=max(schedule.momentum, 0.5))
+
+
+def annealing_steps(schedule: Annealing, scaling: Scaling) -> list[Step]:
+    relaxation = schedule.relaxation
+    if schedule.steps > 2:
+        relaxation = max(relaxation, scaling.relaxation)
+    steps: list[Step] = []
+    is_outside_ball = False
+    for i in range(schedule.steps):
+        progress = i / schedule.steps
+        size = LAST_SIZE + (scaling.size * schedule.size - LAST_SIZE) * decay(progress)
+        step = Step(
+            size,
+            radius=1 + relaxation * size if progress < RELAXED_SHARE else 1.0,
+            noise=scaling.noise * schedule.noise * decay(progress / NOISY_SHARE),
+            judge=Judge.NONE if is_outside_ball else Judge.MARGIN,
+            soft=scaling.soft * schedule.soft * decay(progress) ** scaling.narrowing,
+        )
+        steps.append(step)
+        is_outside_ball = step.radius > 1
+    return steps
+
+
+def finishing_steps(count: int) -> list[Step]:
+    """Their sizes fall geometrically."""
+    ratio = LAST_FINISH_SIZE / FIRST_FINISH_SIZE
+    return [Step(FIRST_FINISH_SIZE * ratio ** (i / count)) for i in range(count)]
 
 
 @cache
 def annealing_plan(schedule: Annealing, has_soft_slopes: bool, norm: str = "Linf") -> Plan:
-    if not has_soft_slopes:  # then noise, averaged by momentum, must smooth the model
-        noise = max(schedule.noise, schedule.size) if schedule.noise else 0
-        schedule = schedule._replace(soft=0, noise=noise, momentum=max(schedule.momentum, 0.5))
-    scaling, steps = SCALINGS.get(norm, SCALINGS["L2"]), list[Step]()
-    relaxation = max(schedule.relaxation, scaling.relaxation * (schedule.steps > 2))
-    for i in range(schedule.steps):
-        progress = i / schedule.steps
-        size = LAST_SIZE + (scaling.size * schedule.size - LAST_SIZE) * fall(progress)
-        radius = 1 + relaxation * size * (progress < RELAXED_SHARE)
-        judge = Judge.NONE if steps and steps[-1].radius > 1 else Judge.MARGIN
-        noise = scaling.noise * schedule.noise * fall(progress / NOISY_SHARE)
-        soft = scaling.soft * schedule.soft * fall(progress) ** scaling.narrowing
-        steps.append(Step(size, radius, noise=noise, judge=judge, soft=soft))
-    first, last = FINISH_SIZES
-    steps += [Step(first * (last / first) ** (i / schedule.finish)) for i in range(schedule.finish)]
+    if not has_soft_slopes:
+        schedule = without_soft_slopes(schedule)
+    scaling = SCALINGS.get(norm, SCALINGS["L2"])
+    steps = annealing_steps(schedule, scaling) + finishing_steps(schedule.finish)
     if schedule.from_corner:
         steps.insert(0, TO_A_CORNER)
-    rule = Rule.MOMENTUM if schedule.steps > 1 else Rule.PLAIN
-    steps = judged_to_the_end(steps)
-    return Plan(steps, targeted_margin, schedule.start, rule, schedule.momentum, unsquashed=True)
+    return Plan(
+        judged_to_the_end(steps),
+        targeted_margin,
+        start=schedule.start,
+        rule=Rule.MOMENTUM if schedule.steps > 1 else Rule.PLAIN,
+        beta_scale=schedule.momentum,
+        unsquashed=True,
+    )

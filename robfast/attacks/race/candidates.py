@@ -16,6 +16,8 @@ Outcomes: TypeAlias = Generator[list[Run], list[Outcome], list[Outcome]]
 
 @dataclass(slots=True)
 class Candidate:
+    """A wrong class under attack. Its best point so far is kept on `shelf`."""
+
     target: int
     margin: float  # on the clean image
     shelf: int
@@ -23,11 +25,12 @@ class Candidate:
 
     @property
     def gain(self) -> float:
+        """The margin that the runs have removed."""
         return self.margin + self.loss
 
     @property
     def gap(self) -> float:
-        """The margin left, in units of the margin that the runs have removed."""
+        """The margin left, in units of the gain."""
         return -self.loss / self.gain if self.gain > 0 else math.inf
 
 
@@ -45,13 +48,15 @@ class Candidates:
         self.remaining = sorted(self.remaining, key=attrgetter("loss"))[-how_many:]
 
     def enter(self, targets: Iterable[int]) -> list[Candidate]:
-        scores, known = self.sample.scores, len(self.remaining)
-        own, pairs = (
-            scores[self.sample.label],
-            zip(list(targets), self.free_shelves(), strict=False),
-        )
-        self.remaining += [Candidate(t, own - scores[t], shelf) for t, shelf in pairs]
-        return self.remaining[known:]
+        """Adds a candidate for each target, and returns the new ones."""
+        scores = self.sample.scores
+        label_score = scores[self.sample.label]
+        entrants = [
+            Candidate(target, margin=label_score - scores[target], shelf=shelf)
+            for target, shelf in zip(targets, self.free_shelves(), strict=False)
+        ]
+        self.remaining += entrants
+        return entrants
 
     @property
     def gap(self) -> float:
@@ -61,31 +66,43 @@ class Candidates:
         return any(candidate.target == target for candidate in self.remaining)
 
     def attempt(self, chosen: Sequence[Candidate], schedules: Sequence[Annealing]) -> Outcomes:
+        """Runs every schedule on every chosen candidate."""
         return self.run(list(product(chosen, schedules)))
 
     def run(self, pairs: Sequence[tuple[Candidate, Annealing]]) -> Outcomes:
-        is_soft, norm = self.sample.has_kinks, self.sample.norm
-        return self.run_plans(
-            [(c, annealing_plan(schedule, is_soft, norm)) for c, schedule in pairs]
-        )
+        sample = self.sample
+        planned = [
+            (candidate, annealing_plan(schedule, sample.has_kinks, sample.norm))
+            for candidate, schedule in pairs
+        ]
+        return self.run_plans(planned)
 
     def run_plans(self, pairs: Sequence[tuple[Candidate, Plan]]) -> Outcomes:
         """Side by side. A candidate's first run keeps its shelf, and its others take free ones."""
-        free, runs, last = self.free_shelves(), [], None
+        if not pairs:
+            return []
+        free_shelves = self.free_shelves()
+        runs = []
+        previous = None
         for candidate, plan in pairs:
-            shelf, last = next(free) if candidate is last else candidate.shelf, candidate
-            runs.append(Run(plan, candidate.target, shelf, candidate.shelf, candidate.loss))
-        outcomes = (yield runs) if runs else []
+            shelf = next(free_shelves) if candidate is previous else candidate.shelf
+            runs.append(
+                Run(plan, candidate.target, shelf, origin=candidate.shelf, beat=candidate.loss)
+            )
+            previous = candidate
+        outcomes = yield runs
         for (candidate, _), run, outcome in zip(pairs, runs, outcomes, strict=True):
             self.lowest_margin = min(self.lowest_margin, outcome.margin)
             if outcome.loss > candidate.loss:
-                candidate.loss, candidate.shelf = outcome.loss, run.shelf
+                candidate.loss = outcome.loss
+                candidate.shelf = run.shelf
         return outcomes
 
     def halve(self, rounds: Iterable[Round], roughness: float) -> Search:
+        """Successive halving: each round keeps the closest candidates, and gives them its runs."""
         for round in rounds:
-            for nth in range(1, round.repeats + 1):
-                limit = round.limit(roughness, nth)
+            for repeat in range(1, round.repeats + 1):
+                limit = round.limit(roughness, repeat)
                 close = [candidate for candidate in self.remaining if candidate.gap <= limit]
                 if not close:
                     break

@@ -24,8 +24,8 @@ class Round(NamedTuple):
     def runs_at(self, roughness: float) -> tuple[Annealing, ...]:
         return self.rough_runs if self.rough_runs and roughness >= ROUGH else self.runs
 
-    def limit(self, roughness: float, nth: int = 1) -> float:
-        return self.gap / nth**2 + self.slack * roughness / nth
+    def limit(self, roughness: float, repeat: int = 1) -> float:
+        return self.gap / repeat**2 + self.slack * roughness / repeat
 
 
 class Effort(NamedTuple):
@@ -67,9 +67,12 @@ EFFORTS = {
         targets=9,
         reach=1.5,
         sweep=0,
-        rounds=(Round(0.15, 0.1, 2, POLISH), Round(0.025, 0.01, 1, ANNEAL)),
+        rounds=(
+            Round(gap=0.15, slack=0.1, candidates=2, runs=POLISH),
+            Round(gap=0.025, slack=0.01, candidates=1, runs=ANNEAL),
+        ),
         audited=1 / 50,
-        audit=Round(0.08, 0.02, 1, RESTARTS),
+        audit=Round(gap=0.08, slack=0.02, candidates=1, runs=RESTARTS),
         usual_gradients=6,
         length=0.3,
         outlasts_audit=False,
@@ -79,19 +82,19 @@ EFFORTS = {
         reach=2.25,
         sweep=12,
         rounds=(
-            Round(0.3, 0.5, 4, POLISH),
-            Round(0.06, 0.04, 2, ANNEAL),
-            Round(0.022, 0.007, 2, RESTARTS, repeats=2),
+            Round(gap=0.3, slack=0.5, candidates=4, runs=POLISH),
+            Round(gap=0.06, slack=0.04, candidates=2, runs=ANNEAL),
+            Round(gap=0.022, slack=0.007, candidates=2, runs=RESTARTS, repeats=2),
             Round(
-                0.002,
-                0.003,
-                1,
-                RESTARTS[:3] + LONG_RESTARTS + FRESH_STARTS,
+                gap=0.002,
+                slack=0.003,
+                candidates=1,
+                runs=RESTARTS[:3] + LONG_RESTARTS + FRESH_STARTS,
                 rough_runs=RESTARTS + LONG_RESTARTS * 2,
             ),
         ),
         audited=1 / 50,
-        audit=Round(0.12, 0.03, 1, RESTARTS * 2),
+        audit=Round(gap=0.12, slack=0.03, candidates=1, runs=RESTARTS * 2),
         usual_gradients=14,
     ),
     "thorough": Effort(
@@ -99,13 +102,13 @@ EFFORTS = {
         reach=6,
         sweep=math.inf,
         rounds=(
-            Round(0.8, 1.5, 9, POLISH),
-            Round(0.15, 0.08, 4, ANNEAL),
-            Round(0.12, 0.02, 2, RESTARTS, repeats=20),
-            Round(0.03, 0.005, 2, LONG_RESTARTS * 2, repeats=3),
+            Round(gap=0.8, slack=1.5, candidates=9, runs=POLISH),
+            Round(gap=0.15, slack=0.08, candidates=4, runs=ANNEAL),
+            Round(gap=0.12, slack=0.02, candidates=2, runs=RESTARTS, repeats=20),
+            Round(gap=0.03, slack=0.005, candidates=2, runs=LONG_RESTARTS * 2, repeats=3),
         ),
         audited=1 / 8,
-        audit=Round(0.3, 0.05, 2, RESTARTS + LONG_RESTARTS, repeats=8),
+        audit=Round(gap=0.3, slack=0.05, candidates=2, runs=RESTARTS + LONG_RESTARTS, repeats=8),
         usual_gradients=45,
         length=4,
     ),
@@ -114,8 +117,8 @@ EFFORTS = {
 # The audit's first round drops no target for its gap.
 AUDIT_TARGETS = 12
 AUDIT_ROUNDS = (
-    Round(math.inf, 0, AUDIT_TARGETS, (REOPENING._replace(steps=3),)),
-    Round(0.5, 0.5, 2, ANNEAL),
+    Round(gap=math.inf, slack=0, candidates=AUDIT_TARGETS, runs=(REOPENING._replace(steps=3),)),
+    Round(gap=0.5, slack=0.5, candidates=2, runs=ANNEAL),
 )
 
 
@@ -123,15 +126,15 @@ class NormSettings(NamedTuple):
     """How a norm changes any effort's opening, and each of its rounds."""
 
     opening: Annealing = OPENING
-    leeway: tuple[float, ...] = (1, 1, 1, 1)  # multiplies the gap
-    more_runs: tuple[tuple[Annealing, ...], ...] = ((), (), (), ())
+    leeway: tuple[float, ...] = (1, 1, 1, 1)  # multiplies each round's gap
+    more_runs: tuple[tuple[Annealing, ...], ...] = ((), (), (), ())  # added to each round
 
     def rounds(self, effort: Effort) -> list[Round]:
         return [
             round._replace(
                 gap=leeway * round.gap,
                 runs=round.runs + more,
-                rough_runs=round.rough_runs and round.rough_runs + more,
+                rough_runs=round.rough_runs + more if round.rough_runs else (),
             )
             for round, leeway, more in zip(effort.rounds, self.leeway, self.more_runs, strict=False)
         ]
@@ -143,17 +146,18 @@ class NormSettings(NamedTuple):
 AFRESH = Annealing(8, size=4, soft=0.1, noise=0, relaxation=0.3, start=Move.CLEAN)
 # Without soft slopes, nothing at the clean image shows what a few large changes can do, as they do
 # to attention. So every target also starts at random, and the model counts as at least this rough.
-SCATTER, SCATTERED = AFRESH._replace(steps=6, relaxation=1.0, start=Move.BALL), 2.0
+SCATTER = AFRESH._replace(steps=6, relaxation=1.0, start=Move.BALL)
+SCATTER_ROUGHNESS = 2.0
 WIDE = Annealing(8, size=4, soft=0.5, noise=0, relaxation=0.5, start=Move.BALL)
 LONG_WIDE = WIDE._replace(steps=20, finish=4)
 LONG_AFRESH = AFRESH._replace(steps=16, noise=1.5, start=Move.BALL, finish=4)
 BY_NORM = {
     "Linf": NormSettings(),
-    "L2": NormSettings(OPENING._replace(steps=3), (2, 4, 1, 1)),
+    "L2": NormSettings(opening=OPENING._replace(steps=3), leeway=(2, 4, 1, 1)),
     "L1": NormSettings(
-        OPENING._replace(steps=3),
-        (3, 4, 2, 1),
-        ((AFRESH, WIDE, WIDE), (LONG_AFRESH, LONG_WIDE, LONG_WIDE), (LONG_WIDE,), ()),
+        opening=OPENING._replace(steps=3),
+        leeway=(3, 4, 2, 1),
+        more_runs=((AFRESH, WIDE, WIDE), (LONG_AFRESH, LONG_WIDE, LONG_WIDE), (LONG_WIDE,), ()),
     ),
 }
 
@@ -166,5 +170,6 @@ WITHOUT_SOFT_SLOPES = {
 
 def settings_for(norm: str, has_soft_slopes: bool = True) -> NormSettings:
     """A threat of the caller's own gets those of L2."""
-    settings = BY_NORM.get(norm, BY_NORM["L2"])
-    return settings if has_soft_slopes else WITHOUT_SOFT_SLOPES.get(norm, settings)
+    if not has_soft_slopes and norm in WITHOUT_SOFT_SLOPES:
+        return WITHOUT_SOFT_SLOPES[norm]
+    return BY_NORM.get(norm, BY_NORM["L2"])

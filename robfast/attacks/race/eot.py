@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from robfast.attacks.race.annealing import Annealing, annealing_plan
 from robfast.attacks.race.candidates import Candidate
+from robfast.attacks.race.targets import clean_margin
 from robfast.attacks.run import Judge, Move, Outcome, Plan, Run, Sample, Search
 from robfast.core import losses
 
@@ -30,10 +31,33 @@ class EotRound(NamedTuple):
 FAR = 2.5  # above 0. This and `below` are in standard deviations of one draw's margin.
 BEHIND = 1.5  # a target is dropped if it would stay so far behind the best
 ROUNDS = (
-    EotRound(math.inf, 6, Annealing(3, 1.5, 0.6, 0, start=Move.CLEAN, momentum=0.8), 2),
-    EotRound(1.0, 3, Annealing(10, 1.0, 0.5, 0, momentum=0.8), 4, below=6),
-    EotRound(0.3, 2, Annealing(25, 0.6, 0.4, 0, momentum=0.85), 8),
-    EotRound(0.1, 1, Annealing(180, 0.3, 0.1, 0, momentum=0.98), 0, False, below=2.5),
+    EotRound(
+        gap=math.inf,
+        candidates=6,
+        run=Annealing(3, size=1.5, soft=0.6, noise=0, start=Move.CLEAN, momentum=0.8),
+        draws=2,
+    ),
+    EotRound(
+        gap=1.0,
+        candidates=3,
+        run=Annealing(10, size=1.0, soft=0.5, noise=0, momentum=0.8),
+        draws=4,
+        below=6,
+    ),
+    EotRound(
+        gap=0.3,
+        candidates=2,
+        run=Annealing(25, size=0.6, soft=0.4, noise=0, momentum=0.85),
+        draws=8,
+    ),
+    EotRound(
+        gap=0.1,
+        candidates=1,
+        run=Annealing(180, size=0.3, soft=0.1, noise=0, momentum=0.98),
+        draws=0,
+        is_targeted=False,
+        below=2.5,
+    ),
 )
 SHELVES = ROUNDS[0].candidates
 ONE_DRAW = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True)
@@ -41,9 +65,8 @@ ONE_DRAW = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True)
 
 @cache
 def round_plan(round: EotRound, has_soft_slopes: bool, norm: str, length: float) -> Plan:
-    plan = annealing_plan(
-        round.run._replace(steps=math.ceil(length * round.run.steps)), has_soft_slopes, norm
-    )
+    schedule = round.run._replace(steps=math.ceil(length * round.run.steps))
+    plan = annealing_plan(schedule, has_soft_slopes, norm)
     steps = [step._replace(judge=Judge.NONE, radius=1) for step in plan.steps]
     loss = losses.targeted_margin if round.is_targeted else losses.margin
     return replace(plan, steps=steps, loss=loss, quiet=True)
@@ -56,36 +79,50 @@ def estimate_margins(
     totals = [0.0] * len(candidates)
     for _ in range(draws):
         outcomes = yield [
-            Run(ONE_DRAW.quietly, 0, candidate.shelf, candidate.shelf, math.inf)
+            Run(ONE_DRAW.quietly, shelf=candidate.shelf, origin=candidate.shelf, beat=math.inf)
             for candidate in candidates
         ]
-        totals = [total - outcome.loss for total, outcome in zip(totals, outcomes, strict=True)]
-    for candidate, total in zip(candidates, totals, strict=True) if draws else ():
-        candidate.loss = -total / draws
+        totals = [total + outcome.loss for total, outcome in zip(totals, outcomes, strict=True)]
+    for candidate, total in zip(candidates, totals, strict=True):
+        candidate.loss = total / draws
+
+
+def unsettled(candidates: Sequence[Candidate], round: EotRound, noise: float) -> list[Candidate]:
+    """Those that get this round's run. The candidates come best first."""
+    best_margin = -candidates[0].loss
+    if best_margin < -round.below * noise:
+        return []
+    limit = min(FAR * noise, best_margin + BEHIND * noise)
+    close = [
+        candidate
+        for candidate in candidates
+        if -candidate.loss - round.gap * candidate.gain < limit
+    ]
+    return close[: round.candidates]
 
 
 def search(sample: Sample, targets: Sequence[int], noise: float, length: float) -> Search:
     """`length` stretches every run. Only the last draw is not quiet, so its point is the result."""
-    scores = sample.scores
-    clean = scores[sample.label] - scores[sample.rivals(scores)[0]]
+    margin = clean_margin(sample)
     candidates = [
-        Candidate(target, clean, shelf, -clean) for shelf, target in enumerate(targets[:SHELVES])
+        Candidate(target, margin, shelf, loss=-margin)
+        for shelf, target in enumerate(targets[:SHELVES])
     ]
+    if margin < -ROUNDS[0].below * noise:  # clearly misclassified already
+        candidates = candidates[:1]
     for round in ROUNDS:
-        limit = min(FAR * noise, BEHIND * noise - candidates[0].loss)
-        if round is ROUNDS[0]:
-            candidates = candidates[:1] if clean < -round.below * noise else candidates
-        elif candidates[0].loss > round.below * noise:
-            break
-        elif close := [c for c in candidates if -c.loss - round.gap * c.gain < limit]:
-            candidates = close[: round.candidates]
-        else:
-            break
+        if round is not ROUNDS[0]:
+            contenders = unsettled(candidates, round, noise)
+            if not contenders:
+                break
+            candidates = contenders
         plan = round_plan(round, sample.has_kinks, sample.norm, length)
         yield [
-            Run(plan, candidate.target, candidate.shelf, candidate.shelf)
+            Run(plan, candidate.target, shelf=candidate.shelf, origin=candidate.shelf)
             for candidate in candidates
         ]
-        yield from estimate_margins(candidates, round.draws)
+        if round.draws:
+            yield from estimate_margins(candidates, round.draws)
         candidates.sort(key=attrgetter("loss"), reverse=True)
-    yield [Run(ONE_DRAW, 0, candidates[0].shelf, candidates[0].shelf)]
+    best = candidates[0]
+    yield [Run(ONE_DRAW, shelf=best.shelf, origin=best.shelf)]

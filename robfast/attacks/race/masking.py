@@ -12,16 +12,22 @@ from robfast.attacks.square import Square, square_plan
 from robfast.core import losses
 from robfast.core.verdict import ROUNDING
 
-FIRST_QUERIES = 50
-TRIALS = [
-    replace(annealing_plan(Annealing(1, size, noise=0, start=Move.BALL), False), exact=True)
-    for size in (1 / 2, 1 / 4, 1 / 8, 1 / 32)
-]
+FIRST_QUERIES = 50  # that show whether the scores move at all
+
+
+def trial_plan(size: float) -> Plan:
+    """One step on the true gradient, in full precision, from a random point."""
+    schedule = Annealing(1, size=size, noise=0, start=Move.BALL)
+    return replace(annealing_plan(schedule, has_soft_slopes=False), exact=True)
+
+
+TRIALS = [trial_plan(size) for size in (1 / 2, 1 / 4, 1 / 8, 1 / 32)]
 
 
 def kept_promise(outcome: Outcome, factor: float, scale: float) -> bool:
     """Whether the rise is within a factor of the promise. `scale` is the size of the logits."""
-    promised, delivered = outcome.promised, outcome.delivered
+    promised = outcome.promised
+    delivered = outcome.delivered
     if not 0 < promised < math.inf:
         return False
     too_small_to_tell = max(promised, abs(delivered)) < ROUNDING * scale
@@ -34,11 +40,11 @@ def diagnose(
     """What is wrong with the gradients, or None if one short step from a random point is as
     promised. A healthy model may be flat at the clean image, or bend within a whole step."""
     outcomes = yield [Run(plan, target, shelf) for shelf, plan in enumerate(TRIALS, first_shelf)]
-    if any(kept_promise(outcome, 3, scale) for outcome in outcomes):
+    if any(kept_promise(outcome, factor=3, scale=scale) for outcome in outcomes):
         return None
     if not all(math.isfinite(outcome.promised) for outcome in outcomes):
         return Note.NONFINITE_GRADIENT
-    if not any(outcome.promised for outcome in outcomes):
+    if all(outcome.promised == 0 for outcome in outcomes):
         return Note.NO_GRADIENT
     return Note.MISLEADING_GRADIENT
 

@@ -6,8 +6,8 @@ from robfast.attacks.race.candidates import Candidate
 from robfast.attacks.run import Move, Plan, Run, Search, Step
 from robfast.core import losses
 
-ROUNDS = 64, 128, 256, 512, 1024, 1024, 2048  # queries in each
-AREAS = 1 / 64, 1 / 256, 1 / 32, 1 / 1024, 1 / 128  # of the windows, in turn
+ROUNDS = (64, 128, 256, 512, 1024, 1024, 2048)  # queries in each
+AREAS = (1 / 64, 1 / 256, 1 / 32, 1 / 1024, 1 / 128)  # of the windows, in turn
 PATIENCE = 5  # a round follows if the margin left is less than so many times the recent gain
 
 
@@ -18,9 +18,13 @@ def round_plan(queries: int) -> Plan:
 
 
 def finish(candidate: Candidate) -> Search:
-    best = [candidate.loss] * 2
+    loss_two_rounds_ago = candidate.loss
+    loss_one_round_ago = candidate.loss
     for queries in ROUNDS:
         (outcome,) = yield [Run(round_plan(queries), shelf=candidate.shelf, origin=candidate.shelf)]
-        best.append(outcome.loss)
-        if -best[-1] > PATIENCE * (best[-1] - best[-3]):
+        margin_left = -outcome.loss
+        recent_gain = outcome.loss - loss_two_rounds_ago
+        if margin_left > PATIENCE * recent_gain:
             return
+        loss_two_rounds_ago = loss_one_round_ago
+        loss_one_round_ago = outcome.loss

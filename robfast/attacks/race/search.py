@@ -4,11 +4,12 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import chain
 from operator import attrgetter
 
 from robfast.attacks.race import audit, eot, graded, masking, queries, sparse
-from robfast.attacks.race.candidates import Candidates, shelves_for
+from robfast.attacks.race.annealing import Annealing
+from robfast.attacks.race.candidates import Candidate, Candidates, shelves_for
 from robfast.attacks.race.efforts import (
     AUDIT_ROUNDS,
     BY_NORM,
@@ -16,7 +17,7 @@ from robfast.attacks.race.efforts import (
     PROBE,
     REOPENING,
     SCATTER,
-    SCATTERED,
+    SCATTER_ROUGHNESS,
     VERTEX,
     WITHOUT_SOFT_SLOPES,
     Effort,
@@ -33,15 +34,25 @@ PREVIOUS = {"fast": 210777437, "standard": 3812586885, "thorough": 469202389}
 NEWCOMERS = 3  # targets that may join from beyond the nearest, since the opening raised them
 LINEAR = 1e-4  # below this roughness there are no other local maxima for restarts to find
 ROUGHEST = 15.0  # at this, the opening says too little to leave out any target
-UNSMOOTHED = 4  # roughness then counts so many times: short runs end further from the best
-WITH_A_GOAL = 4  # the least roughness: for several classes to give way at once takes many steps
+UNSMOOTHED = 4  # multiplies the roughness without soft slopes: short runs end further from the best
+GOAL_ROUGHNESS = 4  # the least with a goal: for several classes to give way takes many steps
 
 
 def roughness_of(probe: Outcome) -> float:
     """Roughness is b / (1 − b), where b measures how much the gradient turns after one step. It is
     0 for a linear model."""
-    kept = 1 - probe.bend
-    return min(probe.bend / kept, ROUGHEST) if kept > 0 else ROUGHEST
+    cosine = 1 - probe.bend
+    return min(probe.bend / cosine, ROUGHEST) if cosine > 0 else ROUGHEST
+
+
+def scaled_gain(sample: Sample, candidate: Candidate) -> float:
+    """Its gain, in the units of `distance`."""
+    return candidate.gain / sample.spreads[candidate.target]
+
+
+def restart_every_target(candidates: Candidates, targets: list[int], schedule: Annealing) -> Search:
+    candidates.enter([target for target in targets if target not in candidates])
+    yield from candidates.attempt(candidates.remaining, [schedule])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +62,7 @@ class Race(Attack):
     effort: str = "standard"
 
     def __post_init__(self) -> None:
-        _ = self.budget
+        choose("effort", self.effort, EFFORTS)  # refuses an unknown one
 
     @cached_property
     def budget(self) -> Effort:
@@ -86,92 +97,118 @@ class Race(Attack):
 
     def shelves(self, classes: int) -> int:
         opened = min(self.budget.targets + NEWCOMERS, classes - 1)
-        every = *BY_NORM.values(), *WITHOUT_SOFT_SLOPES.values()
-        rounds = [r for settings in every for r in settings.rounds(self.budget)]
-        rounds += [*AUDIT_ROUNDS, self.budget.audit]
+        rounds = [*AUDIT_ROUNDS, self.budget.audit]
+        for settings in chain(BY_NORM.values(), WITHOUT_SOFT_SLOPES.values()):
+            rounds += settings.rounds(self.budget)
         return max(opened + len(masking.TRIALS), shelves_for(rounds, classes))
 
     def shelves_in(self, norm: str, classes: int) -> int:
         return max(self.shelves(classes), sparse.NORMS.get(norm, 0))
-
-    def open(
-        self, candidates: Candidates, targets: list[int]
-    ) -> Generator[list[Run], list[Outcome], dict[int, Outcome]]:
-        """Two true steps for the nearest target, and a short run for each of the others. Returns
-        the outcomes of those within reach, the nearest first."""
-        sample, nearest = candidates.sample, candidates.enter(targets[:1])
-        opening = settings_for(sample.norm).opening
-        if sample.has_kinks:  # most samples that fall at all fall here
-            yield from candidates.attempt(nearest, [opening])
-        outcomes = yield from candidates.attempt(nearest, [PROBE])
-        roughness = roughness_of(outcomes[0])
-        reach = self.budget.reach + roughness if roughness < ROUGHEST else math.inf
-        gain = nearest[0].gain / sample.spreads[targets[0]]
-        near = candidates.enter(within_reach(sample, targets, 1, reach * gain))
-        # The calibration's distances are for the job. On this image any class may be steep.
-        swept = within_reach(sample, targets, 1 + len(near), self.budget.sweep * gain)
-        far = candidates.enter(swept if self.budget.sweep else ())
-        outcomes += yield from candidates.run([*product(near, [opening]), *product(far, [VERTEX])])
-
-        gain = max(c.gain / sample.spreads[c.target] for c in candidates.remaining)
-        known = [candidate.target for candidate in candidates.remaining]
-        further = within_reach(sample, targets, len(known), reach * gain)
-        risers = [t for t in risen(sample, outcomes, known, leaders=2) if t not in further]
-        newcomers = candidates.enter(further + risers[:NEWCOMERS])
-        if opening.steps > 1:  # so one step tells little
-            newcomers += [c for c in far if distance(sample, c.target) <= reach * gain]
-        outcomes[1 + len(near) :] = yield from candidates.attempt(newcomers, [opening])
-        return {c.target: o for c, o in zip(nearest + near + newcomers, outcomes, strict=True)}
 
     def search(self, sample: Sample) -> Search:
         if sample.is_graded:
             yield from graded.search(sample, self.budget)
             return
         rivals = nearest_first(sample)
+        targets = rivals[: self.budget.targets]
         if sample.noise is not None:
-            targets = rivals[: self.budget.targets]
             yield from eot.search(sample, targets, sample.noise, self.budget.length)
             return
         if sample.norm in sparse.NORMS:
-            yield from sparse.search(sample, rivals[: self.budget.targets], self.budget)
+            yield from sparse.search(sample, targets, self.budget)
             return
         candidates = Candidates(sample)
-        roughness, fault = yield from self.race(candidates, rivals)
+        roughness, fault = yield from self.race(candidates, targets)
         if fault:
             yield from masking.fall_back(sample)
         elif candidates.lowest_margin > 0:  # else it has a thin success, and was not given up on
             yield from audit.audit(sample, rivals, roughness, candidates.gap, self.budget)
 
     def race(
-        self, candidates: Candidates, rivals: list[int]
+        self, candidates: Candidates, targets: list[int]
     ) -> Generator[list[Run], list[Outcome], tuple[float, Note | None]]:
         """The opening and the rounds. Returns the roughness, and any fault of the gradients."""
-        sample, budget, targets = candidates.sample, self.budget, rivals[: self.budget.targets]
-        opened = yield from self.open(candidates, targets)
-        roughness = roughness_of(opened[targets[0]])
+        sample = candidates.sample
+        openings = yield from self.open(candidates, targets)
+        roughness = roughness_of(openings[targets[0]])
 
-        fault = None
         scale = size_of(sample.scores)
-        if suspects := [t for t in opened if not masking.kept_promise(opened[t], 10, scale)]:
-            if fault := (
-                yield from masking.diagnose(suspects[0], scale, len(candidates.remaining))
-            ):
+        suspects = [
+            target
+            for target, outcome in openings.items()
+            if not masking.kept_promise(outcome, factor=10, scale=scale)
+        ]
+        fault = None
+        if suspects:
+            free_shelf = len(candidates.remaining)
+            fault = yield from masking.diagnose(suspects[0], scale, free_shelf)
+            if fault:
                 sample.notes.add(fault)
             # The opening told nothing, so every target starts again from a random point.
-            candidates.enter(t for t in targets if t not in candidates)
-            yield from candidates.attempt(candidates.remaining, [REOPENING])
+            yield from restart_every_target(candidates, targets, REOPENING)
             roughness = ROUGHEST
         elif sample.norm != "Linf" and not sample.has_kinks and roughness >= LINEAR:
-            candidates.enter(t for t in targets if t not in candidates)
-            yield from candidates.attempt(candidates.remaining, [SCATTER])
-            roughness = max(roughness, SCATTERED)
-        roughness *= 1 if sample.has_kinks else UNSMOOTHED
-        roughness = max(roughness, WITH_A_GOAL * sample.has_goal)
-        if roughness < LINEAR and sample.norm != "Linf":  # in L∞ the opening was that step
-            yield from candidates.attempt(candidates.remaining, [VERTEX])
-        rounds = settings_for(sample.norm, sample.has_kinks).rounds(budget)
-        yield from candidates.halve(rounds[:2] if roughness < LINEAR else rounds, roughness)
+            yield from restart_every_target(candidates, targets, SCATTER)
+            roughness = max(roughness, SCATTER_ROUGHNESS)
+        if not sample.has_kinks:
+            roughness *= UNSMOOTHED
+        least_roughness = GOAL_ROUGHNESS if sample.has_goal else 0
+        roughness = max(roughness, least_roughness)
+
+        rounds = settings_for(sample.norm, sample.has_kinks).rounds(self.budget)
+        if roughness < LINEAR:
+            rounds = rounds[:2]  # the later ones are restarts
+            if sample.norm != "Linf":  # in L∞ the opening was this step
+                yield from candidates.attempt(candidates.remaining, [VERTEX])
+        yield from candidates.halve(rounds, roughness)
 
         if sample.is_obstructed:
             yield from queries.finish(max(candidates.remaining, key=attrgetter("loss")))
         return roughness, fault
+
+    def open(
+        self, candidates: Candidates, targets: list[int]
+    ) -> Generator[list[Run], list[Outcome], dict[int, Outcome]]:
+        """Two true steps for the nearest target, and a short run for each of the others. Returns
+        the outcomes of those within reach by target, the nearest first."""
+        sample = candidates.sample
+        opening = settings_for(sample.norm).opening
+
+        # The nearest target shows how rough the model is, and how much a short run gains.
+        (nearest,) = candidates.enter(targets[:1])
+        if sample.has_kinks:  # most samples that fall at all fall here
+            yield from candidates.attempt([nearest], [opening])
+        (probe,) = yield from candidates.attempt([nearest], [PROBE])
+        roughness = roughness_of(probe)
+        reach = self.budget.reach + roughness if roughness < ROUGHEST else math.inf
+        gain = scaled_gain(sample, nearest)
+
+        # Near targets get the opening run. Far ones get one true step, since the calibration's
+        # distances are for the job, and on this image any class may be steep.
+        near = candidates.enter(within_reach(sample, targets, tried=1, reach=reach * gain))
+        far = []
+        if self.budget.sweep:
+            sweep = self.budget.sweep * gain
+            far = candidates.enter(within_reach(sample, targets, tried=1 + len(near), reach=sweep))
+        near_runs = [(candidate, opening) for candidate in near]
+        far_runs = [(candidate, VERTEX) for candidate in far]
+        outcomes = yield from candidates.run(near_runs + far_runs)
+
+        # A larger gain brings more targets within reach, and the runs may have raised others.
+        gain = max(scaled_gain(sample, candidate) for candidate in candidates.remaining)
+        entered = [candidate.target for candidate in candidates.remaining]
+        further = within_reach(sample, targets, tried=len(entered), reach=reach * gain)
+        leading = risen(sample, [probe, *outcomes], entered, leaders=2)
+        risers = [target for target in leading if target not in further]
+        newcomers = candidates.enter(further + risers[:NEWCOMERS])
+        if opening.steps > 1:  # so the far targets' one step told little
+            newcomers += [
+                candidate for candidate in far if distance(sample, candidate.target) <= reach * gain
+            ]
+        newcomers_outcomes = yield from candidates.attempt(newcomers, [opening])
+
+        openings = {nearest.target: probe}
+        opened_outcomes = outcomes[: len(near)] + newcomers_outcomes
+        for candidate, outcome in zip(near + newcomers, opened_outcomes, strict=True):
+            openings[candidate.target] = outcome
+        return openings
