@@ -14,15 +14,22 @@ from robfast.core.threat import Threat, float32_below
 from robfast.kernels import dispatch
 
 PLAIN_BALL = Linf(0.25)
+CLEARLY_SHORTER = 0.999  # a side, as a share of the other, beyond any rounding
+OVERSHOOT = 1 + 1e-5  # so that the ball's edge is clipped to the exact limit
 
 
 class Ball:
-    """Its methods take the sample slots of a batch's rows."""
+    """Converts between the kernel's points and the model's images, which here are the same. Its
+    methods take the sample slots of a batch's rows."""
 
     def __init__(self, threat: Threat, shape: torch.Size, backend: str) -> None:
         self.norm = Norm[threat.kernel or "LINF"]
-        self.eps, (self.low, self.high) = float32_below(threat.eps), threat.bounds.in_float32
-        self.step = dispatch.load(backend) if threat.kernel else dispatch.for_threat(threat, shape)
+        self.eps = float32_below(threat.eps)
+        self.low, self.high = threat.bounds.in_float32
+        if threat.kernel:
+            self.step = dispatch.load(backend)
+        else:
+            self.step = dispatch.for_threat(threat, shape)
 
     @property
     def reach(self) -> float:
@@ -48,29 +55,38 @@ class Ball:
 
 
 class RescaledBall(Ball):
+    """An image is its box's centre + scale · (point − offset), element by element."""
+
     def __init__(
         self, threat: Threat, region: Region, size: torch.Size, device: torch.device, backend: str
     ) -> None:
         super().__init__(PLAIN_BALL, size[1:], backend)
-        self.threat, self.region = threat, region
-        planes = torch.empty(5, *size, dtype=torch.float32, device=device)
-        self.clean, self.lowest, self.highest, self.scale, self.offset = planes
+        self.threat = threat
+        self.region = region
+        self.clean = torch.empty(size, dtype=torch.float32, device=device)
+        self.lowest = torch.empty_like(self.clean)
+        self.highest = torch.empty_like(self.clean)
+        self.scale = torch.empty_like(self.clean)
+        self.offset = torch.empty_like(self.clean)
 
     def load(self, slots: Tensor, clean: Tensor) -> Tensor:
         low, high = self.region.box(clean, self.threat.eps, self.threat.bounds)
         centre = clean.clamp(low, high)
-        down, up = centre - low, high - centre
-        scale = down.maximum(up) / PLAIN_BALL.eps
-        start = torch.where(up < 0.999 * down, 1 - up / scale, 0.5)
-        start = torch.where(down < 0.999 * up, down / scale, start)
-        self.clean[slots], self.lowest[slots], self.highest[slots] = clean, low, high
-        # A little beyond, so that the ball's edge is clipped to the exact limit.
-        self.scale[slots] = scale * (1 + 1e-5)
+        room_below = centre - low
+        room_above = high - centre
+        scale = room_below.maximum(room_above) / PLAIN_BALL.eps
+        start = torch.where(room_above < CLEARLY_SHORTER * room_below, 1 - room_above / scale, 0.5)
+        start = torch.where(room_below < CLEARLY_SHORTER * room_above, room_below / scale, start)
+        self.clean[slots] = clean
+        self.lowest[slots] = low
+        self.highest[slots] = high
+        self.scale[slots] = scale * OVERSHOOT
         self.offset[slots] = start
         return start
 
     def images(self, slots: Tensor, points: Tensor) -> Tensor:
-        low, high = self.lowest[slots], self.highest[slots]
+        low = self.lowest[slots]
+        high = self.highest[slots]
         change = self.scale[slots] * (points - self.offset[slots])
         images = self.clean[slots].clamp(low, high) + change
         return self.region.on_grid(images, self.threat.bounds).clamp_(low, high)
@@ -79,8 +95,7 @@ class RescaledBall(Ball):
         return self.region.safe_from_truncation(images, self.lowest[slots], self.threat.bounds)
 
     def clean_images(self, slots: Tensor, centres: Tensor) -> Tensor:
-        clean: Tensor = self.clean[slots]
-        return clean
+        return self.clean[slots]
 
     def gradient(self, slots: Tensor, of_images: Tensor) -> Tensor:
         return of_images.mul(self.scale[slots])

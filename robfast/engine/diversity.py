@@ -12,15 +12,17 @@ def diversity_index(distances: Tensor, diameter: Tensor) -> Tensor:
 
     `distances` is [row, point, point]. The graph changes only where the threshold passes one of
     them, so the integral is a sum."""
-    first, second = torch.triu_indices(
-        distances.shape[1], distances.shape[1], 1, device=distances.device
-    )
+    count = distances.shape[1]
+    first, second = torch.triu_indices(count, count, offset=1, device=distances.device)
     thresholds = distances[:, first, second].sort().values
     ends = torch.cat([thresholds, diameter[:, None]], 1).minimum(diameter[:, None])
-    joined = (distances[:, None] <= thresholds[:, :, None, None]).to(distances.dtype)
-    joined.diagonal(dim1=2, dim2=3).zero_()
-    neighbours, closed = joined.sum(3), (joined @ joined * joined).sum(3)
-    clustering = (closed / (neighbours * (neighbours - 1)).clamp(min=1)).mean(2)
+    # [row, threshold, point, point]
+    adjacency = (distances[:, None] <= thresholds[:, :, None, None]).to(distances.dtype)
+    adjacency.diagonal(dim1=2, dim2=3).zero_()
+    neighbours = adjacency.sum(3)
+    joined_neighbours = ((adjacency @ adjacency) * adjacency).sum(3)
+    pairs_of_neighbours = (neighbours * (neighbours - 1)).clamp(min=1)
+    clustering = (joined_neighbours / pairs_of_neighbours).mean(2)
     return 1 - (clustering * ends.diff()).sum(1) / diameter
 
 
@@ -37,8 +39,10 @@ class RecentPoints:
         places = self.counts[slots] % WINDOW
         self.counts[slots] += 1
         self.points[slots, places] = points
-        apart = self.points[slots].sub_(points[:, None]).norm(dim=2).cpu()
-        self.distances[slots, places] = self.distances[slots, :, places] = apart
-        parts = (torch.split(t, ROWS_AT_ONCE) for t in (self.distances[slots], diameter.cpu()))
-        index = torch.cat(list(map(diversity_index, *parts)))
+        new_distances = self.points[slots].sub_(points[:, None]).norm(dim=2).cpu()
+        self.distances[slots, places] = new_distances
+        self.distances[slots, :, places] = new_distances
+        distance_chunks = torch.split(self.distances[slots], ROWS_AT_ONCE)
+        diameter_chunks = torch.split(diameter.cpu(), ROWS_AT_ONCE)
+        index = torch.cat(list(map(diversity_index, distance_chunks, diameter_chunks)))
         return index.where(self.counts[slots] >= WINDOW, torch.nan)

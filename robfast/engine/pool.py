@@ -1,5 +1,6 @@
 """The device's memory for the samples and runs under way, and the step that moves it."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from robfast.engine.job import Job
 from robfast.kernels import Plane, new_state
 from robfast.kernels.table import COMMAND, upload
 
-FAR = 1e30
+FAR = 1e30  # beyond any pixel range
 SHELVES_PER_ROW = 32  # an attack with more gets fewer sample slots
 
 
@@ -24,19 +25,27 @@ class PoolSize(NamedTuple):
 
 def pool_size(rows: int, shelves: int, samples: int) -> PoolSize:
     """To keep so many `rows` busy. Memory follows the rows plus the shelves, not their product."""
-    runs = max(min(samples * shelves, rows), shelves)
-    return PoolSize(runs, min(max(SHELVES_PER_ROW * rows // shelves, 1), runs, samples), shelves)
+    run_slots = max(min(samples * shelves, rows), shelves)
+    affordable_samples = max(SHELVES_PER_ROW * rows // shelves, 1)
+    sample_slots = min(affordable_samples, run_slots, samples)
+    return PoolSize(run_slots, sample_slots, shelves)
 
 
 class Pool:
+    """`state` is [plane, run slot, element]. `points` is the same memory, as a row for each image.
+    The shelves fill the last planes."""
+
     def __init__(
         self, job: Job, size: PoolSize, shape: torch.Size, device: torch.device, backend: str
     ) -> None:
-        planes = -(-size.sample_slots * size.shelves // size.run_slots)
-        self.state = new_state(size.run_slots, shape.numel(), planes, device)
+        shelf_planes = math.ceil(size.sample_slots * size.shelves / size.run_slots)
+        self.state = new_state(size.run_slots, shape.numel(), shelf_planes, device)
         self.points = self.state.view(-1, *shape)
         self.ball = ball_of(job.threat, size.sample_slots, shape, device, backend)
-        self.size, self.device, self.seed = size, device, job.seed
+        self.size = size
+        self.device = device
+        self.seed = job.seed
+        self.first_shelf_row = Plane.SHELF * size.run_slots
         self.no_gradient = self.state[0, :0]
 
     def load(self, slots: list[int], images: Tensor) -> None:
@@ -56,15 +65,17 @@ class Pool:
 
     def copy(self, slot: int, shelf: int | None) -> Tensor:
         """The image on a shelf, or else the clean one."""
-        first = Plane.SHELF * self.size.run_slots
-        row = slot if shelf is None else first + shelf * self.size.sample_slots + slot
-        return self.examples(*upload(np.array([[slot], [row]], np.int64), self.device))[0]
+        row = (
+            slot if shelf is None else self.first_shelf_row + shelf * self.size.sample_slots + slot
+        )
+        slots, rows = upload(np.array([[slot], [row]], np.int64), self.device)
+        return self.examples(slots, rows)[0]
 
     def shelve_corners(self, places: NDArray[np.int64], signs: NDArray[np.int8]) -> None:
         """Points beyond the range, which a run's start clips to its ball. A place is a sample slot
         and a shelf."""
         slots, shelves = places.T
-        rows = Plane.SHELF * self.size.run_slots + shelves * self.size.sample_slots + slots
+        rows = self.first_shelf_row + shelves * self.size.sample_slots + slots
         points = FAR * upload(signs, self.device).float().view(-1, *self.points.shape[1:])
         self.points.index_copy_(0, upload(rows, self.device), points)
 

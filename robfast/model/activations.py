@@ -4,6 +4,7 @@ A robust network has many units that are off at this point and would come on wit
 true gradient cannot see them. Activations are numbered in the order of their calls.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -66,7 +67,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Piecewise | None:
     size = pair(kernel_size)
-    if x.ndim != 4 or pair(dilation) != (1, 1) or size[0] * size[1] > LARGEST_WINDOW:
+    if x.ndim != 4 or pair(dilation) != (1, 1) or math.prod(size) > LARGEST_WINDOW:
         return None
     return MaxPool(Window(size, pair(stride or size), pair(padding)))
 
@@ -77,16 +78,29 @@ def pair(sides: Sides) -> Pair:
 
 def spellings(name: str) -> list[object]:
     """As a function, a method, and an exported program's operator."""
-    found = [getattr(home, name, None) for home in (torch, Tensor, functional, torch.ops.aten)]
-    return [f for f in (*found, getattr(found[-1], "default", None)) if f is not None]
+    operator = getattr(torch.ops.aten, name, None)
+    functions = [getattr(home, name, None) for home in (torch, Tensor, functional)]
+    functions += [operator, getattr(operator, "default", None)]
+    return [function for function in functions if function is not None]
 
 
 READERS: dict[str, Callable[..., Piecewise | None]] = {
-    reader.__name__: reader
-    for reader in (relu, relu6, leaky_relu, prelu, hardtanh, clamp, clamp_max, max_pool2d)
-} | {"clip": clamp, "clamp_min": clamp}
+    "relu": relu,
+    "relu6": relu6,
+    "leaky_relu": leaky_relu,
+    "prelu": prelu,
+    "hardtanh": hardtanh,
+    "clamp": clamp,
+    "clip": clamp,
+    "clamp_min": clamp,
+    "clamp_max": clamp_max,
+    "max_pool2d": max_pool2d,
+}
+# Each of torch's functions, in place or not, with its reader.
 ACTIVATIONS = {
-    f: read for name, read in READERS.items() for f in spellings(name) + spellings(name + "_")
+    function: reader
+    for name, reader in READERS.items()
+    for function in spellings(name) + spellings(f"{name}_")
 }
 
 
@@ -103,7 +117,8 @@ class ActivationMode(TorchFunctionMode):
         is_known = (
             func in ACTIVATIONS and args and args[0].is_floating_point() and "out" not in kwargs
         )
-        if not is_known or (activation := ACTIVATIONS[func](*args, **kwargs)) is None:
+        activation = ACTIVATIONS[func](*args, **kwargs) if is_known else None
+        if activation is None:
             return func(*args, **kwargs)
         return self.at_activation(activation, lambda x: func(x, *args[1:], **kwargs), args[0])
 
@@ -114,8 +129,11 @@ class SoftSlopes(ActivationMode):
 
     def __init__(self, scales: Scales, widths: Tensor) -> None:
         super().__init__()
-        self.scales, self.widths = scales, widths
-        self.number = self.first_row = self.rows = 0
+        self.scales = scales
+        self.widths = widths
+        self.number = 0  # of the next activation
+        self.first_row = 0  # of the part that the model is working on
+        self.rows = 0  # in that part
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -131,9 +149,11 @@ class SoftSlopes(ActivationMode):
 
     def next_spread(self, x: Tensor, needs_gradient: bool) -> Spread | None:
         """Counts an activation. None leaves it its true slope."""
-        if self.number == len(self.scales):
-            self.number, self.first_row = 0, self.first_row + self.rows
-        scale, self.number = self.scales[self.number], self.number + 1
+        if self.number == len(self.scales):  # the next part begins
+            self.number = 0
+            self.first_row += self.rows
+        scale = self.scales[self.number]
+        self.number += 1
         if scale is None or x.shape[1:2] != scale.shape:
             return None
         self.rows = len(x)

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from itertools import chain, islice
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -38,16 +38,16 @@ def device_of(model: Model) -> torch.device | None:
 
 def on_device(model: Model, device: torch.device) -> Model:
     """The model itself if it is there already, or else a copy: the user's stays where it is."""
-    if isinstance(model, nn.Module) and any(
-        t.device != device for t in islice(tensors_of(model), 1)
-    ):
+    first_tensor = next(tensors_of(model), None)
+    if isinstance(model, nn.Module) and first_tensor is not None and first_tensor.device != device:
         return copy.deepcopy(model).to(device)
     return model
 
 
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
-    modules = [module for module in model.modules() if hasattr(module, "training")]  # not frozen
+    # A frozen TorchScript module has no mode.
+    modules = [module for module in model.modules() if hasattr(module, "training")]
     modes = [module.training for module in modules]
     try:
         try:
@@ -70,8 +70,11 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 def observers_off(model: nn.Module, for_verdicts: bool) -> Iterator[None]:
     """In quantisation-aware training they move their ranges at every call, even in eval mode. An
     example found at fixed ranges need not fool the model once they move again."""
-    flags = {module: getattr(module, "observer_enabled", None) for module in model.modules()}
-    enabled = {m: flag for m, flag in flags.items() if isinstance(flag, Tensor) and flag.any()}
+    enabled: dict[nn.Module, Tensor] = {}
+    for module in model.modules():
+        flag = getattr(module, "observer_enabled", None)
+        if isinstance(flag, Tensor) and flag.any():
+            enabled[module] = flag
     if enabled and for_verdicts:
         raise InputError(
             "the model's quantisation observers change it at every call; first call "
@@ -90,7 +93,8 @@ def observers_off(model: nn.Module, for_verdicts: bool) -> Iterator[None]:
 def without_cached_parametrizations() -> Iterator[None]:
     """Inside `parametrize.cached()`, a pass under `no_grad` would leave detached weights for the
     caller's next backward pass. torch has no public switch."""
-    depth, parametrize._cache_enabled = parametrize._cache_enabled, 0
+    depth = parametrize._cache_enabled
+    parametrize._cache_enabled = 0
     try:
         yield
     finally:
@@ -100,7 +104,8 @@ def without_cached_parametrizations() -> Iterator[None]:
 @contextmanager
 def callees_in_eval_mode(until: ExitStack) -> Iterator[None]:
     """A function hides its modules. Those that it calls in here stay in eval mode `until` later."""
-    seen, thread = set[nn.Module](), threading.get_ident()
+    seen: set[nn.Module] = set()
+    thread = threading.get_ident()
 
     def borrow(module: nn.Module, _: object) -> None:
         if module not in seen and threading.get_ident() == thread:
@@ -115,9 +120,12 @@ def callees_in_eval_mode(until: ExitStack) -> Iterator[None]:
 def callers_autocast(device: torch.device) -> torch.autocast:
     """Without its cache of cast weights. In torch 2.9, a pass under `no_grad` leaves detached
     ones there, and the caller's next backward pass then reaches no weight."""
-    kind = device.type
-    dtype, is_enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    return torch.autocast(kind, dtype, is_enabled, cache_enabled=False)
+    return torch.autocast(
+        device.type,
+        dtype=torch.get_autocast_dtype(device.type),
+        enabled=torch.is_autocast_enabled(device.type),
+        cache_enabled=False,
+    )
 
 
 @contextmanager
@@ -133,10 +141,13 @@ def borrowed(
             undo.enter_context(full_precision())
         else:
             undo.enter_context(callers_autocast(device))
-        if isinstance(owner := getattr(model, "__self__", model), nn.Module):  # of a method
+        owner = getattr(model, "__self__", model)  # the model may be a module's method
+        if isinstance(owner, nn.Module):
             undo.enter_context(eval_mode(owner))
             undo.enter_context(observers_off(owner, for_verdicts))
-        yield nullcontext if isinstance(owner, nn.Module) else lambda: callees_in_eval_mode(undo)
+            yield nullcontext
+        else:
+            yield lambda: callees_in_eval_mode(undo)
 
 
 def may_hide_a_gpu(model: Model, device: torch.device) -> bool:
@@ -148,21 +159,23 @@ def may_hide_a_gpu(model: Model, device: torch.device) -> bool:
 def device_behind(function: Model, images: Tensor) -> torch.device:
     """Where a function wants its images: where they are, or else with the last module that it
     called before it failed."""
-    devices, thread = [images.device], threading.get_ident()
+    last_device = images.device
+    thread = threading.get_ident()
 
-    def note(module: nn.Module, _: object) -> None:
+    def note_device(module: nn.Module, _: object) -> None:
+        nonlocal last_device
         if threading.get_ident() == thread:
-            devices.extend(filter(None, [device_of(module)]))
+            last_device = device_of(module) or last_device
 
     with (
         borrowed(function, images.device) as first_call,
         first_call(),
         generators_kept(images.device),
-        nn.modules.module.register_module_forward_pre_hook(note),
+        nn.modules.module.register_module_forward_pre_hook(note_device),
         torch.no_grad(),
     ):
         try:
             function(images)
         except Exception:  # if it was not for the device, the checks will report it
-            return devices[-1]
+            return last_device
     return images.device

@@ -1,8 +1,7 @@
 """Tests what every attack assumes: that an image's output depends on that image alone."""
 
-import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,8 @@ from robfast.core.verdict import rounding, without_masks
 from robfast.model.probing import FAILURES, Probe
 
 PLACES = 8  # in a batch, that two images are tried at
-MORE_IMAGES, BISECTIONS = 32, 10
+MORE_IMAGES = 32
+BISECTIONS = 10
 REPEATS = 16  # a coin flip in the model goes unseen once in 65,536 times
 # Of the logits' spread. An ODE solver chooses its steps for the whole batch, and stays below it.
 LEAK = 3e-3
@@ -24,10 +24,14 @@ class FoundRandom(RobfastError):
 
 
 def differ(a: Tensor, b: Tensor, share: float = 0) -> bool:
+    """Whether any row differs by more than this share of its spread, and more than rounding."""
     share = max(share, 4 * rounding(a.dtype))
-    a, b = (without_masks(logits.double()).nan_to_num(0, 0, 0) for logits in (a, b))
-    spread = a.amax(1) - a.amin(1) + (0.01 if a.shape[1] > 1 else 1) * a.abs().amax(1)
-    return bool(((a - b).abs().amax(1) > share * spread).any())
+    a = without_masks(a.double()).nan_to_num(nan=0, posinf=0, neginf=0)
+    b = without_masks(b.double()).nan_to_num(nan=0, posinf=0, neginf=0)
+    size = a.abs().amax(1)
+    spread = a.amax(1) - a.amin(1) + 0.01 * size if a.shape[1] > 1 else size
+    difference = (a - b).abs().amax(1)
+    return bool((difference > share * spread).any())
 
 
 def varies(probe: Probe, images: Tensor, logits: Tensor, repeats: int) -> bool:
@@ -39,35 +43,52 @@ def varies_elsewhere(probe: Probe) -> bool:
     images, and then closes in on the boundary between two that the model tells apart."""
     count = min(len(probe.source), MORE_IMAGES)
     ids = [place * len(probe.source) // count for place in range(count)]
-    ends: dict[int, Tensor] = {}
+    image_by_class: dict[int, Tensor] = {}  # for the first two classes that the model predicts
     for _, images in probe.source.batches(ids, probe.rows):
-        if varies(probe, images, logits := probe.logits(images), 2):
+        logits = probe.logits(images)
+        if varies(probe, images, logits, repeats=2):
             return True
-        ends = dict([*ends.items(), *zip(logits.argmax(1).tolist(), images, strict=True)][:2])
-    if len(ends) < 2 or probe.threat.region:
+        for predicted, image in zip(logits.argmax(1).tolist(), images, strict=True):
+            if predicted in image_by_class or len(image_by_class) < 2:
+                image_by_class[predicted] = image
+    if len(image_by_class) < 2 or probe.threat.region:
         return False
-    (label, near), (_, far) = ends.items()
+    near_class, far_class = image_by_class
+    near = image_by_class[near_class]
+    far = image_by_class[far_class]
     for _ in range(BISECTIONS):
-        middle = ((near + far) / 2)[None]
-        if varies(probe, middle, logits := probe.logits(middle), 2):
+        middle = (near + far) / 2
+        logits = probe.logits(middle[None])
+        if varies(probe, middle[None], logits, repeats=2):
             return True
-        near, far = (middle[0], far) if logits.argmax() == label else (near, middle[0])
+        if logits.argmax() == near_class:
+            near = middle
+        else:
+            far = middle
     return False
 
 
-def attributes(module: nn.Module) -> dict[str, tuple[Any, Any]]:
-    """Each, and a copy of what may change in place."""
+class Attribute(NamedTuple):
+    value: Any
+    content: Any  # a copy, if it may change in place
+
+
+def attributes(module: nn.Module) -> dict[str, Attribute]:
+    """Its buffers too, and not its forward hooks."""
 
     def content(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.detach().clone()
-        return value[:] if isinstance(value, list) else None
+        return list(value) if isinstance(value, list) else None
 
-    held = {name: value for name, value in vars(module).items() if not name.startswith("_forward")}
-    return {name: (value, content(value)) for name, value in (held | module._buffers).items()}
+    return {
+        name: Attribute(value, content(value))
+        for name, value in (vars(module) | module._buffers).items()
+        if not name.startswith("_forward")
+    }
 
 
-def put_back(module: nn.Module, before: dict[str, tuple[Any, Any]]) -> Iterator[str]:
+def put_back(module: nn.Module, before: dict[str, Attribute]) -> Iterator[str]:
     """Yields the names of the attributes that had changed."""
     for name in vars(module).keys() - before.keys():
         if not name.startswith("_forward"):
@@ -76,26 +97,28 @@ def put_back(module: nn.Module, before: dict[str, tuple[Any, Any]]) -> Iterator[
     for name, (value, content) in before.items():
         if getattr(module, name, None) is not value:
             setattr(module, name, value)
+            yield name
         elif isinstance(value, Tensor) and not torch.equal(value, content):
             value.detach().copy_(content)
+            yield name
         elif isinstance(value, list) and list(map(id, value)) != list(map(id, content)):
             value[:] = content
-        else:
-            continue
-        yield name
+            yield name
 
 
 def refuse_state(probe: Probe) -> None:
     """The output varies though no global generator is drawn from. State is to blame if the output
     repeats once the modules' attributes are put back."""
-    before: dict[nn.Module, dict[str, tuple[Any, Any]]] = {}
+    before: dict[nn.Module, dict[str, Attribute]] = {}
 
-    def note(module: nn.Module, _: object) -> None:
+    def note_attributes(module: nn.Module, _: object) -> None:
         before.setdefault(module, attributes(module))
 
-    with nn.modules.module.register_module_forward_pre_hook(note):
+    with nn.modules.module.register_module_forward_pre_hook(note_attributes):
         logits = probe.logits(probe.pair)
-    changed = [f"{type(m).__name__}.{name}" for m in before for name in put_back(m, before[m])]
+    changed = []
+    for module, saved in before.items():
+        changed += [f"{type(module).__name__}.{name}" for name in put_back(module, saved)]
     if changed and not differ(logits, probe.logits(probe.pair)):
         raise InputError(
             f"the model keeps state between calls, in {', '.join(changed[:3])}, so the same image "
@@ -107,7 +130,7 @@ def dependence(model: object, on: str = "the others in its batch") -> InputError
     """It names the layer to blame, if there is one."""
     cause = "look for what works across axis 0, such as a mean or dynamic quantisation"
     for layer in model.modules() if isinstance(model, nn.Module) else ():
-        if re.search(r"quantized\.dynamic", type(layer).__module__):
+        if "quantized.dynamic" in type(layer).__module__:
             cause = "dynamic quantisation takes its scale from the whole batch, so make it static"
         elif isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
             layer.training or layer.running_mean is None
@@ -129,44 +152,51 @@ def in_three(probe: Probe) -> Tensor:
         ) from error
 
 
+class BatchTrial(NamedTuple):
+    """The same images' logits from two batches. If they differ, they depend on `cause`."""
+
+    cause: str
+    images: Tensor
+    expected: Tensor
+    actual: Tensor
+    tolerance: float = LEAK
+
+
+def batch_trials(probe: Probe, logits: Tensor) -> Iterator[BatchTrial]:
+    """`logits` are the pair's. The model runs only as each trial is asked for."""
+    pair = probe.pair
+    noise = torch.rand(pair.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+    for kept, replaced in ((0, 1), (1, 0)):
+        low, high = probe.threat.limits(pair[[kept]])
+        mixed = pair.clone()
+        mixed[replaced] = low + (high - low) * noise.to(pair.device)
+        beside_noise = probe.logits(mixed)[[kept]]
+        yield BatchTrial("the others in its batch", mixed, logits[[kept]], beside_noise)
+    swapped = probe.logits(pair.flip(0)).flip(0)
+    yield BatchTrial("its place in the batch", pair, logits, swapped)
+    cause = "its place in the batch, or the batch's size"
+    yield BatchTrial(cause, pair, logits, in_three(probe), tolerance=LEAK_BETWEEN_SIZES)
+
+
 def is_repeatable(probe: Probe) -> bool:
     """Refuses a model with state, or whose rows affect each other, unless randomness hides it."""
-    pair, device, model = probe.pair, probe.pair.device, probe.adapter.model
+    pair = probe.pair
+    logits = probe.logits(pair)
     # Drawing numbers does not make a model random: some draw and ignore them in eval mode.
-    logits, has_drawn = probe.logits(pair), bool(probe.generators)
-    if varies(probe, pair, logits, REPEATS if has_drawn else 1):
+    has_drawn = bool(probe.generators)
+    if varies(probe, pair, logits, repeats=REPEATS if has_drawn else 1):
         if not has_drawn:
             refuse_state(probe)
-        in_three(probe)
+        in_three(probe)  # refuses a model that fails at another batch size
         return False
     if has_drawn and varies_elsewhere(probe):
         return False
 
-    def differs_by_chance(
-        images: Tensor, ours: Tensor, theirs: Tensor, share: float, on: str
-    ) -> bool:
-        """Raises if they differ, unless the model proves to be random."""
-        if not differ(ours, theirs, share):
-            return False
-        if varies(probe, pair, logits, REPEATS) or varies(
-            probe, images, probe.logits(images), REPEATS
-        ):
-            return True
-        raise dependence(model, on)
-
-    noise = torch.rand(pair.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
-    for kept in (0, 1):
-        mixed = pair.clone()
-        low, high = probe.threat.limits(pair[[kept]])
-        mixed[1 - kept] = low + (high - low) * noise.to(device)
-        if differs_by_chance(
-            mixed, logits[[kept]], probe.logits(mixed)[[kept]], LEAK, "the others in its batch"
-        ):
-            return False
-    swapped, place = probe.logits(pair.flip(0)).flip(0), "its place in the batch"
-    return not (
-        differs_by_chance(pair, logits, swapped, LEAK, place)
-        or differs_by_chance(
-            pair, logits, in_three(probe), LEAK_BETWEEN_SIZES, f"{place}, or the batch's size"
-        )
-    )
+    for trial in batch_trials(probe, logits):
+        if differ(trial.expected, trial.actual, trial.tolerance):
+            if varies(probe, pair, logits, REPEATS):
+                return False
+            if varies(probe, trial.images, probe.logits(trial.images), REPEATS):
+                return False
+            raise dependence(probe.adapter.model, trial.cause)
+    return True

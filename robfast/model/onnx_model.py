@@ -13,8 +13,14 @@ from robfast.core.errors import InputError, first_line, require_extra
 from robfast.data.files import require_file
 
 SUFFIX = ".onnx"
-BESIDE = ".data", "_data"  # the endings of files in which exporters keep the weights
+WEIGHT_ENDINGS = (".data", "_data")  # of files in which exporters keep the weights
 FLOATS = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
+INTEGERS = ("tensor(int", "tensor(uint")
+
+
+def cause_of(error: Exception) -> str:
+    """Without the codes that the runtime puts first."""
+    return first_line(error).rpartition(" : ")[2]
 
 
 def open_session(path: Path) -> Any:
@@ -29,16 +35,18 @@ def open_session(path: Path) -> Any:
         return runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
     except Exception as error:  # the runtime's errors have no base of their own
         raise InputError(
-            f"{path} cannot be loaded ({first_line(error).rpartition(' : ')[2]}); export it again, "
+            f"{path} cannot be loaded ({cause_of(error)}); export it again, "
             "keep its weights' file beside it, or upgrade onnxruntime"
         ) from None
 
 
 def digest_of(path: Path) -> bytearray:
     digest = sha256()
-    for part in filter(Path.is_file, (Path(f"{path}{ending}") for ending in ("", *BESIDE))):
-        with part.open("rb") as file:
-            digest.update(file_digest(file, "sha256").digest())
+    weight_files = [Path(f"{path}{ending}") for ending in WEIGHT_ENDINGS]
+    for part in [path, *weight_files]:
+        if part.is_file():
+            with part.open("rb") as file:
+                digest.update(file_digest(file, "sha256").digest())
     return bytearray(digest.digest())
 
 
@@ -49,14 +57,17 @@ def chosen_outputs(path: Path, outputs: list[Any]) -> tuple[list[str], str]:
         return all(side == 1 for side in output.shape[1:])
 
     scores = [output for output in outputs if output.type in FLOATS]
-    whole = [o for o in outputs if o.type.startswith(("tensor(int", "tensor(uint"))]
+    integers = [output for output in outputs if output.type.startswith(INTEGERS)]
+    labels = [output for output in integers if is_one_number(output)]
     # One float beside a class number is its confidence.
-    if (labels := [*filter(is_one_number, whole)]) and all(map(is_one_number, scores)):
+    if labels and all(is_one_number(output) for output in scores):
         return [labels[0].name], "labels"
     if not scores:
         raise InputError(f"{path} returns neither scores nor class numbers; export it with logits")
     names = [output.name for output in scores]
-    return ["logits"] if "logits" in names else names, "scores"
+    if "logits" in names:
+        names = ["logits"]
+    return names, "scores"
 
 
 class OnnxModel(nn.Module):
@@ -64,36 +75,50 @@ class OnnxModel(nn.Module):
 
     def __init__(self, path: Path | str) -> None:
         super().__init__()
-        session = open_session(path := Path(path))
-        if len(inputs := session.get_inputs()) != 1:
+        path = Path(path)
+        session = open_session(path)
+        inputs = session.get_inputs()
+        if len(inputs) != 1:
+            input_names = ", ".join(entry.name for entry in inputs)
             raise InputError(
-                f"{path} takes {len(inputs)} inputs ({', '.join(i.name for i in inputs)}); "
+                f"{path} takes {len(inputs)} inputs ({input_names}); "
                 "export it with the images alone"
             )
-        name, kind, shape = inputs[0].name, inputs[0].type, inputs[0].shape
-        if kind not in FLOATS:
-            raise InputError(f"{path} takes a {kind}; export it for floating-point pixels")
-        names, self.access = chosen_outputs(path, session.get_outputs())
-        self.shape = tuple(shape)
-        self.rows = shape[0] if shape and isinstance(shape[0], int) else None
+        (image_input,) = inputs
+        if image_input.type not in FLOATS:
+            raise InputError(
+                f"{path} takes a {image_input.type}; export it for floating-point pixels"
+            )
+        output_names, self.access = chosen_outputs(path, session.get_outputs())
+        self.shape = tuple(image_input.shape)
+        has_fixed_batch = len(self.shape) > 0 and isinstance(self.shape[0], int)
+        self.rows: int | None = self.shape[0] if has_fixed_batch else None
+        input_name = image_input.name
+        dtype = FLOATS[image_input.type]
+
         # A closure, since a session cannot be copied with the module.
-        self.run: Callable[[Any], Any] = lambda batch: session.run(
-            names, {name: batch.astype(FLOATS[kind], order="C")}
-        )
+        def run(batch: Any) -> Any:
+            return session.run(output_names, {input_name: batch.astype(dtype, order="C")})
+
+        self.run: Callable[[Any], Any] = run
         # Results folders tell modules apart by their tensors.
         self.register_buffer("digest", torch.frombuffer(digest_of(path), dtype=torch.uint8))
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, ...]:
-        pixels, rows = images.detach().cpu().numpy(), self.rows or len(images)
-        whole = np.concatenate([pixels, pixels[:1].repeat(-len(pixels) % rows, 0)])
+        pixels = images.detach().cpu().numpy()
+        rows = self.rows or len(images)
+        padding = pixels[:1].repeat(-len(pixels) % rows, axis=0)  # fills the last batch
+        padded = np.concatenate([pixels, padding])
         try:
-            parts = [self.run(whole[i : i + rows]) for i in range(0, len(whole), rows)]
+            by_batch = [self.run(padded[i : i + rows]) for i in range(0, len(padded), rows)]
         except Exception as error:  # as a torch model fails, so that the checks explain it
-            cause = first_line(error).rpartition(" : ")[2]
-            raise RuntimeError(f"its input has the shape {self.shape} ({cause})") from error
-        joined = (np.concatenate([*map(np.atleast_1d, part)]) for part in zip(*parts, strict=True))
-        outputs = tuple(torch.from_numpy(part[: len(images)]).to(images.device) for part in joined)
-        return outputs if len(outputs) > 1 else outputs[0]
+            message = f"its input has the shape {self.shape} ({cause_of(error)})"
+            raise RuntimeError(message) from error
+        outputs = []
+        for parts in zip(*by_batch, strict=True):
+            joined = np.concatenate([np.atleast_1d(part) for part in parts])
+            outputs.append(torch.from_numpy(joined[: len(images)]).to(images.device))
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def implied_access(model: object) -> str:

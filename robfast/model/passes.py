@@ -13,9 +13,12 @@ from robfast.core.verdict import Model
 def value_and_slope(
     loss: Loss, logits: Tensor, labels: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its gradient with respect to the logits."""
     if loss is targeted_margin:  # most passes of the default attack; autograd takes ten launches
-        slope = torch.zeros_like(logits).scatter_(1, targets[:, None], 1.0)
-        return loss(logits, labels, targets), slope.scatter_(1, labels[:, None], -1.0)
+        slope = torch.zeros_like(logits)
+        slope.scatter_(1, targets[:, None], 1.0)
+        slope.scatter_(1, labels[:, None], -1.0)
+        return loss(logits, labels, targets), slope
     with torch.enable_grad():
         logits = logits.detach().requires_grad_()
         values = loss(logits, labels, targets)
@@ -34,17 +37,31 @@ class Losses(NamedTuple):
     targets: Tensor
 
     def split(self, logits: Tensor) -> list[tuple[Loss, Tensor, Tensor, Tensor]]:
-        if len(self.groups) == 1:
-            return [(self.groups[0][0], logits, self.labels, self.targets)]
-        losses, counts = zip(*self.groups, strict=True)
-        pieces = (torch.split(rows, list(counts)) for rows in (logits, self.labels, self.targets))
-        return list(zip(losses, *pieces, strict=True))
+        """Each loss, with the logits, labels and targets of its rows."""
+        losses = [loss for loss, _ in self.groups]
+        if len(losses) == 1:
+            return [(losses[0], logits, self.labels, self.targets)]
+        counts = [count for _, count in self.groups]
+        groups = zip(
+            losses,
+            torch.split(logits, counts),
+            torch.split(self.labels, counts),
+            torch.split(self.targets, counts),
+            strict=True,
+        )
+        return list(groups)
 
     def values(self, logits: Tensor) -> Tensor:
-        return joined([loss(*rows) for loss, *rows in self.split(logits)])
+        groups = self.split(logits)
+        return joined([loss(rows, labels, targets) for loss, rows, labels, targets in groups])
 
     def with_slopes(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        values, slopes = zip(*(value_and_slope(*part) for part in self.split(logits)), strict=True)
+        values = []
+        slopes = []
+        for loss, rows, labels, targets in self.split(logits):
+            value, slope = value_and_slope(loss, rows, labels, targets)
+            values.append(value)
+            slopes.append(slope)
         return joined(values), joined(slopes)
 
 
@@ -85,13 +102,23 @@ def mean_pass(
     model: Model, images: Tensor, losses: Losses, draws: int, is_forward: bool
 ) -> tuple[Tensor, Tensor, Callable[[], Tensor] | None]:
     """The mean of a random model's passes (EOT). Each draw is a call of its own."""
-    totals: list[Tensor] = []
+
+    def add_share(mean: Tensor | None, draw: Tensor) -> Tensor:
+        return draw / draws if mean is None else mean + draw / draws
+
+    mean_logits = None
+    mean_values = None
+    mean_gradient = None
     for _ in range(draws):
         if is_forward:
-            parts = [*forward_pass(model, images.clone(), losses)]
+            logits, values = forward_pass(model, images.clone(), losses)
         else:
             logits, values, backward = gradient_pass(model, images.detach().clone(), losses)
-            parts = [logits, values, backward()]
-        shares = [part / draws for part in parts]
-        totals = [a + b for a, b in zip(totals, shares, strict=True)] if totals else shares
-    return totals[0], totals[1], None if is_forward else lambda: totals[2]
+            mean_gradient = add_share(mean_gradient, backward())
+        mean_logits = add_share(mean_logits, logits)
+        mean_values = add_share(mean_values, values)
+    assert mean_logits is not None
+    assert mean_values is not None
+    if mean_gradient is None:
+        return mean_logits, mean_values, None
+    return mean_logits, mean_values, lambda: mean_gradient

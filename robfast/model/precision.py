@@ -13,21 +13,23 @@ LEAVES = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "
 
 
 def read(switch: Switch) -> str:
-    return torch._C._get_fp32_precision_getter(*switch)
+    backend, operation = switch
+    return torch._C._get_fp32_precision_getter(backend, operation)
 
 
 def write(switch: Switch, precision: str) -> None:
     """`torch.backends` has no working setter for oneDNN's parent."""
-    torch._C._set_fp32_precision_setter(*switch, precision)
+    backend, operation = switch
+    torch._C._set_fp32_precision_setter(backend, operation, precision)
 
 
 def followers() -> list[Switch]:
-    """While no parent is set. In torch 2.14, cuDNN's untouched switches read "tf32" then,
-    and yet follow a parent that is set."""
+    """The switches that follow a parent, though they have a value while none is set. In torch 2.14,
+    cuDNN's untouched ones read "tf32" then. Call this while no parent is set."""
     write(PARENTS[0], "ieee")
-    found = [leaf for leaf in LEAVES if read(leaf) == "ieee"]
+    ieee_under_parent = [leaf for leaf in LEAVES if read(leaf) == "ieee"]
     write(PARENTS[0], "none")
-    return [leaf for leaf in found if read(leaf) != "ieee"]
+    return [leaf for leaf in ieee_under_parent if read(leaf) != "ieee"]
 
 
 @contextmanager
@@ -50,7 +52,8 @@ def full_precision() -> Iterator[None]:
         for leaf in LEAVES:
             undo.callback(write, leaf, "none" if leaf in following else read(leaf))
         with suppress(RuntimeError):
-            if (precision := torch.get_float32_matmul_precision()) != "highest":
+            precision = torch.get_float32_matmul_precision()
+            if precision != "highest":
                 undo.callback(torch.set_float32_matmul_precision, precision)
                 torch.set_float32_matmul_precision("highest")
         with suppress(RuntimeError):
@@ -90,5 +93,6 @@ def callers_tf32(device: torch.device) -> Tf32:
         return NO_TF32
     backends: Any = torch.backends
     return Tf32(
-        *(it.fp32_precision == "tf32" for it in (backends.cudnn.conv, backends.cuda.matmul))
+        convolutions=backends.cudnn.conv.fp32_precision == "tf32",
+        products=backends.cuda.matmul.fp32_precision == "tf32",
     )

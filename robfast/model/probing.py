@@ -1,5 +1,7 @@
 """Finds out, on two images, how the model is to be called and what it returns."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -14,15 +16,15 @@ from robfast.model.adapter import Adapter
 from robfast.model.borrowing import tensors_of
 from robfast.model.heads import Head, HeadFinder, heads_of, plain_head
 
-FAILURES = RuntimeError, ValueError, TypeError, IndexError, AssertionError  # on a wrong input
-OTHER_TYPES = torch.float64, torch.float16, torch.bfloat16
+FAILURES = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)  # on a wrong input
+OTHER_TYPES = (torch.float64, torch.float16, torch.bfloat16)  # for a model that shows no weights
 
 
 def check_logits(logits: object, rows: int) -> Tensor:
     if not isinstance(logits, Tensor):
         raise InputError(f"the model must return a tensor of logits, not {type(logits).__name__}")
     if logits.ndim != 2 or len(logits) != rows or not logits.is_floating_point():
-        hint = '; for maps of logits, use task="segmentation" (--task)' * (logits.ndim == 4)
+        hint = '; for maps of logits, use task="segmentation" (--task)' if logits.ndim == 4 else ""
         raise InputError(
             f"the model must return floating-point logits of shape ({rows}, classes) for {rows} "
             f"images, not {logits.dtype} of shape {tuple(logits.shape)}{hint}"
@@ -32,7 +34,8 @@ def check_logits(logits: object, rows: int) -> Tensor:
 
 def thinned(outputs: Tensor) -> Tensor:
     """Enough of a large output to compare it. A copy, since a model may reuse its buffer."""
-    return outputs[:, :: -(-outputs.shape[1] // limits.CLASSES)].clone()
+    stride = math.ceil(outputs.shape[1] / limits.CLASSES)
+    return outputs[:, ::stride].clone()
 
 
 def check_classes(classes: int, source: Source, is_binary: bool) -> None:
@@ -60,7 +63,10 @@ class Probe:
     def __init__(
         self, adapter: Adapter, source: Source, threat: Threat, device: torch.device, rows: int
     ) -> None:
-        self.adapter, self.source, self.threat, self.rows = adapter, source, threat, rows
+        self.adapter = adapter
+        self.source = source
+        self.threat = threat
+        self.rows = rows
         self.pair = source.read([0, min(len(source) - 1, 1)]).to(device)
         self.passes = Passes()
         self.generators: set[str] = set()  # the global ones that the model draws from
@@ -73,30 +79,40 @@ class Probe:
             return self.adapter.output(batch.to(self.pair.device, copy=True))
 
     def logits(self, images: Tensor) -> Tensor:
-        batches, head = torch.split(images, self.rows), self.adapter.head
-        return torch.cat(
-            [thinned(check_logits(head.logits(self.output(b)), len(b))) for b in batches]
-        ).to(self.pair.device)
+        parts = []
+        for batch in torch.split(images, self.rows):
+            logits = self.adapter.head.logits(self.output(batch))
+            parts.append(thinned(check_logits(logits, len(batch))))
+        return torch.cat(parts).to(self.pair.device)
 
 
 def first_output(probe: Probe) -> object:
     """Sets the type of the input, and whether the model writes to it."""
-    adapter, batch, failures = probe.adapter, probe.pair[: probe.rows], []
-    weights = [t.dtype for t in tensors_of(adapter.model) if t.is_floating_point()]
-    for adapter.dtype in dict.fromkeys([torch.float32, *(weights or OTHER_TYPES)]):
-        given = adapter.prepared(batch).clone()
+    adapter = probe.adapter
+    batch = probe.pair[: probe.rows]
+    weight_types = [
+        tensor.dtype for tensor in tensors_of(adapter.model) if tensor.is_floating_point()
+    ]
+    other_types = weight_types or OTHER_TYPES
+    failures = []
+    for dtype in dict.fromkeys([torch.float32, *other_types]):
+        adapter.dtype = dtype
+        model_input = adapter.prepared(batch).clone()
+        version = model_input._version  # torch raises it at each write in place
         probe.passes.add(len(batch))
         try:
             with torch.no_grad():
-                version, output = given._version, adapter.model(given)
+                output = adapter.model(model_input)
         except FAILURES as error:
             failures.append(error)
             continue
-        adapter.copies_input = given._version != version
+        adapter.copies_input = model_input._version != version
         if probe.rows == 1:  # so that the count of passes does not depend on the batch size
             probe.output(probe.pair[1:])
         return output
-    failure, shape = failures[-1 if weights else 0], tuple(batch.shape[1:])
+    # The failure that tells most is the one in the weights' type, or else in float32.
+    failure = failures[-1] if weight_types else failures[0]
+    shape = tuple(batch.shape[1:])
     is_channels_last = len(shape) == 3 and shape[2] <= 4 < shape[0]
     hint = "; put the channels first" if is_channels_last else ""
     raise InputError(
@@ -106,9 +122,13 @@ def first_output(probe: Probe) -> object:
 
 def are_class_numbers(output: object, rows: int, source: Source) -> bool:
     """With two classes, one floating-point number is a logit or a probability."""
-    if not (isinstance(part := Head().part(output), Tensor) and part.numel() == rows):
+    part = Head().part(output)
+    if not isinstance(part, Tensor) or part.numel() != rows:
         return False
-    return not part.is_floating_point() or bool(not part.frac().any() and source.labels.max() > 1)
+    if not part.is_floating_point():
+        return True
+    are_whole = not part.frac().any()
+    return are_whole and int(source.labels.max()) > 1
 
 
 def among_several(probe: Probe, output: object, rows: int) -> Head:
@@ -122,43 +142,65 @@ def among_several(probe: Probe, output: object, rows: int) -> Head:
     source = TensorSource(probe.source.whole(), labels, probe.source.bounds)
     finder = HeadFinder(probe.output, source, probe.threat, rows)
     heads = finder.candidates(heads_of(output, rows), output)
-    return Head((finder.best(heads) if len(heads) > 1 else heads[0]).place, has_classes=False)
+    head = finder.best(heads) if len(heads) > 1 else heads[0]
+    return Head(head.place, has_classes=False)
+
+
+def read_class_numbers(probe: Probe, output: object, objective: Objective) -> None:
+    # The last column stands for every class beyond those that the job names.
+    highest = max(int(probe.source.labels.max()), objective.highest_class)
+    head = Head(classes=highest + 2)
+    probe.adapter.head = head
+    probe.output_shape = head.logits(output).shape[1:]
+    check_classes(probe.output_shape[0], probe.source, is_binary=False)
+
+
+def read_logits(probe: Probe, output: object, rows: int, has_labels: bool) -> None:
+    finder = HeadFinder(probe.output, probe.source, probe.threat, rows)
+    all_heads = heads_of(output, rows)
+    heads = finder.candidates(all_heads, output)
+    head = finder.best(heads) if len(heads) > 1 and has_labels else heads[0]
+    probe.adapter.head = head
+    if len(all_heads) > 1 or head.lone:
+        probe.choice = str(head)
+    probe.output_shape = check_logits(head.logits(output), rows).shape[1:]
+    check_classes(probe.output_shape[0], probe.source, is_binary=head.lone is not None)
+
+
+def read_other_output(probe: Probe, output: object, rows: int) -> None:
+    """Of a model that is no classifier."""
+    head = plain_head(output) or among_several(probe, output, rows)
+    probe.adapter.head = head
+    part = head.part(output)
+    if isinstance(part, Tensor) and not part.is_floating_point():
+        raise InputError(
+            f"the model returns {part.dtype}; return its floating-point outputs, from before "
+            "any argmax or threshold"
+        )
+    check_logits(head.logits(output), rows)
+    probe.output_shape = part.shape[1:]
 
 
 def find_interface(
     probe: Probe, objective: Objective, has_labels: bool, labels_only: bool = False
 ) -> None:
     """Sets up the adapter. Among several outputs, the labels say which is the logits."""
-    adapter, output, rows = probe.adapter, first_output(probe), min(probe.rows, 2)
-    if objective.has_classes and are_class_numbers(output, rows, probe.source):
+    adapter = probe.adapter
+    output = first_output(probe)
+    rows = min(probe.rows, 2)
+    if not objective.has_classes:
+        read_other_output(probe, output, rows)
+    elif are_class_numbers(output, rows, probe.source):
         if not labels_only:
             raise InputError(
                 "the model returns class numbers, not logits; `evaluate` takes that with "
                 'access="labels" (--access)'
             )
-        # The last column stands for every class beyond those that the job names.
-        highest = max(int(probe.source.labels.max()), objective.highest_class)
-        adapter.head = Head(classes=highest + 2)
-        probe.output_shape = adapter.head.logits(output).shape[1:]
-        check_classes(probe.output_shape[0], probe.source, False)
-    elif objective.has_classes:
-        finder = HeadFinder(probe.output, probe.source, probe.threat, rows)
-        heads = finder.candidates(found := heads_of(output, rows), output)
-        adapter.head = head = finder.best(heads) if len(heads) > 1 and has_labels else heads[0]
-        probe.choice = str(head) if len(found) > 1 or head.lone else None
-        probe.output_shape = check_logits(head.logits(output), rows).shape[1:]
-        check_classes(probe.output_shape[0], probe.source, head.lone is not None)
-        if labels_only:
-            adapter.head = head._replace(classes=probe.output_shape[0])
+        read_class_numbers(probe, output, objective)
     else:
-        adapter.head = head = plain_head(output) or among_several(probe, output, rows)
-        if isinstance(part := head.part(output), Tensor) and not part.is_floating_point():
-            raise InputError(
-                f"the model returns {part.dtype}; return its floating-point outputs, from before "
-                "any argmax or threshold"
-            )
-        check_logits(head.logits(output), rows)
-        probe.output_shape = head.part(output).shape[1:]
+        read_logits(probe, output, rows, has_labels)
+        if labels_only:
+            adapter.head = adapter.head._replace(classes=probe.output_shape[0])
     try:
         probe.generators |= drawn_by(lambda: probe.logits(probe.pair[:1]), probe.pair.device)
     except FAILURES:  # a `squeeze()` in the model drops the axis of a batch of one
