@@ -18,8 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import networks
 from robfast.kernels.activation import choice
-from robfast.model.activations import ActivationInputs
-from robfast.model.smoothing import Smoothing
+from robfast.search.activations import ActivationInputs
+from robfast.search.smoothing import Smoothing
 from robfast.tuning.options import parse_tuning
 from robfast.tuning.search_copy import SearchCopy
 

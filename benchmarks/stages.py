@@ -5,12 +5,12 @@ from collections import Counter
 
 import robfast
 from robfast.engine import loop, pool
-from robfast.model.runner import ModelRunner
+from robfast.model.judge import Judge
 from robfast.pipeline.stages import Stages
 
 NEARLY_EMPTY = 16  # rows
 TIMED = {
-    "clean pass": (ModelRunner, "clean_pass"),
+    "clean pass": (Judge, "clean_pass"),
     "calibration": (Stages, "calibrate"),
     "tuning": (Stages, "tune"),
     "search passes": (loop, "fused_pass"),

@@ -7,7 +7,7 @@ import pytest
 import robfast
 from benchmarks.peers import CASES, seconds
 from robfast.data.sources import TensorSource
-from robfast.model.runner import prepare
+from robfast.model.opening import Purpose, open_model
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -16,8 +16,9 @@ def test_checks_and_traces(report, testbed, device, case):
     tuning = robfast.evaluate(model.to(device), images, labels, eps).tuning
 
     def check():
-        with prepare(model, source := TensorSource(images, labels), device) as runner:
-            runner.check()
+        with open_model(
+            model, source := TensorSource(images, labels), device, purpose=Purpose.ATTACK
+        ):
             source.checksum()
 
     def timed(trace):

@@ -155,7 +155,8 @@ void bind_plan(nb::module_& m) {
 void bind_scheduler(nb::module_& m) {
   using RunFields = std::tuple<std::shared_ptr<const Plan>, int, int, int, int, float, float, int, nb::handle>;
   nb::class_<Problem>(m, "Problem")
-      .def(nb::init<int, int, int, Norm, float, float, float, float, float, uint64_t>());
+      .def(nb::init<int, int, int, Norm, float, float, float, float, float, uint64_t>(), "classes"_a, "height"_a,
+           "width"_a, "norm"_a, "eps"_a, "low"_a, "high"_a, "calibrated"_a, "exact_below"_a, "seed"_a);
   nb::class_<Scheduler>(m, "Scheduler")
       .def(nb::init<int, int, int, Problem>())
       .def(

@@ -266,7 +266,6 @@ class Problem:
         calibrated: float,
         exact_below: float,
         seed: int,
-        /,
     ) -> None: ...
 
 class Scheduler:

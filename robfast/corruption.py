@@ -27,7 +27,8 @@ from robfast.data.corrupted import SEVERITIES, Corrupted, open_corrupted
 from robfast.data.sources import Source
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import device_of
-from robfast.model.runner import ModelRunner, prepare
+from robfast.model.judge import Judge
+from robfast.model.opening import Purpose, open_model
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,11 @@ class Corruptions:
         return {"version": 1, **figures, "accuracies": rows}
 
 
-def accuracy_on(runner: ModelRunner, source: Source, labels: Tensor, title: str) -> float:
+def accuracy_on(judge: Judge, source: Source, labels: Tensor, title: str) -> float:
     """A tie goes to the first class, as in RobustBench."""
     correct = 0
-    for ids, images in source.batches(range(len(labels)), runner.batch.rows):
-        if (outputs := runner.outputs(images)).isnan().any():
+    for ids, images in source.batches(range(len(labels)), judge.batch.rows):
+        if (outputs := judge.outputs(images)).isnan().any():
             raise InputError(
                 f"the model's logits are NaN on {title}; check its weights and normalisation"
             )
@@ -83,16 +84,18 @@ def measure(
     found: dict[str, dict[int, float]] = {kind: {} for kind in kinds}
     console, batch = Console(stderr=True), BatchSize(rows) if rows else None
     is_hidden = not (progress and (console.is_terminal or console.is_jupyter))
-    with prepare(model, data.source(*cells[0]), device, normalisation, batch=batch) as runner:
-        runner.batch.fit(runner.source.shape.numel(), 0, len(data.labels), device)
+    with open_model(
+        model, data.source(*cells[0]), device, normalisation, batch=batch, purpose=Purpose.MEASURE
+    ) as judge:
+        judge.batch.fit(judge.source.shape.numel(), 0, len(data.labels), device)
         for kind, severity in track(cells, "", console=console, transient=True, disable=is_hidden):
             source, title = data.source(kind, severity), f"{kind} at severity {severity}"
-            found[kind][severity] = accuracy_on(runner, source, data.labels, title)
+            found[kind][severity] = accuracy_on(judge, source, data.labels, title)
     mce = fmean((1 - fmean(found[kind].values())) / alexnet for kind, alexnet in kinds.items())
     result = Corruptions(data.suite.name, len(data.labels), found, mce if data.has_mce else None)
-    if result.accuracy <= 1.5 / runner.classes:
+    if result.accuracy <= 1.5 / judge.classes:
         warnings.warn(
-            f"Accuracy is {result.accuracy:.1%}, and chance is {1 / runner.classes:.1%}. Check the "
+            f"Accuracy is {result.accuracy:.1%}, and chance is {1 / judge.classes:.1%}. Check the "
             "weights, the normalisation (mean and std), and that the model is for this data set.",
             RobfastWarning,
             3,

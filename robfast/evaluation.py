@@ -27,8 +27,8 @@ from robfast.data.sources import Source
 from robfast.model.batching import BatchSize, first_batch_size
 from robfast.model.borrowing import BORROWING, device_behind, device_of, may_hide_a_gpu, unwrapped
 from robfast.model.independence import FoundRandom
-from robfast.model.precision import callers_tf32
-from robfast.model.runner import ModelRunner, prepare
+from robfast.model.judge import Judge
+from robfast.model.opening import Purpose, open_model
 from robfast.pipeline.run import Invocation, Storage
 from robfast.pipeline.setup import set_up
 from robfast.pipeline.stages import Runtime
@@ -119,31 +119,34 @@ class Evaluator:
         self, model: Model, *, provenance: dict[str, Any] | None = None, **options: Any
     ) -> Result:
         """The arguments are `evaluate`'s. `provenance` is stored with a folder's records."""
-        config, started = replace(self._config, **options), time.monotonic()
-        storage, model = self._storage(config, provenance or {}), unwrapped(model)
+        started = time.monotonic()
+        config = replace(self._config, **options)
+        storage = self._storage(config, provenance or {})
+        model = unwrapped(model)
         with BORROWING, ExitStack() as stack:
             device = self._device_for(model)
             backend = self._job.backend(config.backend, device, self._source.shape)
-            self._tuner.permitted = callers_tf32(device)
-            runner = self._checked(model, device, stack)
+            judge = self._open(model, device, stack)
             if config.surrogate is not None:
-                if runner.access != "gradients":
+                if judge.access != "gradients":
                     raise InputError("a surrogate gives gradients; leave out one of it and access")
                 try:
-                    surrogate = self._checked(config.surrogate, device, stack)
+                    surrogate = self._open(config.surrogate, device, stack)
                 except InputError as error:
                     raise InputError(f"of the surrogate: {error}") from error
-                runner.use_surrogate(surrogate)
+                judge = judge.with_surrogate(surrogate)
             runtime = Runtime(backend, self._tuner, self._workers)
-            given = self._job, runner, runtime, storage, started
-            shows_progress = config.progress and self._workers.rank == 0
+
+            def run(judge: Judge) -> Result:
+                invocation = Invocation(self._job, judge, runtime, storage, started)
+                return invocation.run(shows_progress=config.progress and self._workers.rank == 0)
+
             try:
-                result = Invocation(*given).run(shows_progress)
+                result = run(judge)
             except FoundRandom:
-                runner.set_random()
                 self._workers.lead(lambda: forget_if_empty(storage.out))
-                result = Invocation(*given).run(shows_progress)
-        self._print_notes(runner, result)
+                result = run(judge.as_random())
+        self._print_notes(judge, result)
         return result
 
     def _storage(self, config: Config, provenance: dict[str, Any]) -> Storage:
@@ -167,25 +170,27 @@ class Evaluator:
             self._tuned_for = tuned_for
         return device
 
-    def _checked(self, model: Model, device: torch.device, until: ExitStack) -> ModelRunner:
-        job, given = self._job, (model, self._source, device, self._normalisation)
-        borrowing = prepare(
-            *given,
-            threat=job.threat,
-            objective=job.objective,
+    def _open(self, model: Model, device: torch.device, until: ExitStack) -> Judge:
+        opening = open_model(
+            model,
+            self._source,
+            device,
+            self._normalisation,
+            purpose=Purpose.ATTACK,
+            threat=self._job.threat,
+            objective=self._job.objective,
             batch=self._batch,
             access=parse_access(self._config.access),
         )
-        (runner := until.enter_context(borrowing)).check()
-        return runner
+        return until.enter_context(opening)
 
-    def _print_notes(self, runner: ModelRunner, result: Result) -> None:
+    def _print_notes(self, judge: Judge, result: Result) -> None:
         lines = [f"note: skipped {skipped}" for skipped in self._tuner.skipped[-1:]]
         if self._workers.rank == 0:
             if result.bridges:
                 lines.insert(0, f"note: bridged {printable(', '.join(result.bridges))}")
-            if runner.probe.choice:
-                lines.insert(0, f"note: evaluated the model's {runner.probe.choice}")
+            if judge.probe.choice:
+                lines.insert(0, f"note: evaluated the model's {judge.probe.choice}")
             lines += [f"warning: {warning}" for warning in result.warnings]
         for line in lines:
             print(line, file=sys.stderr)

@@ -24,6 +24,7 @@ from robfast.core.randomness import seed_from, seed_generators
 from robfast.core.record import Record
 from robfast.core.settings import check_function, check_seed, parse_normalisation
 from robfast.core.tasks import Task, parse_task
+from robfast.core.threat import left_the_ball
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.checks import as_tensor
@@ -32,9 +33,11 @@ from robfast.engine.batched_pgd import highest_points
 from robfast.engine.job import Job
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import device_behind, device_of, may_hide_a_gpu, unwrapped
-from robfast.model.runner import ModelRunner, prepare
+from robfast.model.judge import Judge
+from robfast.model.opening import Purpose, open_model
 from robfast.pipeline.setup import set_up
 from robfast.pipeline.stages import Runtime, Stages, fitted, through
+from robfast.search.search_model import SearchModel
 from robfast.stop_rules import WorstPoint
 from robfast.tuning.tuner import Tuner
 
@@ -113,12 +116,14 @@ def set_up_batch(
     has_goal = any(goal is not None for goal in goals)
     if loss is not None and has_goal:
         raise InputError("a loss of your own takes the place of any other goal; leave one out")
-    if is_soft := loss is None and not has_goal and are_soft(labels):
+    is_soft = loss is None and not has_goal and are_soft(labels)
+    if is_soft:
         loss = soft_cross_entropy
     if loss is not None:
         config = replace(config, task=OwnLoss(loss))
         labels = labels if labels.is_floating_point() else labels.long()
-    if (radii := radii_by_sample(config.eps, images)) is not None:
+    radii = radii_by_sample(config.eps, images)
+    if radii is not None:
         config = replace(config, eps=float(radii.max()))
 
     job, source = set_up(config, images, labels, WorstPoint(), Workers())
@@ -137,25 +142,35 @@ def noise_key(seed: int | None) -> int:
     return seed_from((key, rank), 7)
 
 
-def check_gradient(model: ModelRunner) -> None:
-    model.check_gradient()
-    if model.gradient.is_fault:
-        raise InputError(f"the model's backward pass fails: {model.gradient.error}")
-    if model.gradient.exists and not model.gradient.has_slope:
+def check_gradient(judge: Judge) -> None:
+    if judge.gradient.is_fault:
+        raise InputError(f"the model's backward pass fails: {judge.gradient.error}")
+    if judge.gradient.exists and not judge.gradient.has_slope:
         message = "The model's gradient is zero on the first image. If it hides its gradient, "
         warnings.warn(message + "only the attack 'race' sees through that.", RobfastWarning, 4)
 
 
-def worst_points(job: Job, model: ModelRunner, clean: Tensor, tune: str) -> Tensor:
-    if len(job.attacks) == 1 and isinstance(attack := job.attacks[0], PGD):
-        if not model.gradient.exists:
+def labelled_by_predictions(judge: Judge, clean: Tensor) -> Judge:
+    predictions = judge.outputs(clean).argmax(1)
+    if judge.annotations is not None:
+        return replace(judge, annotations=predictions)
+    judge.source.labels.copy_(predictions)
+    return judge
+
+
+def worst_points(job: Job, judge: Judge, clean: Tensor, tuner: Tuner) -> Tensor:
+    attack = job.attacks[0]
+    if len(job.attacks) == 1 and isinstance(attack, PGD):
+        if not judge.gradient.exists:
             raise InputError("the model has no gradient; use the attack 'race' or 'square'")
-        job = fitted(job, model)
-        Tuner(tune).speed_up_once(model, job.threat, len(clean) * attack.steps * attack.runs)
-        return highest_points(job, attack, model, clean)
-    runtime = Runtime(job.backend(None, model.device, clean.shape[1:]), Tuner("off"), Workers())
-    stages, points = Stages(job, model, runtime), clean.clone()
-    records = [Record(*pair) for pair in enumerate(model.source.labels.tolist())]
+        job = fitted(job, judge)
+        passes = len(clean) * attack.steps * attack.runs
+        search = tuner.tuned_once(SearchModel.plain(judge), job.threat, passes)
+        return highest_points(job, attack, search, clean)
+    backend = job.backend(None, judge.device, clean.shape[1:])
+    stages = Stages(job, judge, Runtime(backend, tuner, Workers()))
+    records = [Record(index, label) for index, label in enumerate(judge.source.labels.tolist())]
+    points = clean.clone()
     for done in through([stages.clean_pass, stages.attack], records):
         for record in done:
             if record.adversarial is not None:
@@ -185,29 +200,40 @@ def perturb(
     in place of the attack's own. Without a `seed`, the noise comes from torch's global generator.
     It differs between ranks. The other arguments are as in `evaluate`.
     """
-    config, given = Config(eps, attack, noise_key(seed), **options), as_tensor("images", images)
-    job, source = set_up_batch(config, given, labels, loss)
-    device = device_of(unwrapped(model)) or given.device
+    config = Config(eps, attack, noise_key(seed), **options)
+    pixels = as_tensor("images", images)
+    job, source = set_up_batch(config, pixels, labels, loss)
+    tuner = Tuner(config.tune)
+    device = device_of(unwrapped(model)) or pixels.device
     if may_hide_a_gpu(model, device):
         device = device_behind(model, source.read([0, 0]))
-    with prepare(
-        *(model, source, device, parse_normalisation(config.mean, config.std)),
+    with open_model(
+        model,
+        source,
+        device,
+        parse_normalisation(config.mean, config.std),
+        purpose=Purpose.PERTURB,
         threat=job.threat,
         objective=job.objective,
         batch=BatchSize(len(source)),
-        for_verdicts=False,
         keeps_generators=seed is not None,
         has_labels=labels is not None,
-    ) as runner:
+    ) as judge:
+        check_gradient(judge)
         if seed is not None:
-            seed_generators(device, runner.probe.generators, job.seed)
-        check_gradient(runner)
+            seed_generators(device, judge.probe.generators, job.seed)
         clean = source.whole().to(device).contiguous()
         if labels is None and not isinstance(job.objective, Task):
-            runner.label_by_predictions(clean)
-        if isinstance(own := job.objective, OwnLoss) and own.takes_clean_outputs:
-            own.clean_outputs = [runner.outputs(clean).float().view(-1, *runner.probe.output_shape)]
-        points = worst_points(job, runner, clean, config.tune)
-    if job.radius_shares is not None and (stays := job.radius_shares == NO_RADIUS).any():
-        points[stays.tolist()] = clean[stays.tolist()]
-    return points.to(images.device if isinstance(images, Tensor) else given.device)
+            judge = labelled_by_predictions(judge, clean)
+        if isinstance(job.objective, OwnLoss) and job.objective.takes_clean_outputs:
+            outputs = judge.outputs(clean).float().view(-1, *judge.probe.output_shape)
+            job.objective.clean_outputs = [outputs]
+        points = worst_points(job, judge, clean, tuner)
+    if job.radius_shares is not None:
+        stays = (job.radius_shares == NO_RADIUS).nonzero()[0].tolist()
+        if stays:
+            points[stays] = clean[stays]
+    # The step kernels keep to the ball by construction, and a check would wait for the device.
+    if job.threat.kernel is None and not job.threat.allows(points, clean).all():
+        raise left_the_ball(job.threat)
+    return points.to(images.device if isinstance(images, Tensor) else pixels.device)

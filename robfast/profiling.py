@@ -20,8 +20,8 @@ from robfast.data.sources import TensorSource
 from robfast.kernels import dispatch
 from robfast.kernels.steps.comparison import hs_workload
 from robfast.model.borrowing import device_of
+from robfast.model.opening import Purpose, open_model
 from robfast.model.passes import Losses, forward_pass, gradient_pass
-from robfast.model.runner import prepare
 from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.lowering import NotFusible
 from robfast.tuning.options import FUSED, Tuning, parse_tuning, reduced_precisions
@@ -142,12 +142,12 @@ def profile(
     if None in chosen or not chosen or not sizes:
         raise InputError("give at least one batch size and one tuning, and no tuning of 'auto'")
     costs, skipped = [], []
-    with prepare(model, source, place, has_labels=False) as runner:
+    with open_model(model, source, place, has_labels=False, purpose=Purpose.INSPECT) as judge:
         for tuning in (tuning for tuning in chosen if tuning is not None):
             for size in sizes:
                 try:
                     batch = source.read(row % len(source) for row in range(size)).to(place)
-                    costs.append(measure(runner.judge, batch, tuning, repeats))
+                    costs.append(measure(judge.model, batch, tuning, repeats))
                 except Exception as error:  # one setting that fails must not lose the others
                     if isinstance(error, NotFusible) and tunings is None:
                         break

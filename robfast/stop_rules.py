@@ -13,19 +13,24 @@ from numpy.typing import NDArray
 from robfast.attacks import AttackSpec, cascade
 from robfast.attacks.closest import Closest, Pilot
 from robfast.attacks.run import Attack, Outcome, Sample
-from robfast.core.errors import InputError, RobfastError
+from robfast.core.errors import InputError
 from robfast.core.norms import is_by_element, parse_eps
 from robfast.core.record import Note, Record
 from robfast.core.tasks import Task
-from robfast.core.threat import Threat
+from robfast.core.threat import Threat, left_the_ball
 from robfast.core.verdict import FOOLED, Verdict, size_of
 from robfast.model.draws import FIRST_DRAWS, accuracy_draws, mean_scores
-from robfast.model.runner import ModelRunner
+from robfast.model.judge import Judge
+from robfast.search.search_model import SearchModel
 
 Finished: TypeAlias = Iterable[list[Record]]
+ScoresById: TypeAlias = dict[int, NDArray[np.float32]]
 PILOT_START = 1 / 32  # of the pixel range, as a root mean square
 CLEAR = 0.01  # of the clean margin
 LEAST_LEAD = 1e-3  # of the range of a sample's clean scores; TF32 seldom moves a margin so far
+# Worst points are judged in at least so many groups, so that an interruption loses little work.
+MEASURED_GROUPS = 32
+DRAWN_GROUPS = 8  # each takes up to a hundred calls of a random model
 SURE = 3  # a mean margin so many times its noise below 0 leaves nothing to gain
 
 
@@ -40,23 +45,24 @@ class StopRule:
     def searched_threat(self, given: Threat, shape: torch.Size) -> Threat:
         return given
 
-    def for_model(self, model: ModelRunner, draws: int) -> "StopRule":
+    def for_model(self, judge: Judge, draws: int) -> "StopRule":
         """A task measures every sample. No single success settles anything about a random model."""
-        if isinstance(model.objective, Task):
-            if model.is_random:
+        if isinstance(judge.objective, Task):
+            if judge.is_random:
                 raise InputError(
-                    f"the model is random, and the {model.objective.name} task needs one output "
+                    f"the model is random, and the {judge.objective.name} task needs one output "
                     "for each image; look for dropout that stays on in eval mode"
                 )
-            return WorstMeasured(task=model.objective)
-        return WorstOnAverage(draws) if model.is_random else self
+            return WorstMeasured(task=judge.objective)
+        return WorstOnAverage(draws) if judge.is_random else self
 
     def stored(self) -> dict[str, Any]:
         """Its part of a job's identity."""
         return {"draws": None}
 
     def judge_clean(self, record: Record, is_correct: bool, chosen: int) -> None:
-        record.verdict = record.verdict if is_correct else "wrong"
+        if not is_correct:
+            record.verdict = "wrong"
         # Under some objectives, the model may choose another class and still count as right.
         if chosen != record.label or not is_correct:
             record.target = chosen
@@ -71,11 +77,11 @@ class StopRule:
         """The one to calibrate the model at. `try_out` runs an attack on a few images."""
         return threat
 
-    def clean_scores(
-        self, model: ModelRunner, records: Sequence[Record]
-    ) -> dict[int, NDArray[np.float32]] | None:
-        """In place of those of one pass, if that does not tell them."""
-        return None
+    def search_start(
+        self, search: SearchModel, records: Sequence[Record]
+    ) -> tuple[SearchModel, ScoresById]:
+        """The model to search, and the clean images' scores, if one pass does not tell them."""
+        return search, {}
 
     def rank(self, sample: Sample, outcome: Outcome) -> float:
         """The point of lowest rank is kept. By default it is the margin."""
@@ -89,7 +95,7 @@ class StopRule:
     def is_done(self, sample: Sample, lowest_rank: float) -> bool:
         return False
 
-    def finish(self, model: ModelRunner, threat: Threat, searched: Finished) -> Finished:
+    def finish(self, judge: Judge, threat: Threat, searched: Finished) -> Finished:
         """Gives the records their last verdicts."""
         return searched
 
@@ -118,13 +124,13 @@ class SmallestDistance(StopRule):
             raise InputError("max_eps must be above 0; leave it out to search every radius")
         return replace(given, eps=eps)
 
-    def for_model(self, model: ModelRunner, draws: int) -> StopRule:
-        if model.is_random:
+    def for_model(self, judge: Judge, draws: int) -> StopRule:
+        if judge.is_random:
             raise InputError(
                 "the model is random, so no one distance fools it; run `evaluate` at each radius, "
                 "or look for dropout that stays on in eval mode"
             )
-        if isinstance(model.objective, Task) and model.objective.limit is None:
+        if isinstance(judge.objective, Task) and judge.objective.limit is None:
             raise InputError("a curve needs the task's threshold or tolerance, to know a success")
         return self
 
@@ -147,7 +153,8 @@ class SmallestDistance(StopRule):
     ) -> Threat:
         if threat.is_discrete:  # its probes are the same at any radius
             return threat
-        try_out(pilot := Pilot(min(self.first_threat(threat, shape).eps / threat.eps, 1)))
+        pilot = Pilot(min(self.first_threat(threat, shape).eps / threat.eps, 1))
+        try_out(pilot)
         return replace(threat, eps=threat.eps * median_low(pilot.radii or [pilot.start]))
 
 
@@ -158,7 +165,7 @@ class WorstPoint(StopRule):
     by_loss: bool = False  # which ranks several runs' points only if all climb the same one
     keeps_worst_point = True
 
-    def for_model(self, model: ModelRunner, draws: int) -> StopRule:
+    def for_model(self, judge: Judge, draws: int) -> StopRule:
         return self
 
     def judge_clean(self, record: Record, is_correct: bool, chosen: int) -> None:
@@ -182,40 +189,54 @@ class WorstOnAverage(StopRule):
     def judge_clean(self, record: Record, is_correct: bool, chosen: int) -> None:
         pass
 
-    def clean_scores(
-        self, model: ModelRunner, records: Sequence[Record]
-    ) -> dict[int, NDArray[np.float32]]:
-        found, model.draws = dict[int, NDArray[np.float32]](), self.draws
-        for ids, images in model.source.batches([r.id for r in records], model.batch.rows):
-            scores, noise = mean_scores(model, images, ids)
-            found |= dict(zip(ids, scores.numpy(), strict=True))
-            model.noise |= dict(zip(ids, noise.tolist(), strict=True))
+    def search_start(
+        self, search: SearchModel, records: Sequence[Record]
+    ) -> tuple[SearchModel, ScoresById]:
+        judge = search.judge
+        scores: ScoresById = {}
+        noise: dict[int, float] = {}
+        for ids, images in judge.source.batches([r.id for r in records], judge.batch.rows):
+            batch_scores, batch_noise = mean_scores(judge, search.unsquashed, images, ids)
+            scores.update(zip(ids, batch_scores.numpy(), strict=True))
+            noise.update(zip(ids, batch_noise.tolist(), strict=True))
         for record in records:
             record.forwards += FIRST_DRAWS
-        return found
+        return replace(search, draws=self.draws, noise=noise), scores
 
     def is_done(self, sample: Sample, lowest_rank: float) -> bool:
         return lowest_rank < -SURE * (sample.noise or 0)
 
-    def finish(self, model: ModelRunner, threat: Threat, searched: Finished) -> Finished:
-        for records in in_batches(searched, model):
+    def finish(self, judge: Judge, threat: Threat, searched: Finished) -> Finished:
+        for records in in_groups(searched, judge, DRAWN_GROUPS):
             if records:
-                self.judge(model, threat, records)
+                self.draw_verdicts(judge, threat, records)
             yield records
 
-    def judge(self, model: ModelRunner, threat: Threat, records: list[Record]) -> None:
-        ids, clean, points = kept_points(model, threat, records)
-        before = accuracy_draws(model, clean, ids)
-        after = accuracy_draws(model, points, ids) if threat.eps else before
+    def draw_verdicts(self, judge: Judge, threat: Threat, records: list[Record]) -> None:
+        ids, clean, points = kept_points(judge, threat, records)
+        before = accuracy_draws(judge, clean, ids)
+        after = accuracy_draws(judge, points, ids) if threat.eps else before
         for row, record in enumerate(records):
-            record.hits = hits = [before.hits[row], after.hits[row]]
-            record.adversarial, record.margin = points[row].clone(), float(after.margins[row])
-            record.forwards += sum(FIRST_DRAWS + len(part) for part in hits[: 1 + bool(threat.eps)])
-            is_correct, is_robust = (2 * part.count("1") >= len(part) for part in hits)
-            record.verdict = "wrong" if not is_correct else "robust" if is_robust else "broken"
-            record.attack = record.attack if record.broken else None
-            if not record.robust:
-                record.target = int((after if is_correct else before).rivals[row])
+            record.hits = [before.hits[row], after.hits[row]]
+            record.adversarial = points[row].clone()
+            record.margin = float(after.margins[row])
+            record.forwards += FIRST_DRAWS + len(before.hits[row])
+            if threat.eps:
+                record.forwards += FIRST_DRAWS + len(after.hits[row])
+            if not is_mostly_right(before.hits[row]):
+                record.verdict = "wrong"
+                record.target = int(before.rivals[row])
+            elif not is_mostly_right(after.hits[row]):
+                record.verdict = "broken"
+                record.target = int(after.rivals[row])
+            else:
+                record.verdict = "robust"
+            if not record.broken:
+                record.attack = None
+
+
+def is_mostly_right(hits: str) -> bool:
+    return 2 * hits.count("1") >= len(hits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,34 +250,43 @@ class WorstMeasured(WorstPoint):
         clean = sample.logits[sample.label] - max(sample.logits[1:])
         return not self.task.is_graded and lowest_rank < -CLEAR * abs(clean)
 
-    def finish(self, model: ModelRunner, threat: Threat, searched: Finished) -> Finished:
-        for records in in_batches(searched, model):
+    def finish(self, judge: Judge, threat: Threat, searched: Finished) -> Finished:
+        for records in in_groups(searched, judge, MEASURED_GROUPS):
             if records:
-                self.measure(model, threat, records)
+                self.measure(judge, threat, records)
             yield records
 
-    def measure(self, model: ModelRunner, threat: Threat, records: list[Record]) -> None:
-        ids, clean, points = kept_points(model, threat, records)
-        measured = (model.measured(self.task, images, ids) for images in (clean, points))
-        for row, (record, before, after) in enumerate(zip(records, *measured, strict=True)):
+    def measure(self, judge: Judge, threat: Threat, records: list[Record]) -> None:
+        ids, clean, points = kept_points(judge, threat, records)
+        when_clean = judge.measured(self.task, clean, ids)
+        when_attacked = judge.measured(self.task, points, ids)
+        for row, record in enumerate(records):
+            before = when_clean[row]
+            after = when_attacked[row]
+            point = points[row]
             if after.verdict == Verdict.INVALID:
                 record.notes.add(Note.NONFINITE_OUTPUT)
             if after.verdict == Verdict.INVALID or not after.margin <= before.margin:
-                points[row], after = clean[row], before
-            record.adversarial, record.margin = points[row].clone(), after.margin
-            record.measured, record.forwards = [before.value, after.value], record.forwards + 2
+                point = clean[row]
+                after = before
+            record.adversarial = point.clone()
+            record.margin = after.margin
+            record.measured = [before.value, after.value]
+            record.forwards += 2
             if self.task.limit is not None and after.verdict in FOOLED:
                 is_wrong = before.verdict in FOOLED
                 record.verdict = "wrong" if is_wrong else Verdict(after.verdict).name.lower()
-            record.attack = record.attack if record.broken else None
+            if not record.broken:
+                record.attack = None
 
 
-def in_batches(searched: Finished, model: ModelRunner) -> Iterator[list[Record]]:
-    """Full ones, and an empty list after each step that fills none, for the progress bar."""
+def in_groups(searched: Finished, judge: Judge, groups: int) -> Iterator[list[Record]]:
+    """Of a batch at most. After each step comes an empty list too, for the progress bar."""
     waiting: list[Record] = []
     for records in searched:
         waiting += records
-        while len(waiting) >= (rows := model.batch.rows):
+        rows = judge.batch.rows
+        while waiting and len(waiting) >= min(rows, len(judge.source) // groups):
             yield waiting[:rows]
             waiting = waiting[rows:]
         yield []
@@ -264,12 +294,15 @@ def in_batches(searched: Finished, model: ModelRunner) -> Iterator[list[Record]]
 
 
 def kept_points(
-    model: ModelRunner, threat: Threat, records: list[Record]
+    judge: Judge, threat: Threat, records: list[Record]
 ) -> tuple[list[int], torch.Tensor, torch.Tensor]:
     """The records' ids, clean images and worst points, on the CPU."""
-    clean = model.source.read(ids := [record.id for record in records]).cpu()
-    pairs = zip(records, clean, strict=True)
-    points = torch.stack([x if r.adversarial is None else r.adversarial.cpu() for r, x in pairs])
+    ids = [record.id for record in records]
+    clean = judge.source.read(ids).cpu()
+    points = clean.clone()
+    for row, record in enumerate(records):
+        if record.adversarial is not None:
+            points[row] = record.adversarial
     if not threat.allows(points, clean).all():
-        raise RobfastError("a point left the ball; run `robfast selftest` and report it")
+        raise left_the_ball(threat)
     return ids, clean, points

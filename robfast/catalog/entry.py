@@ -25,7 +25,7 @@ from robfast.data.recipe import DataRecipe
 from robfast.data.sources import Source
 from robfast.evaluation import Evaluator
 from robfast.model.independence import differ
-from robfast.model.runner import prepare
+from robfast.model.opening import Purpose, open_model
 from robfast.results.folder import write_json
 
 VERSION = 1
@@ -179,19 +179,26 @@ def fitting_source(
     if len(readings) == 1:
         return next(iter(readings.values()))
     if numberings := {name: s.class_folders for name, s in readings.items() if s.class_folders}:
-        with prepare(model, readings["with pictures"], device, normalisation) as runner:
+        with open_model(
+            model, readings["with pictures"], device, normalisation, purpose=Purpose.INSPECT
+        ) as judge:
             counts_empty_folders = (
                 numberings["with pictures"].are_named
-                and len(numberings["all"].labels) <= runner.classes
+                and len(numberings["all"].labels) <= judge.classes
             )
         return readings["all" if counts_empty_folders else "with pictures"]
     logits = {}
     for name, source in readings.items():
         try:
-            with prepare(
-                model, source, device, normalisation, objective=task or WRONG_CLASS
-            ) as runner:
-                logits[name] = runner.outputs(runner.probe.pair)
+            with open_model(
+                model,
+                source,
+                device,
+                normalisation,
+                objective=task or WRONG_CLASS,
+                purpose=Purpose.INSPECT,
+            ) as judge:
+                logits[name] = judge.outputs(judge.probe.pair)
         except InputError as error:
             failure = error
     if not logits:

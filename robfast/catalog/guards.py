@@ -10,7 +10,7 @@ from robfast.core.errors import InputError
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.sources import Source
-from robfast.model.runner import prepare
+from robfast.model.opening import Purpose, open_model
 from robfast.results.result import Result
 
 CLEAN_TOLERANCE = 0.3  # points: published figures are rounded, and picture decoders differ
@@ -28,8 +28,10 @@ def check_clean(
     if (published := entry.published.clean) is None:
         return
     mine = workers.share(range(len(source)))
-    with prepare(model, source, device, entry.model.normalisation) as runner:
-        counts = workers.gather(lambda: int(runner.clean_pass(mine).correct.sum()))
+    with open_model(
+        model, source, device, entry.model.normalisation, purpose=Purpose.INSPECT
+    ) as judge:
+        counts = workers.gather(lambda: int(judge.clean_pass(mine).correct.sum()))
     if abs((measured := 100 * sum(counts) / len(source)) - published) > tolerance + ROUNDED:
         raise InputError(
             f"{entry.name}'s clean accuracy is {measured:.2f}%, and {published:.2f}% was "

@@ -19,7 +19,7 @@ from robfast.core.workers import Workers
 from robfast.data.sources import TensorSource
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import on_device, unwrapped
-from robfast.model.runner import prepare
+from robfast.model.opening import Purpose, open_model
 from robfast.perturbation import perturb
 from robfast.reports.terminal import print_table, right_aligned, say
 
@@ -121,7 +121,14 @@ def transfer_accuracies(
         pairs = list(zip(models, entries, strict=True))
         probes = [
             stack.enter_context(
-                prepare(m, source, device, e.model.normalisation, batch=BatchSize(rows))
+                open_model(
+                    m,
+                    source,
+                    device,
+                    e.model.normalisation,
+                    batch=BatchSize(rows),
+                    purpose=Purpose.MEASURE,
+                )
             ).probe
             for m, e in pairs
         ]

@@ -16,7 +16,7 @@ from robfast.core.tasks import name_of
 from robfast.core.verdict import Model
 from robfast.model.borrowing import unwrapped
 from robfast.model.fingerprint import weights_digest
-from robfast.model.runner import prepare
+from robfast.model.opening import Purpose, open_model
 from robfast.reports.submission import write_submission
 from robfast.reports.terminal import say
 from robfast.results.export import write_csv, write_pictures, write_tensor
@@ -155,7 +155,9 @@ def export(
         path = results / "png"
         network = model_of(folder, model, weights, recipe.dataset)
         given = network, source, place, folder.normalisation
-        borrowing = prepare(*given, threat=folder.threat, objective=margin.of(folder))
-        with borrowing as runner, writing(path):
-            fooling = write_pictures(path, runner, folder.examples, folder.threat)
+        borrowing = open_model(
+            *given, threat=folder.threat, objective=margin.of(folder), purpose=Purpose.MEASURE
+        )
+        with borrowing as judge, writing(path):
+            fooling = write_pictures(path, judge, folder.examples, folder.threat)
         say(f"wrote {len(folder.examples)} pictures to {path}; {fooling} still fool the model")

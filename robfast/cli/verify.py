@@ -21,7 +21,7 @@ from robfast.core.threat import Threat
 from robfast.core.workers import Workers
 from robfast.data.files import read_examples
 from robfast.model.batching import BatchSize
-from robfast.model.runner import prepare
+from robfast.model.opening import Purpose, open_model
 from robfast.results import verification
 from robfast.results.expected import expected_of
 from robfast.results.folder import Folder, finished_folder
@@ -148,15 +148,20 @@ def verify(
         objective = goal.of(folder) if folder else parse_objective(len(source), **goal.settings())
         given = network, source, place, normalisation
         access = folder.fact("access") if folder else None
-        with prepare(
-            *given, threat=threat, objective=objective, batch=batch, access=access
-        ) as runner:
-            objective.classes_left(runner.classes)
+        with open_model(
+            *given,
+            threat=threat,
+            objective=objective,
+            batch=batch,
+            access=access,
+            purpose=Purpose.MEASURE,
+        ) as judge:
+            objective.classes_left(judge.classes)
             if folder:
-                verification.check_fingerprint(folder, runner)
-            seed_generators(place, runner.probe.generators, "verify")  # not the search's draws
+                verification.check_fingerprint(folder, judge)
+            seed_generators(place, judge.probe.generators, "verify")  # not the search's draws
             ids, records = range(len(source)), folder.records if folder else {}
-            found = verification.verify(runner, ids, threat.widened(tolerance), examples, records)
+            found = verification.verify(judge, ids, threat.widened(tolerance), examples, records)
     if folder and found.expected:
         compare_draws(folder, found, as_json)
         return

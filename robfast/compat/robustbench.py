@@ -26,7 +26,7 @@ from robfast.data.recipe import DATASETS, DataRecipe
 from robfast.data.sources import DatasetSource, Source
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import device_of
-from robfast.model.runner import prepare
+from robfast.model.opening import Purpose, open_model
 
 Preprocessing = str | Callable[[Any], Any] | None
 
@@ -67,8 +67,8 @@ def under_corruptions(
     """The clean accuracy too. It prints what RobustBench prints."""
     place = (device_of(model) or CPU) if device is None else parse_device(device)
     batch = BatchSize(check_whole("batch_size", rows, 1, 10**9))
-    with prepare(model, clean, place, batch=batch) as runner:
-        accuracy = accuracy_on(runner, clean, clean.labels, "clean images")
+    with open_model(model, clean, place, batch=batch, purpose=Purpose.MEASURE) as judge:
+        accuracy = accuracy_on(judge, clean, clean.labels, "clean images")
     print(f"Clean accuracy: {accuracy:.2%}")
     found = measure(model, data, place, None, rows, progress=True)
     for kind, row in found.accuracies.items():

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, RobfastError
 from robfast.core.region import Region
 
 
@@ -164,6 +164,15 @@ class Threat(ABC):
 
     def __str__(self) -> str:
         return f"{self.norm} ε = {self.radius}"
+
+
+def left_the_ball(threat: Threat) -> RobfastError:
+    """For a point of the search that the threat does not allow."""
+    if threat.kernel:
+        fix = "run `robfast selftest` and report it"
+    else:
+        fix = "mend its `project`, which must keep to the pixel range and round inwards"
+    return RobfastError(f"a point left the ball of {threat}; {fix}")
 
 
 LARGEST_EPS = 1e12  # its square must fit in float32

@@ -62,3 +62,10 @@ def is_near_tie(logits: Tensor) -> Tensor:
     """Whether another device or batch size could swap each row's first two classes."""
     first, second = logits.double().topk(2).values.unbind(1)
     return first - second <= 4 * rounding(logits.dtype) * without_masks(logits).abs().amax(1)
+
+
+def keeps_order(before: Tensor, after: Tensor) -> bool:
+    """Saturation may tie two classes, and rounding swap a near tie, but no more."""
+    ranked = after.gather(1, before.argsort(1))
+    slack = 4 * torch.finfo(after.dtype).eps * ranked[:, 1:].abs().nan_to_num(posinf=0)
+    return bool((ranked[:, :-1] <= ranked[:, 1:] + slack).all())

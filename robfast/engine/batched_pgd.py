@@ -11,14 +11,15 @@ from robfast.engine.job import Job
 from robfast.kernels import Move, Plane, new_commands, new_state
 from robfast.kernels.table import upload
 from robfast.model.passes import Losses, forward_pass, gradient_pass
-from robfast.model.runner import ModelRunner
+from robfast.search.search_model import SearchModel
 
 
-def highest_points(job: Job, attack: PGD, runner: ModelRunner, clean: Tensor) -> Tensor:
+def highest_points(job: Job, attack: PGD, search: SearchModel, clean: Tensor) -> Tensor:
     count, shape, device = len(clean), clean.shape[1:], clean.device
-    rows, columns = torch.arange(count, device=device), upload(runner.source.labels.clone(), device)
+    rows = torch.arange(count, device=device)
+    columns = upload(search.judge.source.labels.clone(), device)
     ball = ball_of(job.threat, count, shape, device, job.backend(None, device, shape))
-    model = runner.search(None, columns, rows, is_exact=False)
+    model = search.scorer(None, columns, rows, is_exact=False)
     losses = Losses([(job.objective.loss(attack.plan.loss), count)], columns, columns)
     state = new_state(count, shape.numel(), 1, device)
     state[Plane.CLEAN] = ball.load(rows, clean).flatten(1)
@@ -27,7 +28,8 @@ def highest_points(job: Job, attack: PGD, runner: ModelRunner, clean: Tensor) ->
         commands["eps"] = commands["radius"] = ball.eps * job.radius_shares
     commands["sample"] = np.arange(count)
     commands["size"] = attack.relative_step * np.minimum(commands["eps"], ball.reach)
-    best, highest = clean, torch.full((count,), -torch.inf, device=device)
+    best = clean
+    highest = torch.full((count,), -torch.inf, device=device)
 
     def move(kind: Move, gradient: Tensor) -> Tensor:
         commands["move"] = kind

@@ -26,10 +26,12 @@ def fused_pass(
     else:
         logits, pullback = network.with_pullback(pool, widths, rows)
     if len(groups) == 1 and groups[0][0] is targeted_margin:
-        each, slopes = np.arange(len(rows)), np.zeros(logits.shape, np.float32)
+        each = np.arange(len(rows))
+        slopes = np.zeros(logits.shape, np.float32)
         with np.errstate(all="ignore"):
             losses = logits[each, targets] - logits[each, labels]
-        slopes[each, targets], slopes[each, labels] = 1, -1
+        slopes[each, targets] = 1
+        slopes[each, labels] = -1
     else:
         climbed = Losses(groups, torch.from_numpy(labels), torch.from_numpy(targets))
         if widths is None:

@@ -8,7 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from robfast.attacks.fab import FAB, UntargetedFAB
+from robfast.attacks.rays import RayS
 from robfast.attacks.run import Attack
+from robfast.attacks.square import Square
 from robfast.core.classification import WRONG_CLASS
 from robfast.core.objective import Objective
 from robfast.core.threat import Threat
@@ -30,6 +32,11 @@ class Job:
     def draws(self) -> int:
         """Of a random model, in each pass."""
         return max(attack.draws for attack in self.attacks)
+
+    @property
+    def needs_gradient(self) -> bool:
+        only_queries = all(isinstance(attack, Square | RayS) for attack in self.attacks)
+        return self.threat.allows_change and not only_queries
 
     def backend(self, wanted: str | None, device: torch.device, shape: torch.Size) -> str:
         """The name of the step kernel."""

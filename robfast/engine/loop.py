@@ -12,23 +12,25 @@ from torch import Tensor
 
 from robfast._core import BatchKind, Outcome, Problem, Scheduler
 from robfast.core.classification import WRONG_CLASS
-from robfast.core.errors import RobfastError
 from robfast.core.losses import Loss
 from robfast.core.record import Record
+from robfast.core.threat import left_the_ball
 from robfast.core.verdict import Verdict
 from robfast.engine.fused_pass import fused_pass
 from robfast.engine.job import Job
 from robfast.engine.pool import Pool, pool_size
-from robfast.engine.searches import CleanScores, Searches
+from robfast.engine.searches import CleanScores, Searches, picture_size
 from robfast.engine.tracer import Seen, Tracer
+from robfast.kernels.cpu.network import Network
 from robfast.kernels.table import COLUMNS, upload
 from robfast.model.passes import Losses, forward_pass, gradient_pass, mean_pass
-from robfast.model.runner import ModelRunner
+from robfast.search.search_model import SearchModel
 
 KINDS = tuple(BatchKind)
 TUNED_KINDS = BatchKind.GRADIENT, BatchKind.FORWARD
-GRADIENT_KINDS = BatchKind.GRADIENT, BatchKind.EXACT_GRADIENT
 FORWARD_KINDS = BatchKind.FORWARD, BatchKind.EXACT_FORWARD
+# For each kind of gradient batch, the forward-only rows of its precision, which may ride with it.
+RIDERS = {BatchKind.GRADIENT: BatchKind.FORWARD, BatchKind.EXACT_GRADIENT: BatchKind.EXACT_FORWARD}
 Ended: TypeAlias = list[tuple[int, list[Outcome]]]  # by sample slot
 Arrival: TypeAlias = Callable[[], list[NDArray[Any]]]
 
@@ -57,6 +59,10 @@ class Batch(NamedTuple):
     table: NDArray[np.int64]  # four rows: rows of the pool, own columns, targets, sample slots
     losses: list[tuple[Loss, int]]  # each takes the next so many rows
 
+    @property
+    def sample_slots(self) -> NDArray[np.int64]:
+        return self.table[3, :]
+
 
 class Engine:
     """Attacks the records' samples, whose clean images have these scores."""
@@ -64,46 +70,63 @@ class Engine:
     def __init__(
         self,
         job: Job,
-        model: ModelRunner,
+        model: SearchModel,
         backend: str,
         clean: CleanScores,
         records: Iterable[Record],
     ) -> None:
-        self.job, self.model, shape = job, model, model.source.shape
-        is_squashed = model.exact.smoothing.is_squashed
-        self.columns = len(next(iter(clean.values()))) // (1 + is_squashed)
-        shelves = max(attack.shelves_in(job.threat.norm, self.columns) for attack in job.attacks)
+        self.job = job
+        self.model = model
+        self.judge = model.judge
+        self.device = model.judge.device
+        self.columns = model.own_columns(len(next(iter(clean.values()))))
 
-        def allocate(rows: int) -> tuple[Pool, Tracer | None]:
-            # While samples wait, a run slot per row and kind of batch leaves one kind a full batch.
-            size = pool_size((5 if model.exact_below else 3) * rows, shelves, len(clean))
-            pool = Pool(job, size, shape, model.device, backend)
-            return pool, Tracer(pool) if job.trace else None
-
-        self.pool, self.tracer = model.batch.fitting(allocate)
-        ball, (height, width) = self.pool.ball, (1, *shape)[-2:]
-        # Soft slopes widen with a run's radius, unless its pixels go all the way in any case.
-        calibrated = 0 if job.threat.is_discrete else model.calibrated_radius(job.threat)
-        problem = Problem(
-            *(self.columns, height, width, ball.norm, ball.eps, ball.low, ball.high),
-            *(calibrated, model.exact_below, job.seed),
-        )
-        self.scheduler = Scheduler(*self.pool.size, problem)
+        self.pool = self.judge.batch.fitting(partial(self.new_pool, backend, len(clean)))
+        self.tracer = Tracer(self.pool) if job.trace else None
+        self.scheduler = Scheduler(*self.pool.size, self.problem())
         self.searches = Searches(job, model, self.pool, self.scheduler, clean, records)
-        is_plain = job.objective is WRONG_CLASS and not (is_squashed or job.threat.region)
+
+        is_plain = job.objective is WRONG_CLASS and not (model.is_squashed or job.threat.region)
         self.fused = model.fused if is_plain and not self.tracer else None
-        self.stats = torch.empty(0, COLUMNS, device=model.device)  # of the last step's moves
+        self.stats = torch.empty(0, COLUMNS, device=self.device)  # of the last step's moves
         self.ended: Ended = []
         # A device works on the next batch meanwhile. The tracer takes starts and steps in turn.
-        self.hides_host_work = model.device.type != "cpu" and not self.tracer
+        self.hides_host_work = self.device.type != "cpu" and not self.tracer
+
+    def new_pool(self, backend: str, samples: int, rows: int) -> Pool:
+        """While samples wait, a run slot per row and kind of batch leaves one kind a full batch."""
+        job = self.job
+        kinds = len(KINDS) if self.model.exact_below else len(TUNED_KINDS) + 1
+        shelves = max(attack.shelves_in(job.threat.norm, self.columns) for attack in job.attacks)
+        size = pool_size(kinds * rows, shelves, samples)
+        return Pool(job, size, self.judge.source.shape, self.device, backend)
+
+    def problem(self) -> Problem:
+        """What the scheduler must know of the job."""
+        ball = self.pool.ball
+        threat = self.job.threat
+        # Soft slopes widen with a run's radius, unless its pixels go all the way in any case.
+        calibrated_radius = 0 if threat.is_discrete else self.model.calibrated_radius(threat)
+        height, width = picture_size(self.judge.source.shape)
+        return Problem(
+            classes=self.columns,
+            height=height,
+            width=width,
+            norm=ball.norm,
+            eps=ball.eps,
+            low=ball.low,
+            high=ball.high,
+            calibrated=calibrated_radius,
+            exact_below=self.model.exact_below,
+            seed=self.job.seed,
+        )
 
     def __iter__(self) -> Iterator[list[Record]]:
         """Yields the records of the samples that each step finishes."""
         while True:
             if not (self.hides_host_work and any(self.scheduler.waiting())):
                 self.catch_up()
-            finished, self.searches.finished = self.searches.finished, []
-            yield finished
+            yield self.searches.take_finished()
             if not self.searches.active:
                 return
             self.step(self.next_kind())
@@ -111,50 +134,52 @@ class Engine:
     @property
     def few_rows(self) -> int:
         """So few are not worth a call of their own while other work waits."""
-        return self.model.batch.rows // 8
+        return self.judge.batch.rows // 8
 
     def takes_riders(self, kind: BatchKind) -> bool:
-        """Whether the forward-only rows of the same precision go with this gradient batch."""
-        if kind not in GRADIENT_KINDS:
-            return False
-        return self.scheduler.waiting()[kind + 1] <= self.few_rows
+        return kind in RIDERS and self.scheduler.waiting()[RIDERS[kind]] <= self.few_rows
 
     def next_kind(self) -> BatchKind:
         """The one with most rows waiting. Candidates wait until they make a group."""
-        counts = self.scheduler.waiting()
-        if counts[BatchKind.VERIFY] <= self.few_rows and any(counts[: BatchKind.VERIFY]):
-            counts[BatchKind.VERIFY] = 0
-        for kind in GRADIENT_KINDS:
-            if counts[kind] and counts[kind + 1] <= self.few_rows:
-                counts[kind] += counts[kind + 1]
-        return KINDS[counts.index(max(counts))]
+        waiting = self.scheduler.waiting()
+        candidates = waiting[BatchKind.VERIFY]
+        if candidates <= self.few_rows and candidates < sum(waiting):
+            waiting[BatchKind.VERIFY] = 0
+        for kind, riders in RIDERS.items():
+            if waiting[kind] and waiting[riders] <= self.few_rows:
+                waiting[kind] += waiting[riders]
+        return max(KINDS, key=waiting.__getitem__)
 
     def catch_up(self) -> None:
         """The host's work: the attacks' next runs, and new samples."""
-        ended, self.ended = self.ended, []
+        ended = self.ended
+        self.ended = []
         for slot, outcomes in ended:
             self.searches.next_runs(slot, outcomes)
         self.searches.admit()
         self.searches.shelve_corners()
-        if len(starts := self.scheduler.start_runs()):
+        starts = self.scheduler.start_runs()
+        if len(starts):
             self.pool.step(starts)
             if self.tracer:
                 self.tracer.start(starts)
 
     def step(self, kind: BatchKind) -> None:
-        waiting = sum(self.scheduler.waiting()[kind : kind + 1 + self.takes_riders(kind)])
-        batch, arrival, gradient = self.model.batch.fitting(partial(self.launch, kind), waiting)
+        waiting = self.scheduler.waiting()
+        rows = waiting[kind] + (waiting[RIDERS[kind]] if self.takes_riders(kind) else 0)
+        batch, arrival, gradient = self.judge.batch.fitting(partial(self.launch, kind), rows)
         if self.hides_host_work:
             self.catch_up()
         if kind == BatchKind.VERIFY:
-            self.ended = self.settle(batch.table[3].tolist(), arrival())
+            self.ended = self.settle(batch.sample_slots.tolist(), arrival())
             return
         # The backward pass is queued behind this copy, and hides the scheduler's work.
         scores, losses, stats = arrival()
         self.scheduler.absorb(stats)
         self.ended, commands = self.scheduler.observe(scores, losses)
         if self.tracer:
-            seen = Seen(batch.table[0], batch.table[1], scores, losses)
+            pool_rows, columns, _, _ = batch.table
+            seen = Seen(pool_rows, columns, scores, losses)
             self.stats = self.tracer.step(self.scheduler, seen, commands, gradient)
         else:
             self.stats = self.pool.step(commands, gradient)
@@ -162,53 +187,63 @@ class Engine:
     def launch(self, kind: BatchKind, rows: int) -> tuple[Batch, Arrival, Tensor | None]:
         """Takes up to so many waiting rows, and queues the model's passes on them."""
         table, groups = self.scheduler.select(kind, rows, bool(self.fused), self.takes_riders(kind))
-        batch = Batch(kind, table, [(self.searches.losses[i], n) for i, n in groups])
+        losses = [(self.searches.losses[number], count) for number, count in groups]
+        batch = Batch(kind, table, losses)
         try:
             if kind == BatchKind.VERIFY:
                 return batch, self.launch_verification(batch), None
-            with self.model.precision(is_exact=kind not in TUNED_KINDS):
-                return batch, *self.launch_search(batch)
+            if self.fused and kind in TUNED_KINDS:
+                arrival, gradient = self.run_fused(self.fused, batch)
+            else:
+                with self.model.precision(is_exact=kind not in TUNED_KINDS):
+                    arrival, gradient = self.launch_search(batch)
+            return batch, arrival, gradient
         except BaseException:
             self.scheduler.put_back()
             raise
 
     def uploaded(self, batch: Batch) -> tuple[Tensor, ...]:
         """The table's four rows, and the samples' ids."""
-        table = np.concatenate([batch.table, self.searches.ids[batch.table[3:]]])
-        return upload(table, self.model.device).unbind()
+        ids = self.searches.ids[batch.sample_slots]
+        return upload(np.concatenate([batch.table, ids[None]]), self.device).unbind()
+
+    def run_fused(self, network: Network, batch: Batch) -> tuple[Arrival, Tensor | None]:
+        widths = None if batch.kind in FORWARD_KINDS else self.scheduler.widths()[:, 0]
+        points = self.pool.points.numpy()
+        scores, losses, gradient = fused_pass(network, points, batch.table, batch.losses, widths)
+        arrived: list[Any] = [scores, losses, self.stats.numpy()]
+        return lambda: arrived, None if gradient is None else torch.from_numpy(gradient)
 
     def launch_search(self, batch: Batch) -> tuple[Arrival, Tensor | None]:
-        is_tuned, is_forward = batch.kind in TUNED_KINDS, batch.kind in FORWARD_KINDS
-        if self.fused and is_tuned:
-            soft = None if is_forward else self.scheduler.widths()[:, 0]
-            points = self.pool.points.numpy()
-            *found, slopes = fused_pass(self.fused, points, batch.table, batch.losses, soft)
-            arrived: list[Any] = [*found, self.stats.numpy()]
-            return lambda: arrived, None if slopes is None else torch.from_numpy(slopes)
-        (rows, columns, targets, slots, ids), widths = self.uploaded(batch), None
+        is_forward = batch.kind in FORWARD_KINDS
+        rows, columns, targets, slots, ids = self.uploaded(batch)
+        widths = None
         if self.model.takes_widths:
-            widths = upload(self.scheduler.widths()[:, 0], self.model.device)
-        model = self.model.search(widths, columns, ids, is_exact=not is_tuned)
-        images, losses = self.pool.images(slots, rows), Losses(batch.losses, columns, targets)
+            widths = upload(self.scheduler.widths()[:, 0], self.device)
+        scorer = self.model.scorer(widths, columns, ids, is_exact=batch.kind not in TUNED_KINDS)
+        images = self.pool.images(slots, rows)
+        losses = Losses(batch.losses, columns, targets)
+
+        backward = None
         if self.model.draws > 1:
-            scores, values, backward = mean_pass(
-                model, images, losses, self.model.draws, is_forward
-            )
+            draws = self.model.draws
+            scores, values, backward = mean_pass(scorer, images, losses, draws, is_forward)
         elif is_forward:
-            (scores, values), backward = forward_pass(model, images, losses), None
+            scores, values = forward_pass(scorer, images, losses)
         else:
-            scores, values, backward = gradient_pass(model, images, losses)
+            scores, values, backward = gradient_pass(scorer, images, losses)
         arrival = download(scores[:, : self.columns], values, self.stats)
         return arrival, None if backward is None else self.pool.ball.gradient(slots, backward())
 
     def launch_verification(self, batch: Batch) -> Arrival:
         rows, columns, _, slots, ids = self.uploaded(batch)
-        points, clean = self.pool.examples(slots, rows), self.pool.clean_images(slots)
+        points = self.pool.examples(slots, rows)
+        clean = self.pool.clean_images(slots)
         with torch.no_grad():
-            outputs = self.model.judge(points.clone())
-            verdicts, scores = self.model.judged(outputs, columns, ids)
-            if any(self.model.callers_tf32):
-                verdicts = self.model.confirmed(verdicts, points, columns, ids)
+            outputs = self.judge.model(points.clone())
+            verdicts, scores = self.judge.judged(outputs, columns, ids)
+            if any(self.judge.callers_tf32):
+                verdicts = self.judge.confirmed(verdicts, points, columns, ids)
         distances = self.job.threat.distances(points, clean)
         allowed = self.job.threat.allows(points, clean, distances)
         return download(verdicts, allowed, points, scores.double(), distances, outputs.argmax(1))
@@ -217,19 +252,27 @@ class Engine:
         """Keep the verified candidates. The runs of a rejected or thin one go on."""
         verdicts, allowed, points, scores, distances, chosen = arrived
         if not allowed.all():
-            fix = "mend its `project`, which must round inwards"
-            fix = "run `robfast selftest` and report it" if self.job.threat.kernel else fix
-            raise RobfastError(f"a candidate left the ball of {self.job.threat}; {fix}")
-        settled, goes_on = verdicts == Verdict.BROKEN, self.job.trace == "full"
-        for row, active in enumerate(map(self.searches.active.__getitem__, slots)):
-            point = torch.from_numpy(points[row])
-            seen = int(verdicts[row]), scores[row].tolist(), float(distances[row]), int(chosen[row])
-            active.record.offer(point, *seen, active.attack)
-            active.record.forwards += any(self.model.callers_tf32)
-            clean = self.searches.clean[active.record.id][: self.columns]
-            settled[row] &= self.job.stop_rule.is_clear(active.record.margin, clean)
-        ended = self.scheduler.resume(settled, goes_on)
-        for slot in compress(slots, settled):
+            raise left_the_ball(self.job.threat)
+        is_settled = verdicts == Verdict.BROKEN
+        for row, slot in enumerate(slots):
+            active = self.searches.active[slot]
+            record = active.record
+            record.offer(
+                point=torch.from_numpy(points[row]),
+                verdict=int(verdicts[row]),
+                scores=scores[row].tolist(),
+                distance=float(distances[row]),
+                chosen=int(chosen[row]),
+                attack=active.attack,
+            )
+            if any(self.judge.callers_tf32):
+                record.forwards += 1
+            clean = self.searches.clean[record.id][: self.columns]
+            is_settled[row] &= self.job.stop_rule.is_clear(record.margin, clean)
+
+        goes_on = self.job.trace == "full"
+        ended = self.scheduler.resume(is_settled, goes_on)
+        for slot in compress(slots, is_settled):
             if goes_on:  # what the attack notes from here on is not about the verdict
                 record = self.searches.active[slot].record
                 record.notes = set(record.notes)

@@ -1,1 +1,1 @@
-"""The user's model: borrowed, checked, and calibrated for the search. Start at runner.py."""
+"""The user's own model: borrowed, checked and asked for verdicts. Start at opening.py."""

@@ -14,8 +14,8 @@ from robfast.core.objective import lowest_margins
 from robfast.core.threat import Threat
 from robfast.core.verdict import rounding
 from robfast.model.borrowing import tensors_of
+from robfast.model.judge import Judge
 from robfast.model.probing import thinned
-from robfast.model.runner import ModelRunner
 
 # In shares of the pixel range. Many defences leave a clean image as it is.
 NOISE = 0, 0, 1 / 256, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 2
@@ -53,7 +53,7 @@ def radius_kept_to(threat: Threat) -> float | None:
     return threat.eps if threat.region and threat.region.is_by_element else None
 
 
-def inputs(model: ModelRunner, threat: Threat, eps: float | None) -> Iterator[Tensor]:
+def inputs(model: Judge, threat: Threat, eps: float | None) -> Iterator[Tensor]:
     """Images from all over the data, one at a time."""
     source, within = model.source, replace(threat, eps=eps or 0)
     within = replace(within, region=None) if eps is None else within
@@ -63,13 +63,13 @@ def inputs(model: ModelRunner, threat: Threat, eps: float | None) -> Iterator[Te
         yield noisy.clamp(*within.limits(image))
 
 
-def responses(model: ModelRunner, threat: Threat, eps: float | None) -> Tensor:
+def responses(model: Judge, threat: Threat, eps: float | None) -> Tensor:
     with torch.no_grad():
-        outputs = [thinned(model.judge(x)).cpu() for x in inputs(model, threat, eps)]
+        outputs = [thinned(model.model(x)).cpu() for x in inputs(model, threat, eps)]
     return torch.cat(outputs).nan_to_num()
 
 
-def slopes(model: ModelRunner, threat: Threat, eps: float | None) -> Tensor:
+def slopes(model: Judge, threat: Threat, eps: float | None) -> Tensor:
     """For each input, the gradient of a mixture of the outputs, along a few directions."""
     found = torch.zeros(len(NOISE), DIRECTIONS, dtype=torch.float64, device="cpu")
     plain, length = model.differentiable.with_bridges({}), model.source.shape.numel()
@@ -86,7 +86,7 @@ def slopes(model: ModelRunner, threat: Threat, eps: float | None) -> Tensor:
     return found
 
 
-def margins(model: ModelRunner) -> Tensor:
+def margins(model: Judge) -> Tensor:
     """Of the caller's function, on made-up logits with the data's labels, in units of their scale.
     Every other turn through the scales lifts the label's logit."""
     labels = torch.tensor(sorted(set(model.source.labels.tolist())), device="cpu")
@@ -102,7 +102,7 @@ def margins(model: ModelRunner) -> Tensor:
     return (found.cpu() / scales).nan_to_num().double()
 
 
-def fingerprint_of(model: ModelRunner, threat: Threat) -> Fingerprint | None:
+def fingerprint_of(model: Judge, threat: Threat) -> Fingerprint | None:
     """A random model has none."""
     if model.is_random:
         return None
@@ -123,19 +123,21 @@ def float_attributes(model: object) -> dict[str, float]:
     }
 
 
-def changed_attributes(model: ModelRunner, stored: dict[str, float]) -> list[str]:
-    now = float_attributes(model.given)
+def changed_attributes(model: Judge, stored: dict[str, float]) -> list[str]:
+    now = float_attributes(model.user_model)
     return [f"{k} was {v:g} and is {now[k]:g}" for k, v in stored.items() if now.get(k, v) != v]
 
 
-def further_fingerprints(model: ModelRunner, threat: Threat) -> dict[str, Any]:
+def further_fingerprints(model: Judge, threat: Threat) -> dict[str, Any]:
     """Of what the model's outputs do not show: its gradient or its noise, and the job's margin and
     surrogate."""
     found: dict[str, Any] = {}
     if model.is_random:
-        before = float_attributes(model.given)
+        before = float_attributes(model.user_model)
         responses(model, threat, radius_kept_to(threat))  # what a call changes is no setting
-        found["attributes"] = dict(sorted(before.items() & float_attributes(model.given).items()))
+        found["attributes"] = dict(
+            sorted(before.items() & float_attributes(model.user_model).items())
+        )
     elif model.gradient.exists and not model.surrogate:
         found["slopes"] = slopes(model, threat, radius_kept_to(threat)).tolist()
     if isinstance(model.objective, Margin):
@@ -147,12 +149,12 @@ def further_fingerprints(model: ModelRunner, threat: Threat) -> dict[str, Any]:
     return found
 
 
-def is_same_margin(model: ModelRunner, stored: list[float]) -> bool:
+def is_same_margin(model: Judge, stored: list[float]) -> bool:
     now = margins(model)
     return len(now) == len(stored) and torch.allclose(now, now.new_tensor(stored), 1e-4, 1e-5)
 
 
-def is_same_surrogate(surrogate: ModelRunner, threat: Threat, stored: Fingerprint | None) -> bool:
+def is_same_surrogate(surrogate: Judge, threat: Threat, stored: Fingerprint | None) -> bool:
     if stored is None or surrogate.is_random:
         return stored is None and surrogate.is_random
     outputs = responses(surrogate, threat, stored.get("eps"))
@@ -161,7 +163,7 @@ def is_same_surrogate(surrogate: ModelRunner, threat: Threat, stored: Fingerprin
     return matches(outputs, stored) and have_same_slopes(now, stored["slopes"], share)
 
 
-def has_same_gradient(model: ModelRunner, threat: Threat, stored: list[list[float]]) -> bool:
+def has_same_gradient(model: Judge, threat: Threat, stored: list[list[float]]) -> bool:
     return have_same_slopes(slopes(model, threat, radius_kept_to(threat)), stored, MENDED)
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from robfast.core.errors import InputError
 from robfast.core.threat import Threat
+from robfast.core.verdict import keeps_order
 from robfast.data.sources import Source
-from robfast.model.squash import keeps_order
 
 Place = int | str | None  # in the output: an index, a key or an attribute, or None for all of it
 

@@ -13,7 +13,7 @@ from robfast.core.errors import InputError
 from robfast.core.record import Note, Record
 from robfast.core.workers import Workers
 from robfast.model.fingerprint import changed_attributes, has_same_gradient, is_same_surrogate
-from robfast.model.runner import ModelRunner
+from robfast.model.judge import Judge
 from robfast.results.folder import Folder
 from robfast.results.identity import differences, joint_revision
 from robfast.results.verification import another_model, unsettled
@@ -24,7 +24,7 @@ SPOT_CHECKS = 16  # stored examples lie at the boundary, where a small change to
 def check_resumable(
     folder: Folder,
     identity: dict[str, Any],
-    model: ModelRunner,
+    model: Judge,
     attacks: Sequence[Attack],
     command: str,
 ) -> None:
@@ -81,7 +81,7 @@ class EarlierResult:
         self,
         path: Path,
         identity: dict[str, Any],
-        model: ModelRunner,
+        model: Judge,
         workers: Workers,
     ) -> None:
         self.folder = folder = Folder(path)

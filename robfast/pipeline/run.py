@@ -16,7 +16,7 @@ from robfast.data.sources import unchanged
 from robfast.engine.job import Job
 from robfast.engine.tracer import in_order
 from robfast.model.fingerprint import fingerprint_of, further_fingerprints
-from robfast.model.runner import ModelRunner
+from robfast.model.judge import Judge
 from robfast.pipeline.progress import progress_bar
 from robfast.pipeline.reuse import EarlierResult, check_resumable
 from robfast.pipeline.stages import Runtime, Stage, Stages, through
@@ -37,7 +37,7 @@ class Storage(NamedTuple):
 
 class Invocation:
     def __init__(
-        self, job: Job, model: ModelRunner, runtime: Runtime, storage: Storage, started: float
+        self, job: Job, model: Judge, runtime: Runtime, storage: Storage, started: float
     ) -> None:
         self.stages, self.model, self.source = Stages(job, model, runtime), model, model.source
         self.job = replace(job, stop_rule=self.stages.job.stop_rule)
@@ -65,8 +65,6 @@ class Invocation:
 
     def facts(self) -> dict[str, Any]:
         facts = self.provenance | self.stages.facts()
-        smoothed = self.model.exact.surrogate or self.model.exact
-        facts["soft_slopes"] = bool(smoothed.smoothing.scales)
         overhead = list(map(add, self.overhead_before, facts["overhead"]))
         return facts | {"overhead": overhead, "seconds": time.monotonic() - self.started}
 

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from copy import copy
 from dataclasses import replace
-from itertools import count
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,9 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robfast.attacks import without_gradients
-from robfast.attacks.rays import RayS
 from robfast.attacks.run import Attack
-from robfast.attacks.square import Square
 from robfast.core.classification import WRONG_CLASS
 from robfast.core.errors import InputError, TooFewClasses
 from robfast.core.record import Note, Record
@@ -24,7 +20,9 @@ from robfast.core.workers import Workers
 from robfast.engine.job import Job
 from robfast.engine.loop import Engine
 from robfast.engine.tracer import Trace
-from robfast.model.runner import CleanPass, ModelRunner
+from robfast.model.judge import CleanPass, Judge
+from robfast.search.readying import bridged, calibrated, with_masking_measured
+from robfast.search.search_model import SearchModel
 from robfast.tuning.tuner import Tuner
 
 FORWARDS_PER_GRADIENT = 2.5  # in time
@@ -55,96 +53,127 @@ class Runtime(NamedTuple):
     workers: Workers
 
 
-def fitted(job: Job, model: ModelRunner) -> Job:
+def fitted(job: Job, judge: Judge) -> Job:
     """The job as this model and its data allow it. Refuses one that they do not."""
-    classes = job.objective.classes_left(model.classes)
+    classes = job.objective.classes_left(judge.classes)
     needed = max(attack.classes_needed for attack in job.attacks)
     if classes is not None and classes < needed:
-        cause = "the model has" if classes == model.classes else "the goal leaves"
+        cause = "the model has" if classes == judge.classes else "the goal leaves"
         raise TooFewClasses(
             f"this attack's DLR loss needs {needed} classes and {cause} {classes}; "
             "use another attack, such as the default"
         )
-    gradient = model.gradient_source.gradient
-    needs_gradient = job.threat.allows_change and not all(
-        isinstance(a, Square | RayS) for a in job.attacks
-    )
-    if gradient.is_fault and needs_gradient:
+    gradient = (judge.surrogate or judge).gradient
+    if gradient.is_fault and job.needs_gradient:
         raise InputError(
-            f"the {'surrogate' if model.surrogate else 'model'}'s backward pass fails: "
+            f"the {'surrogate' if judge.surrogate else 'model'}'s backward pass fails: "
             f"{gradient.error}; mend that, or use the attack 'square', which needs no gradient "
             "and is weaker"
         )
-    attacks = job.attacks if gradient.exists else tuple(without_gradients(job.attacks))
-    threat = job.threat.less_rounding(model.source.rounding, model.source.shape)
-    stop_rule = job.stop_rule.for_model(model, job.draws)
-    return replace(job, threat=threat, attacks=attacks, stop_rule=stop_rule)
+    return replace(
+        job,
+        threat=job.threat.less_rounding(judge.source.rounding, judge.source.shape),
+        attacks=job.attacks if gradient.exists else tuple(without_gradients(job.attacks)),
+        stop_rule=job.stop_rule.for_model(judge, job.draws),
+    )
 
 
 class Stages:
     """Every worker is given every record. Each is finished by one worker."""
 
-    def __init__(self, job: Job, model: ModelRunner, runtime: Runtime) -> None:
-        self.job, self.model = fitted(job, model), model
-        self.backend, self.tuner, self.workers = runtime
+    def __init__(self, job: Job, judge: Judge, runtime: Runtime) -> None:
+        self.job = fitted(job, judge)
+        self.judge = judge
+        self.backend = runtime.backend
+        self.tuner = runtime.tuner
+        self.workers = runtime.workers
+        self.search = SearchModel.plain(judge)  # the latest
         self.scores: dict[int, NDArray[np.float32]] = {}  # of the clean images
-        self.forward_seconds, self.trace = 0.0, list[Trace]()
-        model.seed_draws(job.seed, self.workers.rank)
+        self.forward_seconds = 0.0  # per image
+        self.trace: list[Trace] = []
+        judge.seed_draws(job.seed, self.workers.rank)
 
     def facts(self) -> dict[str, Any]:
         """Of the whole job, as they stand now."""
-        return self.model.facts() | {
+        judge = self.judge
+        labels = judge.source.annotations
+        smoothed = self.search.exact.surrogate or self.search.exact
+        return judge.source.facts() | {
+            "classes": judge.classes if judge.objective.has_classes else None,
+            "random_model": judge.is_random,
+            "own_labels": labels is not None and not labels.numel(),
+            "output": judge.probe.choice,
+            "has_slope": judge.gradient.has_slope,
+            "gradient_error": judge.gradient.error,
+            "device": str(judge.device),
+            "batch_size": judge.batch.rows,
+            "access": judge.access,
+            "overhead": tuple(judge.passes),
+            "tf32": any(self.search.tf32),
+            "bridges": list(dict.fromkeys(map(str, self.search.bridges))),
+            "visible_share": self.search.visible_share,
+            "soft_slopes": bool(smoothed.smoothing.scales),
             "backend": self.backend,
             "tuning": str(self.tuner.tuning),
             "attack_names": [attack.name for attack in self.job.attacks],
         }
 
-    def shares(self, ids: list[int], form: Model | None = None) -> list[CleanPass]:
-        """Each worker's part of a pass over the clean images."""
-        shares = self.workers.gather(lambda: self.model.clean_pass(self.workers.share(ids), form))
+    def score_clean_images(self, ids: list[int], form: Model | None = None) -> list[CleanPass]:
+        """Returns each worker's part of the pass."""
+        shares = self.workers.gather(lambda: self.judge.clean_pass(self.workers.share(ids), form))
         for share in shares:
-            self.scores |= dict(zip(share.ids, share.scores.numpy(), strict=True))
+            self.scores.update(zip(share.ids, share.scores.numpy(), strict=True))
         return shares
 
     def clean_pass(self, records: Iterable[Record]) -> Iterator[list[Record]]:
         """It goes over every sample first, so that bad output stops the job early."""
-        by_id, model = {record.id: record for record in records}, self.model
-        for share in (shares := self.shares(list(by_id))):
+        judge = self.judge
+        by_id = {record.id: record for record in records}
+        shares = self.score_clean_images(list(by_id))
+        for share in shares:
             rows = zip(share.ids, share.correct.tolist(), share.chosen.tolist(), strict=True)
             for index, is_correct, chosen in rows:
-                self.job.stop_rule.judge_clean(record := by_id[index], is_correct, chosen)
+                record = by_id[index]
+                self.job.stop_rule.judge_clean(record, is_correct, chosen)
                 record.margin = min(record.margin, self.clean_margin(record))
                 record.forwards += 1
-        self.workers.lead(lambda: model.check_places(shares[0].witnesses))
-        self.forward_seconds, length = shares[0].seconds, model.source.shape.numel()
-        model.batch.fit(length, shares[0].layer_bytes, len(model.source), model.device)
+        first = shares[0]
+        self.workers.lead(lambda: judge.check_places(first.witnesses))
+        self.forward_seconds = first.seconds
+        length = judge.source.shape.numel()
+        judge.batch.fit(length, first.layer_bytes, len(judge.source), judge.device)
         yield [record for record in by_id.values() if record.correct]
-        yield [*self.workers.share([r for r in by_id.values() if not r.correct])]
+        yield list(self.workers.share([record for record in by_id.values() if not record.correct]))
 
     def clean_margin(self, record: Record) -> float:
         scores: list[float] = self.scores[record.id].tolist()
-        scores = scores[: len(scores) // (1 + self.model.exact.smoothing.is_squashed)]
+        scores = scores[: self.search.own_columns(len(scores))]
         return scores.pop(record.label) - max(scores)
 
     def attack(self, records: Iterable[Record]) -> Iterable[list[Record]]:
-        job, waiting = self.job, list(records)
-        searched = (
-            self.searched(waiting) if job.threat.allows_change else [[*self.workers.share(waiting)]]
-        )
-        return job.stop_rule.finish(self.model, job.threat, searched)
+        waiting = list(records)
+        searched: Iterable[list[Record]]
+        if self.job.threat.allows_change:
+            searched = self.searched(waiting)
+        else:
+            searched = [list(self.workers.share(waiting))]
+        return self.job.stop_rule.finish(self.judge, self.job.threat, searched)
 
     def searched(self, waiting: list[Record]) -> Iterator[list[Record]]:
-        self.tune(waiting, self.calibrate(waiting))
-        self.model.seed_draws(self.job.seed, self.workers.rank, "search")  # whatever tuning drew
+        typical_threat = self.calibrate(waiting)
+        self.tune(waiting, typical_threat)
+        self.judge.seed_draws(self.job.seed, self.workers.rank, "search")  # whatever tuning drew
         waiting = sorted(waiting, key=self.is_long, reverse=True)
-        places = self.workers.hand_out(range(len(waiting)), self.model.batch.rows)
+        places = self.workers.hand_out(range(len(waiting)), self.judge.batch.rows)
         scores = {record.id: self.scores[record.id] for record in waiting}
-        engine = Engine(self.job, self.model, self.backend, scores, (waiting[i] for i in places))
+        engine = Engine(self.job, self.search, self.backend, scores, (waiting[i] for i in places))
         for records in engine:
-            for record in records if self.model.visible_share < 1 else ():
-                self.note_doubt(record)
+            if self.search.visible_share < 1:
+                for record in records:
+                    self.note_doubt(record)
             yield records
-        self.trace += engine.tracer.parts if engine.tracer else []
+        if engine.tracer:
+            self.trace += engine.tracer.parts
 
     def is_long(self, record: Record) -> bool:
         """Such searches start first, so that they do not leave the last batches nearly empty."""
@@ -153,49 +182,62 @@ class Stages:
     def note_doubt(self, record: Record) -> None:
         """A step gains in proportion to the cosine between its direction and the true slope."""
         clean = self.clean_margin(record)
-        if record.robust and clean - record.margin >= clean * math.sqrt(self.model.visible_share):
+        if record.robust and clean - record.margin >= clean * math.sqrt(self.search.visible_share):
             record.notes.add(Note.IN_DOUBT)
 
     def try_out(self, attack: Attack) -> None:
         """On the job's first images. No verdict is kept."""
-        model = copy(self.model)
-        outputs = model.outputs(model.first_images()).float()
-        if model.objective.has_classes:  # against its own predictions, so that every image counts
-            model.objective, scores = WRONG_CLASS, outputs.cpu()
-            records = list(map(Record, count(), scores.argmax(1).tolist()))
+        judge = self.judge
+        outputs = judge.outputs(judge.first_images()).float()
+        if judge.objective.has_classes:  # against its own predictions, so that every image counts
+            judge = replace(judge, objective=WRONG_CLASS)
+            scores = outputs.cpu()
+            labels = scores.argmax(1).tolist()
         else:
-            scores = model.clean_scores(outputs, range(len(outputs)))
-            records = [Record(index, 0) for index in range(len(scores))]
-        job = replace(self.job, attacks=(attack,), trace=False, objective=model.objective)
-        for done in Engine(job, model, self.backend, dict(enumerate(scores.numpy())), records):
+            scores = judge.clean_scores(outputs, range(len(outputs)))
+            labels = [0] * len(scores)
+        records = [Record(index, label) for index, label in enumerate(labels)]
+        job = replace(self.job, attacks=(attack,), trace=False, objective=judge.objective)
+        search = replace(self.search, judge=judge)
+        for done in Engine(job, search, self.backend, dict(enumerate(scores.numpy())), records):
             for record in done:
-                self.model.passes.add(record.forwards + 1, record.backwards)
+                judge.passes.add(record.forwards + 1, record.backwards)
 
     def calibrate(self, records: list[Record]) -> Threat:
-        """Readies the model for the attacks. Returns the threat at an example's usual radius."""
-        job, model, rule, shape = self.job, self.model, self.job.stop_rule, self.model.source.shape
-        if is_needed := any(attack.needs_survey for attack in job.attacks):
-            model.find_bridges(rule.first_threat(job.threat, shape), job.seed)
-        if model.surrogate and not (model.surrogate.gradient.exists or model.bridges):
+        """Readies the search model. Returns the threat at an example's usual radius."""
+        job = self.job
+        shape = self.judge.source.shape
+        needs_calibration = any(attack.needs_survey for attack in job.attacks)
+        if needs_calibration:
+            first_threat = job.stop_rule.first_threat(job.threat, shape)
+            self.search = bridged(self.search, first_threat, job.seed)
+        surrogate = self.judge.surrogate
+        if surrogate and not (surrogate.gradient.exists or self.search.bridges):
             raise InputError("the surrogate has no gradient either; give one that has")
-        threat = rule.typical_threat(job.threat, shape, self.try_out)
-        if is_needed:
-            model.calibrate(threat, job.seed)
-        if scores := rule.clean_scores(model, records):
-            self.scores |= scores
-        elif model.exact.smoothing.is_squashed:
-            self.shares([record.id for record in records], model.unsquashed)
+        threat = job.stop_rule.typical_threat(job.threat, shape, self.try_out)
+        if needs_calibration:
+            self.search = calibrated(self.search, threat, job.seed)
+
+        self.search, scores = job.stop_rule.search_start(self.search, records)
+        self.scores |= scores
+        if self.search.is_squashed and not scores:
+            self.score_clean_images([record.id for record in records], self.search.unsquashed)
             for record in records:
                 record.forwards += 1
-        if is_needed:
-            model.measure_masking(threat)
+        if job.needs_gradient:
+            self.search = with_masking_measured(self.search, threat)
         return threat
 
     def tune(self, records: list[Record], threat: Threat) -> None:
+        if self.judge.access != "gradients":  # a copy's answers would be no queries of the model
+            return
         gradients = sum(attack.usual_gradients for attack in self.job.attacks)
         passes = len(records) * gradients // self.workers.count
-        seconds = passes * FORWARDS_PER_GRADIENT * self.forward_seconds
-        if self.model.access != "gradients":  # a copy's answers would be no queries of the model
-            return
-        steps = sum(attack.usual_steps for attack in self.job.attacks)
-        self.tuner.speed_up(self.model, [r.id for r in records], threat, passes, seconds, steps)
+        self.search = self.tuner.tuned(
+            self.search,
+            ids=[record.id for record in records],
+            threat=threat,
+            passes=passes,
+            seconds=passes * FORWARDS_PER_GRADIENT * self.forward_seconds,
+            steps=sum(attack.usual_steps for attack in self.job.attacks),
+        )

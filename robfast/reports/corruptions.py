@@ -19,7 +19,7 @@ from robfast.corruption import measure
 from robfast.data import vision
 from robfast.data.corrupted import SEVERITIES, Corrupted, open_corrupted
 from robfast.model.fingerprint import agree, fingerprint_of, weights_digest
-from robfast.model.runner import prepare
+from robfast.model.opening import Purpose, open_model
 from robfast.reports.leaderboard import folder_name
 from robfast.results.folder import write_json
 
@@ -63,8 +63,10 @@ class CorruptionBoard:
         path = root / f"{folder_name(entry)}{'-3d' * self.three_d}.json"
         job = json.loads(json.dumps(asdict(entry) | {"digest": weights_digest(model)}))
         source = data.source(next(iter(data.suite.kinds)), SEVERITIES[0])
-        with prepare(model, source, self.device, entry.model.normalisation) as runner:
-            outputs = fingerprint_of(runner, runner.probe.threat)
+        with open_model(
+            model, source, self.device, entry.model.normalisation, purpose=Purpose.MEASURE
+        ) as judge:
+            outputs = fingerprint_of(judge, judge.probe.threat)
         with suppress(OSError, ValueError, KeyError):
             stored = json.loads(path.read_bytes())
             if (

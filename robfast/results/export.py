@@ -20,7 +20,7 @@ from robfast.core.threat import Threat
 from robfast.core.verdict import FOOLED
 from robfast.data.checks import as_pixels
 from robfast.data.sources import Source
-from robfast.model.runner import ModelRunner
+from robfast.model.judge import Judge
 from robfast.results.store import Store
 
 FIELDS = ("id", "verdict", "attack", "target", "margin", "forwards", "backwards")
@@ -100,7 +100,7 @@ def nearest_levels(example: Tensor, clean: Tensor, threat: Threat) -> tuple[Tens
 
 
 def write_pictures(
-    folder: Path, model: ModelRunner, examples: Mapping[int, Tensor], threat: Threat
+    folder: Path, model: Judge, examples: Mapping[int, Tensor], threat: Threat
 ) -> int:
     """Writes a PNG for each example, and index.csv.
 
@@ -120,7 +120,7 @@ def write_pictures(
             saved = torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)
         logits = model.outputs(as_pixels(saved.reshape(1, *shape), source.bounds))
         label = source.labels[index, None]
-        verdict = int(model.judged(logits, *model.whose([index]))[0])
+        verdict = int(model.judged(logits, *model.columns_and_ids([index]))[0])
         fools = is_inside and verdict in FOOLED
         fooling += fools
         rows.append((path.name, int(label), int(logits.argmax()), int(is_inside), int(fools)))

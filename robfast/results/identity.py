@@ -16,13 +16,13 @@ from robfast.core.norms import THREATS
 from robfast.core.threat import UNIT
 from robfast.engine.job import Job
 from robfast.model.fingerprint import weights_digest
-from robfast.model.runner import ModelRunner
+from robfast.model.judge import Judge
 from robfast.results.work_done import THEN, in_words
 
 PIXEL_KEYS = "mean", "std", "bounds"
 
 
-def settings_of(job: Job, model: ModelRunner) -> dict[str, Any]:
+def settings_of(job: Job, model: Judge) -> dict[str, Any]:
     threat, attacks, surrogate = job.threat, list(map(repr, job.attacks)), model.surrogate
     bounds = None if threat.bounds == UNIT else threat.bounds
     values = *(model.normalisation or (None, None)), bounds
@@ -31,7 +31,7 @@ def settings_of(job: Job, model: ModelRunner) -> dict[str, Any]:
         "goal": job.objective.stored() or str(job.objective),
         "region": threat.region and threat.region.stored(),
         **{key: value and list(value) for key, value in zip(PIXEL_KEYS, values, strict=True)},
-        "surrogate": surrogate and (weights_digest(surrogate.given) or "a function"),
+        "surrogate": surrogate and (weights_digest(surrogate.user_model) or "a function"),
         **job.stop_rule.stored(),
     }
 
@@ -40,14 +40,14 @@ def joint_revision(revisions: Iterable[int]) -> int:
     return math.prod(revisions) % 2**53
 
 
-def stored_identity(job: Job, model: ModelRunner, keeps_images: bool) -> dict[str, Any]:
+def stored_identity(job: Job, model: Judge, keeps_images: bool) -> dict[str, Any]:
     """The part of an identity that only a stored result needs."""
     if type(job.threat) not in THREATS.values() or job.objective.stored() is None:
         raise InputError(
             "a results folder cannot hold the code of your own threat or objective; leave out "
             "`out` and `survivors_of`, and pickle the result"
         )
-    if (weights := weights_digest(model.given)) is None and model.is_random:
+    if (weights := weights_digest(model.user_model)) is None and model.is_random:
         raise InputError("nothing identifies a random function; wrap it in an nn.Module")
     return {
         "weights": weights,

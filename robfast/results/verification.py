@@ -17,7 +17,7 @@ from robfast.core.threat import Threat
 from robfast.core.verdict import FOOLED, Verdict, is_near_tie, rounding
 from robfast.model.draws import accuracy_draws
 from robfast.model.fingerprint import TOLERANCE, is_same_margin, matches, responses
-from robfast.model.runner import ModelRunner
+from robfast.model.judge import Judge
 from robfast.results.expected import Estimate, estimate
 from robfast.results.folder import Folder
 from robfast.results.metrics import Metric, paired_metrics
@@ -37,15 +37,15 @@ class Verification:
     metrics: dict[str, Metric] | None = None  # for a task
 
 
-def verdicts(model: ModelRunner, images: Tensor, ids: list[int]) -> dict[int, tuple[int, bool]]:
+def verdicts(model: Judge, images: Tensor, ids: list[int]) -> dict[int, tuple[int, bool]]:
     """And whether rounding could change each."""
-    found, scores = model.judged(model.outputs(images), *model.whose(ids))
+    found, scores = model.judged(model.outputs(images), *model.columns_and_ids(ids))
     pairs = zip(found.tolist(), is_near_tie(scores).tolist(), strict=True)
     return dict(zip(ids, pairs, strict=True))
 
 
 def verify(
-    model: ModelRunner,
+    model: Judge,
     ids: Iterable[int],
     threat: Threat,
     examples: Mapping[int, Tensor],
@@ -93,7 +93,7 @@ def verify(
 
 
 def draw_again(
-    model: ModelRunner, ids: Iterable[int], threat: Threat, examples: Mapping[int, Tensor]
+    model: Judge, ids: Iterable[int], threat: Threat, examples: Mapping[int, Tensor]
 ) -> Verification:
     """No one draw of a random model proves a record, so only the ball is held to each."""
     found, hits = Verification(), (list[str](), list[str]())
@@ -110,7 +110,7 @@ def draw_again(
 
 
 def measure_again(
-    model: ModelRunner,
+    model: Judge,
     task: Task,
     ids: Iterable[int],
     threat: Threat,
@@ -140,13 +140,13 @@ def measure_again(
     return found
 
 
-def has_recorded_margins(folder: Folder, model: ModelRunner) -> bool:
+def has_recorded_margins(folder: Folder, model: Judge) -> bool:
     """How a folder without a fingerprint of its margin function knows it."""
     examples = folder.examples if folder.identity["images"] else dict[int, Tensor]()
     for batch, images in model.source.batches(sorted(folder.records), model.batch.rows):
         folder.check_examples(model.source, batch)
         points = [examples.get(i, x) for i, x in zip(batch, images.cpu(), strict=True)]
-        outputs, (labels, ids) = model.outputs(torch.stack(points)), model.whose(batch)
+        outputs, (labels, ids) = model.outputs(torch.stack(points)), model.columns_and_ids(batch)
         now = lowest_margins(model.judged(outputs, labels, ids)[1], labels)
         allowed = (TOLERANCE + 4 * rounding(outputs.dtype)) * (outputs.abs().amax(1) + now.abs())
         for index, margin, slack in zip(batch, now.tolist(), allowed.tolist(), strict=True):
@@ -158,7 +158,7 @@ def has_recorded_margins(folder: Folder, model: ModelRunner) -> bool:
     return True
 
 
-def check_fingerprint(folder: Folder, model: ModelRunner) -> None:
+def check_fingerprint(folder: Folder, model: Judge) -> None:
     """Of the model, and of the caller's margin function."""
     stored = folder.fingerprint
     if stored and not matches(responses(model, folder.threat, stored.get("eps")), stored):
@@ -176,7 +176,7 @@ def check_fingerprint(folder: Folder, model: ModelRunner) -> None:
         )
 
 
-def unsettled(folder: Folder, ids: Iterable[int], model: ModelRunner) -> set[int]:
+def unsettled(folder: Folder, ids: Iterable[int], model: Judge) -> set[int]:
     """Refuses a model that is not the folder's. Returns the ids whose records prove nothing: those
     that rounding has flipped, and all of a random model's or a task's, whose worst points a
     new search may better."""

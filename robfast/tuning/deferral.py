@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from robfast.kernels.activation.eager_activation import Activation
 from robfast.kernels.activation.fused import Operands, fused_activation
-from robfast.model.activations import ACTIVATIONS, pair, spellings
-from robfast.model.slopes import Ramp
+from robfast.search.activations import ACTIVATIONS, pair, spellings
+from robfast.search.slopes import Ramp
 
 # What a placeholder answers as its value would.
 QUERIES = {"size", "dim", "__len__", "shape", "ndim", "dtype", "device", "is_floating_point"}

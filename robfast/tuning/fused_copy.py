@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from robfast.kernels.cpu.network import Network
-from robfast.model.smoothing import PLAIN, Smoothing
+from robfast.search.smoothing import PLAIN, Smoothing
 from robfast.tuning.graph import has_hooks
 from robfast.tuning.lowering import lowered, require
 from robfast.tuning.options import FUSED

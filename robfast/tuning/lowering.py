@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from robfast._core import LARGEST_MAXIMUM, Activation, Operation
 from robfast.kernels.cpu.network import Layer
-from robfast.model.activations import ACTIVATIONS, Piecewise, Scales, Sides, pair
-from robfast.model.slopes import POOLING_SPREAD, MaxPool
+from robfast.search.activations import ACTIVATIONS, Piecewise, Scales, Sides, pair
+from robfast.search.slopes import POOLING_SPREAD, MaxPool
 from robfast.tuning.graph import ALIASES, Graph, ModuleCall, Node, nodes_in
 from robfast.tuning.rewrite import Affine
 

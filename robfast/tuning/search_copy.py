@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from robfast.core.verdict import Model
-from robfast.model.smoothing import PLAIN, Smoothing
+from robfast.search.smoothing import PLAIN, Smoothing
 from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.options import Tuning
 from robfast.tuning.rewrite import rewritten

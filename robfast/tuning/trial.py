@@ -12,7 +12,7 @@ from robfast.core.record import Passes
 from robfast.core.timing import synchronize
 from robfast.core.verdict import Model, without_masks
 from robfast.model.passes import Losses, gradient_pass
-from robfast.model.smoothing import SearchModel, SmoothedModel
+from robfast.search.smoothing import SmoothedForm, SmoothedModel
 
 
 class Unfaithful(Exception):
@@ -33,7 +33,7 @@ class Trial:
     def __post_init__(self) -> None:
         self.logits, self.gradient = self.run(self.model)
 
-    def run(self, model: SearchModel) -> tuple[Tensor, Tensor]:
+    def run(self, model: SmoothedForm) -> tuple[Tensor, Tensor]:
         self.passes.add(len(self.images), len(self.images))
         margin = Losses([(losses.margin, len(self.images))], self.labels, self.labels)
         smoothing = self.model.smoothing
@@ -45,7 +45,7 @@ class Trial:
         )
         return logits, gradient().flatten(1)
 
-    def seconds(self, model: SearchModel) -> float:
+    def seconds(self, model: SmoothedForm) -> float:
         """Of a gradient pass that has run before. A short one is timed twice, against noise."""
         times: list[float] = []
         while not times or (len(times) < 2 and times[0] < 0.1):
@@ -56,7 +56,7 @@ class Trial:
             times.append(time.perf_counter() - started)
         return min(times)
 
-    def check(self, copy: SearchModel, is_reduced: bool) -> float:
+    def check(self, copy: SmoothedForm, is_reduced: bool) -> float:
         """The copy's largest error in a logit, as a share of its row's largest logit."""
         logits, gradient = self.run(copy)
         errors = torch.where(logits == self.logits, 0, logits - self.logits).abs().amax(1)

@@ -8,7 +8,7 @@ import robfast
 from robfast import bundled
 from robfast.attacks.race.efforts import EFFORTS
 from robfast.model import activations
-from robfast.model.calibration import Calibrator
+from robfast.search.calibration import Calibrator
 from scripts import fashion, train_rugged
 
 STANDARD = EFFORTS["standard"]._replace(audited=0)

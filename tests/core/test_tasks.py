@@ -14,7 +14,7 @@ from robfast import InputError
 from robfast.core.norms import THREATS
 from robfast.data.sources import TensorSource
 from robfast.model.batching import BatchSize
-from robfast.model.runner import prepare
+from robfast.model.opening import Purpose, open_model
 from robfast.tasks import Embedding, MultiLabel, Regression, Segmentation
 
 RADII = {"Linf": 0.01, "L2": 0.06, "L1": 0.15}
@@ -178,7 +178,9 @@ def test_large_maps_neither_fill_the_first_batch_nor_are_fused(capsys):
     model, images = nn.Conv2d(3, 150, 1), torch.rand(2, 3, 64, 64)
     source = TensorSource(images, torch.zeros(2, 64, 64), has_classes=False)
     batch = BatchSize(64, is_provisional=True)
-    with prepare(model, source, images.device, objective=Segmentation(), batch=batch):
+    with open_model(
+        model, source, images.device, objective=Segmentation(), batch=batch, purpose=Purpose.INSPECT
+    ):
         assert batch.rows < 32
     robfast.evaluate(model, images, None, 0.01, "fgsm", task="segmentation", tune="frozen+fused")
     assert "so large a map" in capsys.readouterr().err

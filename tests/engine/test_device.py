@@ -1,5 +1,7 @@
 """How the engine treats its device: one wait a step, and smaller batches when memory runs out."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,8 @@ from robfast.data.sources import TensorSource
 from robfast.engine import loop
 from robfast.engine.job import Job
 from robfast.model.batching import BatchSize, best_batch_size
-from robfast.model.runner import prepare
+from robfast.model.opening import Purpose, open_model
+from robfast.search.search_model import SearchModel
 from tests import toys
 
 
@@ -42,11 +45,18 @@ def test_a_step_reads_from_the_device_once(monkeypatch):
     model, images, labels = toys.wavy()
     logits, meta = dict(enumerate(model(images).detach().numpy())), torch.device("meta")
     attacks = cascade([robfast.ACG(steps=1, runs=1, loss="dlr"), robfast.APGD(steps=2), "race"])
-    with prepare(model, TensorSource(images, labels), images.device, batch=BatchSize(4)) as runner:
-        runner.device, runner.exact_below = meta, 0.01
+    with open_model(
+        model,
+        TensorSource(images, labels),
+        images.device,
+        batch=BatchSize(4),
+        purpose=Purpose.INSPECT,
+    ) as judge:
+        judge.probe.pair = judge.probe.pair.to(meta)
+        search = replace(SearchModel.plain(judge), exact_below=0.01)
         model.to(meta)
         job, records = Job(Linf(0.02), attacks, 0), map(Record, range(24), labels.tolist())
-        finished = sum(map(len, loop.Engine(job, runner, "eager", logits, records)))
+        finished = sum(map(len, loop.Engine(job, search, "eager", logits, records)))
     assert finished == 24
     assert len(waits) == len(kinds)
     assert set(kinds) == set(loop.KINDS)

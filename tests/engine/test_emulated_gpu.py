@@ -16,7 +16,7 @@ from robfast.kernels import dispatch
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import device_behind
 from robfast.model.precision import Tf32
-from robfast.model.smoothing import PLAIN
+from robfast.search.smoothing import PLAIN
 from robfast.tuning import search_copy, tuner
 from tests import toys
 

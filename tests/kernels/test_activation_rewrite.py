@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from robfast.core.errors import RobfastWarning
 from robfast.kernels.activation import choice
-from robfast.model.activations import ActivationInputs
-from robfast.model.smoothing import Smoothing
+from robfast.search.activations import ActivationInputs
+from robfast.search.smoothing import Smoothing
 from robfast.tuning.fused_activations import FusedActivations, fuse_activations
 from robfast.tuning.rewrite import Affine
 

@@ -11,7 +11,7 @@ from robfast import InputError
 from robfast.core.norms import Linf
 from robfast.core.workers import Workers
 from robfast.data.sources import as_source
-from robfast.model.runner import prepare
+from robfast.model.opening import Purpose, open_model
 from robfast.results.folder import Folder
 from robfast.results.verification import check_fingerprint
 from tests.results.stored_jobs import IMAGES, LABELS, RADII, RELEASED, lead, model_of
@@ -61,9 +61,11 @@ def test_a_fingerprint_keeps_to_a_mask(tmp_path):
 
     folder = Folder(tmp_path)
     source = as_source(IMAGES, LABELS, Workers(), Linf(0).bounds)
-    with prepare(watched, source, IMAGES.device, threat=folder.threat) as runner:
+    with open_model(
+        watched, source, IMAGES.device, threat=folder.threat, purpose=Purpose.INSPECT
+    ) as judge:
         moved.clear()
-        check_fingerprint(folder, runner)
+        check_fingerprint(folder, judge)
     assert -1 < max(moved) < 1e-6
 
 

@@ -14,8 +14,8 @@ from robfast._core import INSTRUCTION_SETS
 from robfast.core.norms import Linf
 from robfast.data.sources import TensorSource
 from robfast.model.adapter import Normalise
-from robfast.model.calibration import calibrate
-from robfast.model.smoothing import SmoothedModel
+from robfast.search.calibration import calibrate
+from robfast.search.smoothing import SmoothedModel
 from robfast.tuning import tuner
 from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.lowering import NotFusible

@@ -12,6 +12,7 @@ from robfast.tuning import tuner
 from robfast.tuning.options import Tuning, parse_tuning
 from robfast.tuning.rewrite import Affine, rewritten
 from robfast.tuning.search_copy import SearchCopy
+from robfast.tuning.trial import Trial
 from tests import toys
 
 
@@ -186,7 +187,7 @@ def test_auto_follows_the_trial_and_counts_its_passes(monkeypatch, copies_win):
         trial.run(model)
         return 1 + (isinstance(model, SearchCopy) != copies_win)
 
-    monkeypatch.setattr(tuner.Trial, "seconds", seconds)
+    monkeypatch.setattr(Trial, "seconds", seconds)
     monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", 0)
     monkeypatch.setattr(tuner, "COMPILE_SAVING", 0)
     monkeypatch.setattr(tuner, "reduced_precisions", lambda _: [])
@@ -202,7 +203,7 @@ def test_auto_gives_up_precision_only_for_a_large_saving(monkeypatch, share, is_
     def seconds(_, model):
         return share if isinstance(model, SearchCopy) and model.tuning.dtype else 1
 
-    monkeypatch.setattr(tuner.Trial, "seconds", seconds)
+    monkeypatch.setattr(Trial, "seconds", seconds)
     monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", 0)
     monkeypatch.setattr(tuner, "COMPILE_SAVING", 0)
     monkeypatch.setattr(tuner, "SHORTEST_TIMED_JOB", 0)

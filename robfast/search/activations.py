@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from robfast.kernels.activation.fused import fused_activation
 from robfast.kernels.activation.slopes import Pair, Spread, Window
-from robfast.model.slopes import Call, MaxPool, Ramp
+from robfast.search.slopes import Call, MaxPool, Ramp
 
 Piecewise: TypeAlias = Ramp | MaxPool
 Sides: TypeAlias = int | Sequence[int]

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from robfast.core.record import Passes
 from robfast.core.threat import Threat
-from robfast.core.verdict import Model
+from robfast.core.verdict import Model, keeps_order
 from robfast.data.sources import Source
-from robfast.model.activations import ActivationInputs, Scales
-from robfast.model.smoothing import Smoothing
-from robfast.model.squash import Tap, Tapping, best_stretch, is_affine, keeps_order
+from robfast.model.judge import FIRST_IMAGES
+from robfast.search.activations import ActivationInputs, Scales
+from robfast.search.smoothing import Smoothing
+from robfast.search.squash import Tap, Tapping, best_stretch, is_affine
 
-IMAGES = 16
 PROBES = 64  # they give a class's slope to within a tenth
 
 Outputs: TypeAlias = dict[Tap | None, Tensor]  # what is at each tap, and the outputs under None
@@ -144,7 +144,7 @@ def calibrate(
     scores: Scores | None = None,
 ) -> Calibration:
     """Outputs that are not logits are measured by their `scores`."""
-    shape, count = source.shape, min(len(source), IMAGES)
+    shape, count = source.shape, min(len(source), FIRST_IMAGES)
     copies, generator = -(-PROBES // count), torch.Generator().manual_seed(seed)
     # As bits, so that only one batch of probes exists at a time.
     draws = (

@@ -9,7 +9,7 @@ import robfast
 from robfast import bundled, losses
 from robfast.core.norms import Linf
 from robfast.data.sources import TensorSource
-from robfast.model.calibration import calibrate
+from robfast.search.calibration import calibrate
 from tests import toys
 
 EPS = 0.02

@@ -13,7 +13,7 @@ from robfast import InputError, losses
 from robfast.attacks.run import Attack, Move, Plan, Run, Step, judged_to_the_end
 from robfast.core.norms import Linf
 from robfast.data.sources import TensorSource
-from robfast.model.calibration import calibrate
+from robfast.search.calibration import calibrate
 from robfast.tuning.options import parse_tuning
 from robfast.tuning.search_copy import SearchCopy
 from tests import toys

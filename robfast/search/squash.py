@@ -77,13 +77,6 @@ class Stretch(NamedTuple):
         return scores - (self.high - outputs).clamp(min=torch.finfo(torch.float32).eps / 4).log()
 
 
-def keeps_order(before: Tensor, after: Tensor) -> bool:
-    """Saturation may tie two classes, and rounding swap a near tie, but no more."""
-    ranked = after.gather(1, before.argsort(1))
-    slack = 4 * torch.finfo(after.dtype).eps * ranked[:, 1:].abs().nan_to_num(posinf=0)
-    return bool((ranked[:, :-1] <= ranked[:, 1:] + slack).all())
-
-
 def is_affine(before: Tensor, after: Tensor) -> bool:
     """Whether all margins are multiplied by one factor, as by a temperature or a log-softmax."""
     finite = (z.double().nan_to_num(0, 0, 0) for z in (before, after))
@@ -106,7 +99,8 @@ def best_stretch(clean: Tensor, noisy: Tensor) -> Stretch | None:
     if lowest >= 0 and sums.max() < 1.01 * sums.min() and outputs.max() > 1.5 * outputs.mean():
         return Stretch(0.0, None)  # shares of a fixed total, such as probabilities or votes
     lows = [low for low in (0.0, -1.0) if low <= lowest][:1]
-    stretches = [Stretch(low, high) for low in lows for high in (None, 1.0)[: 1 + (highest <= 1)]]
+    highs = [None, 1.0] if highest <= 1 else [None]
+    stretches = [Stretch(low, high) for low in lows for high in highs]
     uneven = {stretch: unevenness(stretch(clean), stretch(noisy)) for stretch in stretches}
     best = min(uneven, key=uneven.__getitem__, default=None)
     return best if best and uneven[best] < unevenness(clean, noisy) - LEAST_STRETCH_GAIN else None

@@ -7,12 +7,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from robfast.model.activations import Scales, SoftSlopes
-from robfast.model.squash import Stretch, Tap, Tapping
 from robfast.model.stand_ins import through
+from robfast.search.activations import Scales, SoftSlopes
+from robfast.search.squash import Stretch, Tap, Tapping
 
 
-class SearchModel(Protocol):
+class SmoothedForm(Protocol):
     def __call__(self, images: Tensor, widths: Tensor | None = None, /) -> Tensor:
         """Without `widths` it is the plain model. With them, it has its `Smoothing`."""
 
