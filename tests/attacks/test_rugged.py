@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 import robfast
 from robfast import bundled
 from robfast.attacks.race.efforts import EFFORTS
-from robfast.model import activations
+from robfast.search import activations
 from robfast.search.calibration import Calibrator
 from scripts import fashion, train_rugged
 
