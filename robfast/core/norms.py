@@ -97,12 +97,18 @@ def axis_label(norm: str) -> str:
     return sparse.get(norm, f"{NORMS.get(norm, norm)} radius ε")
 
 
+def bare_norm(norm: str) -> str:
+    """The same for "L2", "l_2" and 2.0."""
+    bare = re.sub(r"^l|[\s_-]", "", str(norm).strip().lower())
+    return bare.removesuffix(".0").replace("∞", "inf")
+
+
 def parse_norm(norm: str) -> str:
-    key = re.sub(r"^l|[\s_-]", "", str(norm).strip().lower()).removesuffix(".0")
-    names = {"inf": "Linf", "∞": "Linf", "2": "L2", "1": "L1", "0": "L0", "patch": "patch"}
-    if key not in names:
-        raise InputError(f"unknown norm {norm!r}; use Linf, L2, L1, L0 or patch")
-    return names[key]
+    for name in THREATS:
+        if bare_norm(name) == bare_norm(norm):
+            return name
+    *others, last = THREATS
+    raise InputError(f"unknown norm {norm!r}; use {', '.join(others)} or {last}")
 
 
 def threat_class(norm: Norm) -> type[Threat]:

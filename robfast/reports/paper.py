@@ -189,9 +189,9 @@ def write_curves(paper: Paper, rows: list[dict[str, Any]], root: Path) -> list[P
             points[row["model"]].append((row["norm"], row["eps"], row["robust"]))
     figure = plots.overlaid(paper.curves, points)
     paths = [root / "curves.pdf", root / "curves.png"]
-    no_type_3_fonts = {"pdf.fonttype": 42}
     for path in paths:
-        with writing(path), plots.missing_glyphs_allowed(), rc_context(no_type_3_fonts):
+        no_type_3_fonts = rc_context({"pdf.fonttype": 42})
+        with writing(path), plots.missing_glyphs_allowed(), no_type_3_fonts:
             figure.savefig(path, dpi=150)
     return paths
 

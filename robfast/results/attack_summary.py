@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from robfast.core.record import Record
+from robfast.core.record import Passes, Record
 from robfast.core.tasks import Task
 from robfast.results.expected import expected_of
 from robfast.results.findings import Audit
@@ -61,7 +61,7 @@ def conditions_of(store: Store) -> Conditions:
 
 
 def cost_of(store: Store, seconds: float) -> Cost:
-    parts = [store.overhead, *store.records.values()]
+    parts: list[Passes | Record] = [store.overhead, *store.records.values()]
     return Cost(
         forwards_per_image=sum(part.forwards for part in parts) / len(store.records),
         backwards_per_image=sum(part.backwards for part in parts) / len(store.records),

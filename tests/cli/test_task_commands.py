@@ -122,3 +122,19 @@ def test_another_task_leaves_the_label_maps_out(run, street):
     status, out, err = run("evaluate nets.py:maps --task regression --data street --eps 0.1 --json")
     assert (status, json.loads(out)["n"]) == (0, len(street))
     assert "gives no regression labels" in err
+
+
+@pytest.mark.slow
+def test_runs_that_ignore_other_labels_share_no_row_and_no_table(run, street):
+    line = f"paper {SEGMENT} --attack fgsm --seeds 1"
+    assert run(f"{line} --threats 8/255")[0] == 0
+    assert run(f"{line} --threats 9/255 --ignore 0")[0] == 0
+    cells = json.loads(Path("paper/table.json").read_text())["cells"]
+    assert {cell["model"] for cell in cells} == {
+        "nets.py:maps (segmentation)",
+        "nets.py:maps (segmentation, ignoring 0)",
+    }
+    for folder, option in (("a", ""), ("b", "--ignore 0")):
+        run(f"evaluate {SEGMENT} --attack fgsm --out board/{folder} {option}")
+    assert run("report board")[0] == 0
+    assert Path("board/table-2.tex").exists()
