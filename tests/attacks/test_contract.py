@@ -20,8 +20,10 @@ ATTACKS = {
     "apgd-ce": APGD(steps=15),
     "apgd-t": APGD(steps=10, loss="dlr-t"),
     "pgd": PGD(steps=10),
+    "fgsm": "fgsm",
     "cascade": [PGD(steps=2), APGD(steps=10, loss="margin-t")],
 }
+WITHOUT_NOISE = ["fgsm"]
 EPS = 0.02
 
 
@@ -88,7 +90,8 @@ def test_the_seed_decides_the_noise(attack, device):
         )
         return seen
 
-    assert trail(1) == trail(1) != trail(2)
+    assert trail(1) == trail(1)
+    assert (trail(1) == trail(2)) == (attack in WITHOUT_NOISE)
 
 
 def test_every_pass_is_counted(attack, device):
