@@ -32,9 +32,9 @@ from robfast.model.opening import Purpose, open_model
 from robfast.pipeline.run import Invocation, Storage
 from robfast.pipeline.setup import set_up
 from robfast.pipeline.stages import Runtime
-from robfast.results.folder import HEADER
 from robfast.results.result import Result
 from robfast.stop_rules import FIRST_SUCCESS
+from robfast.store.formats import HEADER
 from robfast.tuning.tuner import Tuner
 
 Images: TypeAlias = Tensor | ArrayLike | Dataset[Any] | DataLoader[Any] | Source

@@ -186,11 +186,6 @@ class Attack(ABC):
         return 1
 
     @property
-    def previous_revision(self) -> int:
-        """One whose unfinished folders it goes on with, all the same."""
-        return self.revision
-
-    @property
     def needs_survey(self) -> bool:
         """Whether to calibrate the model first, in about 80 passes, for soft steps and scores."""
         return False

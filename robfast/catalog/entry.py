@@ -26,7 +26,7 @@ from robfast.data.sources import Source
 from robfast.evaluation import Evaluator
 from robfast.model.independence import differ
 from robfast.model.opening import Purpose, open_model
-from robfast.results.folder import write_json
+from robfast.store.writers import write_json
 
 VERSION = 1
 FILE = "entry.json"

@@ -1,13 +1,11 @@
 """`robfast evaluate`."""
 
 import json
-import shutil
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Annotated
 
 from robfast.catalog import guards
@@ -19,22 +17,7 @@ from robfast.core.errors import writing
 from robfast.core.text import printable
 from robfast.core.workers import launched_workers
 from robfast.model.onnx_model import implied_access
-from robfast.reports.terminal import say
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A temporary results folder, which is kept if an interrupted job has finished samples."""
-    path = Path(mkdtemp(prefix="robfast-"))
-    try:
-        yield path
-    except BaseException:
-        if any(path.glob("*/records-*")):
-            say(f"note: finished samples are kept; to go on, add --no-images --out {path}")
-            raise
-        shutil.rmtree(path)
-        raise
-    shutil.rmtree(path)
+from robfast.store.writers import rescue_folder
 
 
 def evaluate(
@@ -97,7 +80,7 @@ def evaluate(
         folders = [out]
         keeps_images = not search.no_images and (out is not None or not has_several_radii)
         if has_several_radii:  # each radius attacks the survivors of the one before
-            root = out or stack.enter_context(scratch_folder())
+            root = out or stack.enter_context(rescue_folder("give it as --out, with --no-images"))
             folders = [root / f"eps-{e.threat.radius.replace('/', '_')}" for e in entries]
         for entry, folder, before in zip(entries, folders, [earlier, *folders], strict=False):
             result = entry.evaluator(source, device=place, **settings)(

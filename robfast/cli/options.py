@@ -25,7 +25,7 @@ from robfast.core.tasks import Segmentation, Task, name_of, parse_task
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 from robfast.reports.leaderboard import distinct
 from robfast.reports.model_lists import Defaults, entries_of
-from robfast.results.folder import Folder
+from robfast.store.folder import Folder
 from robfast.tuning.options import parse_tuning
 
 # Each puts an option in a section of the help.
@@ -305,7 +305,7 @@ class MarginOption:
         if not self.margin:
             return folder.objective
         goal = parse_objective(folder.count, margin=code.find(self.margin))
-        if goal.stored() != folder.identity["goal"]:
+        if goal.stored() != folder.spec.goal:
             raise InputError(f"{folder.path} was not made with the {goal}; leave out --margin")
         return goal
 

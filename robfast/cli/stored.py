@@ -20,35 +20,39 @@ from robfast.model.opening import Purpose, open_model
 from robfast.reports.submission import write_submission
 from robfast.reports.terminal import say
 from robfast.results.export import write_csv, write_pictures, write_tensor
-from robfast.results.folder import Folder, at_one_radius, finished_folder
-from robfast.results.identity import differences
 from robfast.results.statistics import mcnemar
 from robfast.results.stored import source_of
+from robfast.store.folder import Folder, at_one_radius, finished_folder
 
 
-def named_model(folder: Folder, given: WeightOptions) -> ModelRecipe:
-    if (name := folder.fact("model")) is None:
+def named_model(folder: Folder, weights: WeightOptions) -> ModelRecipe:
+    origin = folder.origin
+    if origin.model is None:
         raise InputError(f"{folder.path} does not name its model; give it after the folder")
-    if name != BUNDLED and not given.trust:
+    if origin.model != BUNDLED and not weights.trust:
         raise InputError(
-            f"{folder.path} names the model {name!r}, and importing it runs its code; "
+            f"{folder.path} names the model {origin.model!r}, and importing it runs its code; "
             "give the model yourself, or pass --trust"
         )
-    file = absolute(given.weights) if given.weights else folder.fact("weights")
-    key = given.weights_key or (None if given.weights else folder.fact("weights_key"))
-    return ModelRecipe(name, file, folder.fact("model_dir") or "models", weights_key=key)
+    file = origin.weights
+    key = weights.weights_key or origin.weights_key
+    if weights.weights:
+        file = absolute(weights.weights)
+        key = weights.weights_key
+    return ModelRecipe(origin.model, file, origin.model_dir or "models", weights_key=key)
 
 
 def model_of(
     folder: Folder, name: str | None, weights: WeightOptions, dataset: str | None
 ) -> Model:
     if name:
-        stored = data if isinstance(data := folder.fact("data"), dict) else {}
-        recipe = weights.recipe(name, dataset or stored.get("dataset"), folder.threat.norm)
+        stored_dataset = (folder.origin.data or {}).get("dataset")
+        recipe = weights.recipe(name, dataset or stored_dataset, folder.threat.norm)
     else:
         recipe = named_model(folder, weights)
     model = unwrapped(replace(recipe, task=name_of(folder.objective)).load())
-    if differences({"weights": weights_digest(model)}, folder.identity, ["weights"]):
+    digest = weights_digest(model)
+    if digest and folder.spec.weights and digest != folder.spec.weights:
         raise InputError(f"these are not the weights that {folder.path} was made with")
     return model
 
@@ -67,7 +71,7 @@ def compare(
                 f"{folder.path} has no threshold, so no sample is robust or broken; evaluate with "
                 "--threshold, or pair the rows that `robfast export --csv` writes"
             )
-    if differences(first.identity, second.identity, ["data"]):
+    if first.spec.data != second.spec.data:
         raise InputError(f"{a} and {b} are of different images, so their samples cannot be paired")
     pairs = Counter(tuple(f.records[i].robust for f in folders) for i in range(first.count))
     only_a, only_b, both = pairs[True, False], pairs[False, True], pairs[True, True]
@@ -133,9 +137,9 @@ def export(
         )
     recipe = data.recipe()
     if not (tensor or csv or png or robustbench):
-        tensor = results / "adversarial.pt" if folder.identity["images"] else None
+        tensor = results / "adversarial.pt" if folder.spec.keeps_images else None
         csv = results / "samples.csv"
-    if (tensor or png or robustbench) and not folder.identity["images"]:
+    if (tensor or png or robustbench) and not folder.spec.keeps_images:
         raise InputError(f"{results} was written without its adversarial images")
     if robustbench:
         for path in write_submission(folder, recipe):

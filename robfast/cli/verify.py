@@ -24,11 +24,11 @@ from robfast.model.batching import BatchSize
 from robfast.model.opening import Purpose, open_model
 from robfast.results import verification
 from robfast.results.expected import expected_of
-from robfast.results.folder import Folder, finished_folder
 from robfast.results.metrics import shown_metrics
 from robfast.results.stored import source_of
 from robfast.results.summary import drawn_accuracy
 from robfast.results.verification import Verification
+from robfast.store.folder import Folder, finished_folder
 
 BATCH = 32
 
@@ -136,7 +136,7 @@ def verify(
                     "leave them out"
                 )
             folder = finished_folder(results)
-            if folder.task and not folder.identity["images"]:
+            if folder.task and not folder.spec.keeps_images:
                 raise InputError(f"{results} has no images to measure again; leave out --no-images")
             folder.examples.are_checked = False  # a bad one is listed among the failures
             network = model_of(folder, model, weights, recipe.dataset)
@@ -144,10 +144,10 @@ def verify(
             threat, normalisation = folder.threat, folder.normalisation
         if tolerance > (most := 10 * threat.overshoot) * 1.001:
             raise InputError(f"--tolerance is for rounding: in {threat.norm}, {most:.0e} at most")
-        batch = BatchSize(min(BATCH, folder.fact("batch_size")) if folder else BATCH)
+        batch = BatchSize(min(BATCH, folder.latest.batch_size) if folder else BATCH)
         objective = goal.of(folder) if folder else parse_objective(len(source), **goal.settings())
         given = network, source, place, normalisation
-        access = folder.fact("access") if folder else None
+        access = folder.latest.access if folder else None
         with open_model(
             *given,
             threat=threat,
@@ -158,7 +158,7 @@ def verify(
         ) as judge:
             objective.classes_left(judge.classes)
             if folder:
-                verification.check_fingerprint(folder, judge)
+                verification.check_fingerprints(folder, judge)
             seed_generators(place, judge.probe.generators, "verify")  # not the search's draws
             ids, records = range(len(source)), folder.records if folder else {}
             found = verification.verify(judge, ids, threat.widened(tolerance), examples, records)

@@ -35,7 +35,8 @@ class Passes:
     backwards: int = 0
 
     def add(self, forwards: int, backwards: int = 0) -> None:
-        self.forwards, self.backwards = self.forwards + forwards, self.backwards + backwards
+        self.forwards += forwards
+        self.backwards += backwards
 
     def __iter__(self) -> Iterator[int]:
         return iter((self.forwards, self.backwards))
@@ -74,9 +75,27 @@ class Record:
         return self.verdict in ("broken", "thin")
 
     @property
+    def has_worst_point(self) -> bool:
+        """Whether its example is the worst point found, which need not be a success."""
+        return bool(self.hits or self.measured)
+
+    @property
     def smallest_distance(self) -> float:
         """To a point that the model gets wrong, as far as is known."""
-        return 0 if not self.correct else math.inf if self.distance is None else self.distance
+        if not self.correct:
+            return 0
+        return math.inf if self.distance is None else self.distance
+
+    def take_outcome(self, other: "Record", point: Tensor | None) -> None:
+        """Of another search of the same sample. The passes and notes stay this search's."""
+        self.adversarial = point
+        self.verdict = other.verdict
+        self.attack = other.attack
+        self.target = other.target
+        self.margin = other.margin
+        self.distance = other.distance
+        self.hits = other.hits
+        self.measured = other.measured
 
     def offer(
         self,
@@ -90,8 +109,11 @@ class Record:
         """Keep a point of the ball as the adversarial example, if it is a success on the user's
         model. `scores` are the objective's."""
         if verdict in FOOLED:
-            self.adversarial, self.verdict = point.clone(), Verdict(verdict).name.lower()
-            self.attack, self.target, self.distance = attack, chosen, distance
+            self.adversarial = point.clone()
+            self.verdict = Verdict(verdict).name.lower()
+            self.attack = attack
+            self.target = chosen
+            self.distance = distance
             self.margin = scores[self.label] - max(scores)
         elif verdict == Verdict.INVALID:
             self.notes.add(Note.NONFINITE_OUTPUT)

@@ -1,136 +1,166 @@
-"""Work that a folder holds already: this job's own, to resume, or an earlier result's."""
+"""Going on from an earlier result, so that the new figure is never the weaker one."""
 
-import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
-from pathlib import Path
-from typing import Any
 
-from robfast.attacks.run import Attack
+import torch
+from torch import Tensor
+
 from robfast.core.errors import InputError
+from robfast.core.job_spec import JobSpec
 from robfast.core.record import Note, Record
+from robfast.core.tasks import Task
+from robfast.core.verdict import FOOLED, Verdict
 from robfast.core.workers import Workers
-from robfast.model.fingerprint import changed_attributes, has_same_gradient, is_same_surrogate
+from robfast.model.draws import drawn_margins
 from robfast.model.judge import Judge
-from robfast.results.folder import Folder
-from robfast.results.identity import differences, joint_revision
-from robfast.results.verification import another_model, unsettled
+from robfast.results.identity import differences
+from robfast.results.verification import check_records
+from robfast.store.folder import Folder
 
-SPOT_CHECKS = 16  # stored examples lie at the boundary, where a small change to a model shows
+NOTES_OF_ONE_ATTACK = {Note.CLOSE, Note.AUDITED, Note.AUDIT_SURVIVED}
+COMPARING_DRAWS = 8
 
 
-def check_resumable(
-    folder: Folder,
-    identity: dict[str, Any],
-    model: Judge,
-    attacks: Sequence[Attack],
-    command: str,
-) -> None:
-    path, theirs = folder.path, folder.identity
-    keys = identity.keys() - {"revision", "draws"}
-    if changed := differences(identity, theirs, filter(keys.__contains__, identity)):
-        raise InputError(f"{path} holds another job ({changed}); choose another folder")
-    ids = islice(folder.examples, SPOT_CHECKS) if folder.fingerprint else sorted(folder.records)
-    unsettled(folder, ids, model)
-    if (
-        model.surrogate
-        and "surrogate" in folder.header
-        and not is_same_surrogate(model.surrogate, folder.threat, folder.header["surrogate"])
-    ):
+def check_comparable(folder: Folder, spec: JobSpec, access: str) -> None:
+    """Whether the folder's examples count for this job."""
+    path = folder.path
+    earlier = folder.spec
+    if earlier.norm != spec.norm:
         raise InputError(
-            f"{path} was made with another surrogate: its outputs or its gradient differ. To "
-            "attack its survivors with this one, give it as survivors_of (--from), with a new out"
+            f"{path} holds examples of the threat {earlier.norm}, which do not count for "
+            f"{spec.norm}; evaluate each threat alone, and count the samples that "
+            "survive both with `a.robust & b.robust`, or with `robfast paper --threats`"
         )
-    if identity["draws"] != theirs.get("draws"):
+    if changes := differences(spec, earlier, ("goal", "region", "bounds")):
         raise InputError(
-            f"{path} did not average over the same number of draws; choose another folder"
+            f"{path} is of another goal or threat ({changes}); match it, or start afresh"
         )
-    if changes := changed_attributes(model, folder.header.get("attributes") or {}):
-        raise another_model(folder, changes[0])
-    slopes = folder.header.get("slopes")
-    if folder.fact("has_slope") == (not model.gradient.has_slope) or (
-        slopes and not has_same_gradient(model, folder.threat, slopes)
-    ):
+    if changes := differences(spec, earlier, ("weights", "data", "mean", "std")):
+        raise InputError(f"{path} is of another model or other data ({changes})")
+    if folder.facts and (folder.latest.access == "labels") != (access == "labels"):
         raise InputError(
-            f"{path} was made with a model whose gradient differs. To attack its survivors with "
-            "this one, give it as survivors_of (--from), with a new out"
+            f'only one of {path} and this job has access="labels", so their models cannot be '
+            "compared; evaluate afresh, and combine the two with `a.robust & b.robust`"
         )
-    if identity["revision"] == theirs["revision"] or folder.is_finished:
-        return
-    if theirs["revision"] == joint_revision(attack.previous_revision for attack in attacks):
-        count = len(folder.records)
-        print(
-            f"note: {count} finished samples had an earlier revision of the attack", file=sys.stderr
-        )
-    else:
-        old, new = str(path.resolve()), f"{path.resolve()}-continued"
-        options = shlex.join(["--from", old, "--out", new])
-        python = f"run the same job with survivors_of={old!r}, out={new!r} ({options})"
+    if earlier.eps > spec.eps:
         raise InputError(
-            f"{path} was begun with another revision of the attack. To keep its work, "
-            + (f"run: {command} {options}" if command else python)
+            f"{path} has the larger eps {earlier.eps:g}, so its successes do not count"
         )
+    if spec.keeps_images and not earlier.keeps_images:
+        raise InputError(f"{path} has no adversarial images, so leave them out here too")
+    if isinstance(folder.objective, Task) and earlier.is_curve and not earlier.keeps_images:
+        raise InputError(f"{path} has neither measurements nor images to measure; start afresh")
 
 
 class EarlierResult:
-    """A stage: an earlier result's successes stand, once the present model has confirmed them."""
+    """A classifier's broken samples stand, once the present model has confirmed them. So do those
+    of a task that only counts successes. Any other sample of a task or a random model is attacked
+    again, and keeps the worse of its two points."""
 
-    def __init__(
-        self,
-        path: Path,
-        identity: dict[str, Any],
-        model: Judge,
-        workers: Workers,
-    ) -> None:
-        self.folder = folder = Folder(path)
-        self.keeps_images, self.workers, theirs = identity["images"], workers, folder.identity
-        if theirs["norm"] != identity["norm"]:
-            raise InputError(
-                f"{path} holds examples of the threat {theirs['norm']}, which do not count for "
-                f"{identity['norm']}; evaluate each threat alone, and count the samples that "
-                "survive both with `a.robust & b.robust`, or with `robfast paper --threats`"
-            )
-        if changed := differences(identity, theirs, ("goal", "region", "bounds")):
-            raise InputError(
-                f"{path} is of another goal or threat ({changed}); match it, or start afresh"
-            )
-        if changed := differences(identity, theirs, ("weights", "data", "mean", "std")):
-            raise InputError(f"{path} is of another model or other data ({changed})")
-        if folder.facts and (folder.fact("access") == "labels") != (model.access == "labels"):
-            raise InputError(
-                f'only one of {path} and this job has access="labels", so their models cannot be '
-                "compared; evaluate afresh, and combine the two with `a.robust & b.robust`"
-            )
-        if theirs["eps"] > identity["eps"]:
-            raise InputError(
-                f"{path} has the larger eps {theirs['eps']:g}, so its successes do not count"
-            )
-        if self.keeps_images and not theirs["images"]:
-            raise InputError(f"{path} has no adversarial images, so leave them out here too")
-        # With a fingerprint, the survivors can wait for the clean pass.
-        ids = sorted(i for i, r in folder.records.items() if not (r.robust and folder.fingerprint))
-        shares = workers.gather(lambda: unsettled(folder, workers.share(ids), model))
-        self.unsettled = set[int]().union(*shares)
+    def __init__(self, folder: Folder, spec: JobSpec, judge: Judge, workers: Workers) -> None:
+        check_comparable(folder, spec, judge.access)
+        self.folder = folder
+        self.keeps_images = spec.keeps_images
+        self.judge = judge
+        self.task = judge.objective if isinstance(judge.objective, Task) else None
+        self.workers = workers
+        self.flipped = self.check_records()
         if not folder.is_finished and workers.rank == 0:
             done = f"{len(folder.records)} of {folder.count}"
-            print(f"note: {path} has {done} samples; the rest start afresh", file=sys.stderr)
+            print(f"note: {folder.path} has {done} samples; the rest start afresh", file=sys.stderr)
 
-    def continued(self, fresh: Record) -> Record:
-        if fresh.id in self.unsettled or (earlier := self.folder.records.get(fresh.id)) is None:
-            return fresh
-        notes = earlier.notes - {
-            Note.CLOSE,
-            Note.AUDITED,
-            Note.AUDIT_SURVIVED,
-        }  # of the earlier attack
-        return replace(earlier, label=fresh.label, notes=notes)
+    def check_records(self) -> set[int]:
+        """Returns the ids whose verdicts rounding has flipped."""
+        folder = self.folder
+        ids = sorted(folder.records)
+        if folder.fingerprints.model:  # so the survivors can wait for the clean pass
+            ids = [index for index in ids if not folder.records[index].robust]
+        share = self.workers.share(ids)
+        flipped = self.workers.gather(lambda: check_records(folder, share, self.judge))
+        return set[int]().union(*flipped)
 
-    def __call__(self, records: Iterable[Record]) -> Iterator[list[Record]]:
-        continued = list(map(self.continued, records))
+    def stands(self, earlier: Record) -> bool:
+        """Whether this job can go on with the record, or else must make a new one."""
+        if earlier.id in self.flipped or self.judge.is_random:
+            return False
+        if self.task:
+            return earlier.has_worst_point and not earlier.robust and not self.task.is_graded
+        return True
+
+    def take_over(self, records: Iterable[Record]) -> Iterator[list[Record]]:
+        """The first stage."""
+        continued = [self.continued(record) for record in records]
         yield [record for record in continued if record.robust]
         for record in self.workers.share([record for record in continued if not record.robust]):
-            if record.broken and self.keeps_images:
+            if self.keeps_images and record.id in self.folder.examples:
                 record.adversarial = self.folder.examples[record.id]
             yield [record]
+
+    def continued(self, fresh: Record) -> Record:
+        earlier = self.folder.records.get(fresh.id)
+        if earlier is None:
+            return fresh
+        if self.stands(earlier):
+            return replace(earlier, label=fresh.label, notes=earlier.notes - NOTES_OF_ONE_ATTACK)
+        return replace(fresh, forwards=earlier.forwards, backwards=earlier.backwards)
+
+    def keep_worse_points(self, finished: list[Record]) -> None:
+        """Gives each record that was made anew its earlier point, if that is the worse one."""
+        records = [
+            record
+            for record in finished
+            if record.has_worst_point
+            and record.id in self.folder.examples
+            and not self.stands(self.folder.records[record.id])
+        ]
+        if not records:
+            return
+        if not self.folder.spec.keeps_images:
+            self.compare_recorded_margins(records)
+            return
+        points = torch.stack([self.folder.examples[record.id] for record in records])
+        if self.task:
+            self.compare_measurements(self.task, records, points)
+        else:
+            self.compare_on_common_draws(records, points)
+
+    def compare_recorded_margins(self, records: list[Record]) -> None:
+        for record in records:
+            earlier = self.folder.records[record.id]
+            if earlier.margin <= record.margin:
+                record.take_outcome(earlier, point=None)
+
+    def compare_measurements(self, task: Task, records: list[Record], points: Tensor) -> None:
+        """The present model measures the earlier points, as it did the new ones."""
+        measurements = self.judge.measured(task, points, [record.id for record in records])
+        for record, point, measured in zip(records, points, measurements, strict=True):
+            record.forwards += 1
+            if measured.verdict == Verdict.INVALID or measured.margin > record.margin:
+                continue
+            assert record.measured is not None
+            record.measured = [record.measured[0], measured.value]
+            record.adversarial = point.clone()
+            record.margin = measured.margin
+            if task.limit is not None and record.correct and measured.verdict in FOOLED:
+                record.verdict = Verdict(measured.verdict).name.lower()
+                record.attack = self.folder.records[record.id].attack
+
+    def compare_on_common_draws(self, records: list[Record], points: Tensor) -> None:
+        """To choose by the draws that give the figure would make it too low, so new ones choose."""
+        ids = [record.id for record in records]
+        new_points = torch.stack([r.adversarial for r in records if r.adversarial is not None])
+        is_worse = self.mean_margins(points, ids) <= self.mean_margins(new_points, ids)
+        for row, record in enumerate(records):
+            record.forwards += 2 * COMPARING_DRAWS
+            earlier = self.folder.records[record.id]
+            if is_worse[row] and earlier.has_worst_point:
+                record.take_outcome(earlier, points[row].clone())
+
+    def mean_margins(self, points: Tensor, ids: list[int]) -> Tensor:
+        """Every call has the same draws."""
+        judge = self.judge
+        forms = [judge.with_same_draws(judge.model, seed) for seed in range(COMPARING_DRAWS)]
+        draws = [judge.outputs(points, form).float() for form in forms]
+        return drawn_margins(judge, draws, ids).mean(0)

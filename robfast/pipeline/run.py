@@ -1,31 +1,34 @@
 """One invocation of a job: open its store, and take the unfinished samples through the stages."""
 
-import sys
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from operator import add
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any, NamedTuple
 from uuid import uuid4
 
+from msgspec import structs
+
+from robfast.core.job_spec import JobSpec
 from robfast.core.record import Passes, Record
 from robfast.data.sources import unchanged
 from robfast.engine.job import Job
 from robfast.engine.tracer import in_order
-from robfast.model.fingerprint import fingerprint_of, further_fingerprints
+from robfast.model.fingerprint import Fingerprints, fingerprints_of
 from robfast.model.judge import Judge
+from robfast.pipeline.description import environment, spec_of, with_digests
 from robfast.pipeline.progress import progress_bar
-from robfast.pipeline.reuse import EarlierResult, check_resumable
+from robfast.pipeline.resume import check_resumable
+from robfast.pipeline.reuse import EarlierResult
 from robfast.pipeline.stages import Runtime, Stage, Stages, through
-from robfast.results.folder import HEADER, Folder, finished_folder, write_header
-from robfast.results.identity import environment, settings_of, stored_identity
 from robfast.results.result import Result, result_of
-from robfast.results.store import Store
 from robfast.results.stored import source_of
-from robfast.results.writers import FolderWriter, MemoryWriter, locked
+from robfast.store.facts import Facts
+from robfast.store.folder import Folder, finished_folder
+from robfast.store.formats import HEADER, Header
+from robfast.store.store import Store
+from robfast.store.writers import FolderWriter, MemoryWriter, locked, rescue_folder, write_header
 
 
 class Storage(NamedTuple):
@@ -37,70 +40,32 @@ class Storage(NamedTuple):
 
 class Invocation:
     def __init__(
-        self, job: Job, model: Judge, runtime: Runtime, storage: Storage, started: float
+        self, job: Job, judge: Judge, runtime: Runtime, storage: Storage, started: float
     ) -> None:
-        self.stages, self.model, self.source = Stages(job, model, runtime), model, model.source
+        self.stages = Stages(job, judge, runtime)
         self.job = replace(job, stop_rule=self.stages.job.stop_rule)
-        self.storage, self.workers, self.started = storage, runtime.workers, started
-        self.settings = settings_of(self.job, model)
-        self.provenance = storage.provenance | environment(model.device)
-        self.provenance["invocation"] = self.workers.lead(lambda: uuid4().hex)
-        self.earlier = storage.survivors_of and EarlierResult(
-            storage.survivors_of, self.own_identity, model, self.workers
-        )
-        self.overhead_before = self.earlier.folder.overhead if self.earlier else Passes()
+        self.judge = judge
+        self.source = judge.source
+        self.storage = storage
+        self.workers = runtime.workers
+        self.started = started
+        self.id = self.workers.lead(lambda: uuid4().hex)
+        self.environment = environment(judge.device)
+        self.spec = spec_of(self.job, judge, storage.keeps_images)
 
-    @cached_property
-    def own_identity(self) -> dict[str, Any]:
-        return self.settings | stored_identity(self.job, self.model, self.storage.keeps_images)
-
-    def identity(self) -> dict[str, Any]:
-        return self.own_identity | {"survivors_of": self.earlier and self.earlier.folder.identity}
-
-    def fingerprints(self) -> dict[str, Any]:
-        """An earlier result's is passed on, so that a report can tell both are of one model."""
-        own = self.earlier and self.earlier.folder.fingerprint
-        own = own or fingerprint_of(self.model, self.job.threat)
-        return {"fingerprint": own} | further_fingerprints(self.model, self.job.threat)
-
-    def facts(self) -> dict[str, Any]:
-        facts = self.provenance | self.stages.facts()
-        overhead = list(map(add, self.overhead_before, facts["overhead"]))
-        return facts | {"overhead": overhead, "seconds": time.monotonic() - self.started}
+        self.earlier: EarlierResult | None = None
+        self.earlier_overhead = Passes()
+        if storage.survivors_of:
+            folder = Folder(storage.survivors_of)
+            self.earlier = EarlierResult(folder, self.digested_spec, judge, self.workers)
+            self.earlier_overhead = folder.overhead
 
     def run(self, shows_progress: bool) -> Result:
         if self.storage.out:
-            folder = self.into_folder(self.storage.out, shows_progress)
-            return result_of(folder, partial(source_of, folder, self.source))
-        clean = partial(unchanged, self.source, self.source.checksum())
-        writer = MemoryWriter(self.settings, self.job)
-        try:
-            self.work({}, writer, shows_progress)
-        except BaseException:
-            if any(record.correct for record in writer.store.records.values()):
-                with suppress(Exception):  # the disk may be full, or the model beyond use
-                    self.rescue(writer.store)
-            raise
-        trace = in_order(self.stages.trace) if self.job.trace else None
-        return result_of(writer.store, clean, trace)
+            return self.run_into_folder(self.storage.out, shows_progress)
+        return self.run_in_memory(shows_progress)
 
-    def work(
-        self, finished: dict[int, bool], writer: MemoryWriter | FolderWriter, shows_progress: bool
-    ) -> None:
-        """`finished` says of each sample that needs no more work whether it is robust."""
-        labels = enumerate(self.source.labels.tolist())
-        todo = [Record(index, label) for index, label in labels if index not in finished]
-        stages: list[Stage] = [self.stages.clean_pass, self.stages.attack]
-        done, fallen, facts = len(finished), len(finished) - sum(finished.values()), self.facts()
-        with progress_bar(len(self.source), shows_progress) as show:
-            for records in through([self.earlier, *stages] if self.earlier else stages, todo):
-                if records:  # each other worker is taken to be like this one
-                    done, facts = done + self.workers.count * len(records), self.facts()
-                    fallen += self.workers.count * sum(not record.robust for record in records)
-                writer.add(records, facts)
-                show(done, fallen)
-
-    def into_folder(self, path: Path, shows_progress: bool) -> Folder:
+    def run_into_folder(self, path: Path, shows_progress: bool) -> Result:
         with ExitStack() as stack:
             finished = self.workers.lead(lambda: self.claim(path, stack))
             writer = FolderWriter(path, self.storage.keeps_images)
@@ -108,33 +73,104 @@ class Invocation:
             if len(finished) < len(self.source):
                 self.work(finished, writer, shows_progress)
             self.workers.gather(writer.commit)
-        return finished_folder(path)
+        folder = finished_folder(path)
+        return result_of(folder, partial(source_of, folder, self.source))
 
-    def resumed(self, path: Path) -> Folder | None:
-        if not (path / HEADER).exists():
-            return None
-        folder, command = Folder(path), str(self.provenance.get("command"))
-        command = command if command.startswith(("robfast evaluate", "robfast curve")) else ""
-        check_resumable(folder, self.identity(), self.model, self.job.attacks, command)
-        return folder
+    def run_in_memory(self, shows_progress: bool) -> Result:
+        clean_images = partial(unchanged, self.source, self.source.checksum())
+        writer = MemoryWriter(self.spec, self.job.threat, self.job.objective)
+        try:
+            self.work({}, writer, shows_progress)
+        except BaseException:
+            # Neither step may hide the job's own error: the disk may be full.
+            with ExitStack() as stack:
+                with suppress(Exception):
+                    self.save_attacked(writer.store, stack.enter_context(rescue_folder()))
+                raise
+        trace = in_order(self.stages.trace) if self.job.trace else None
+        return result_of(writer.store, clean_images, trace)
+
+    def work(
+        self, finished: dict[int, bool], writer: MemoryWriter | FolderWriter, shows_progress: bool
+    ) -> None:
+        """`finished` says of each sample that needs no more work whether it is robust."""
+        labels = self.source.labels.tolist()
+        todo = [Record(index, label) for index, label in enumerate(labels) if index not in finished]
+        stages: list[Stage] = [self.stages.clean_pass, self.stages.attack]
+        if self.earlier:
+            stages.insert(0, self.earlier.take_over)
+
+        done = len(finished)
+        fallen = done - sum(finished.values())
+        facts = self.facts()
+        with progress_bar(len(self.source), shows_progress) as show:
+            for records in through(stages, todo):
+                if records:
+                    if self.earlier:
+                        self.earlier.keep_worse_points(records)
+                    facts = self.facts()
+                    # Each other worker is taken to be like this one.
+                    done += self.workers.count * len(records)
+                    fallen += self.workers.count * sum(not record.robust for record in records)
+                writer.add(records, facts)
+                show(done, fallen)
+
+    def facts(self) -> Facts:
+        """As they stand now."""
+        known: dict[str, Any] = self.environment | self.stages.facts()
+        forwards, backwards = known.pop("overhead")
+        before = self.earlier_overhead
+        return Facts(
+            invocation=self.id,
+            seconds=time.monotonic() - self.started,
+            overhead=(before.forwards + forwards, before.backwards + backwards),
+            provenance=self.storage.provenance,
+            revision=self.spec.revision,
+            **known,
+        )
+
+    @cached_property
+    def digested_spec(self) -> JobSpec:
+        return with_digests(self.spec, self.job, self.judge)
+
+    def stored_spec(self) -> JobSpec:
+        earlier = self.earlier.folder.spec if self.earlier else None
+        return structs.replace(self.digested_spec, survivors_of=earlier)
+
+    def fingerprints(self) -> Fingerprints:
+        """An earlier result's is passed on, so that a report can tell both are of one model."""
+        earlier = self.earlier.folder.fingerprints.model if self.earlier else None
+        return fingerprints_of(self.judge, self.job.threat, earlier)
 
     def claim(self, path: Path, until: ExitStack) -> dict[int, bool]:
-        """Any refusal comes before the first write."""
-        identity, folder = self.identity(), self.resumed(path)
+        """Locks the folder, and says of each finished sample whether it is robust. Any refusal
+        comes before the first write."""
+        spec = self.stored_spec()
+        folder = self.begun_folder(path, spec)
         until.enter_context(locked(path))
-        if folder := folder or self.resumed(path):  # another job may just have begun it
+        folder = folder or self.begun_folder(path, spec)  # another job may just have begun it
+        if folder:
             return {index: record.robust for index, record in folder.records.items()}
-        write_header(path, identity, self.fingerprints())
+        write_header(path, Header(spec, self.fingerprints()))
         return {}
 
-    def rescue(self, store: Store) -> None:
-        """What a job in memory had finished goes to a temporary folder, to resume from."""
-        identity, fingerprints = self.identity(), {}
+    def begun_folder(self, path: Path, spec: JobSpec) -> Folder | None:
+        if not (path / HEADER).exists():
+            return None
+        folder = Folder(path)
+        check_resumable(folder, spec, self.judge)
+        return folder
+
+    def save_attacked(self, store: Store, path: Path) -> None:
+        """Writes what a job in memory has finished, if that is more than the clean pass."""
+        records = list(store.records.values())
+        if not any(record.correct or record.has_worst_point for record in records):
+            return
+        spec = self.stored_spec()
+        fingerprints = Fingerprints()
         with suppress(Exception, KeyboardInterrupt):  # the model may be what failed
             fingerprints = self.fingerprints()
-        write_header(path := Path(mkdtemp(prefix="robfast-")), identity, fingerprints)
+        write_header(path, Header(spec, fingerprints))
         writer = FolderWriter(path, keeps_images=True)
-        writer.add(list(store.records.values()), self.facts())
+        writer.add(records, self.facts())
         writer.commit()
-        kept = f"{len(store.records)} finished samples are kept in {path}"
-        print(f"note: {kept}; to go on, give it as out (--out)", file=sys.stderr)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import convert, to_builtins
 
 from robfast.catalog import published
 from robfast.catalog.entry import Entry
@@ -18,10 +19,10 @@ from robfast.core.verdict import Model
 from robfast.corruption import measure
 from robfast.data import vision
 from robfast.data.corrupted import SEVERITIES, Corrupted, open_corrupted
-from robfast.model.fingerprint import agree, fingerprint_of, weights_digest
+from robfast.model.fingerprint import Fingerprint, agree, fingerprint_of, weights_digest
 from robfast.model.opening import Purpose, open_model
 from robfast.reports.leaderboard import folder_name
-from robfast.results.folder import write_json
+from robfast.store.writers import write_json
 
 FILE = "corruptions.json"
 COLUMNS = "rank", "model", "data", "n", "accuracy", "published_accuracy", "mce", "published_mce"
@@ -72,12 +73,13 @@ class CorruptionBoard:
             if (
                 stored["job"] == job
                 and job["digest"]
-                and outputs
-                and agree(outputs, stored["outputs"])
+                and agree(outputs, convert(stored["outputs"], Fingerprint))
             ):
                 return dict(stored["summary"])
         summary = self.summary(entry, model, data)
-        write_json(path, {"version": 1, "job": job, "outputs": outputs, "summary": summary})
+        write_json(
+            path, {"version": 1, "job": job, "outputs": to_builtins(outputs), "summary": summary}
+        )
         return summary
 
     def run(self, entries: list[Entry], root: Path) -> tuple[list[dict[str, Any]], dict[str, str]]:

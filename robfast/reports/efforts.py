@@ -1,19 +1,21 @@
 """A model's folders in a leaderboard: the first, and one beside it for each higher effort."""
 
-import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from robfast.attacks.race.efforts import EFFORTS
-from robfast.results.folder import HEADER, Folder
+from robfast.core.job_spec import StoredAttack
+from robfast.store.folder import Folder
+from robfast.store.formats import HEADER
 
 LEVELS = list(EFFORTS)  # the lowest first
 MARK = "@"  # no entry's own folder has it
 
 
-def level_of(attacks: object) -> int | None:
-    """The place in `LEVELS` of attacks, or of their stored names. None if they have no effort."""
-    found = re.search(rf"effort='({'|'.join(LEVELS)})'", str(attacks))
-    return LEVELS.index(found[1]) if found else None
+def level_of(attacks: Iterable[StoredAttack]) -> int | None:
+    """Their place in `LEVELS`. None if they have no effort."""
+    efforts = (attack.settings.get("effort") for attack in attacks)
+    return next((LEVELS.index(effort) for effort in efforts if effort in LEVELS), None)
 
 
 def folder_at(first: Path, effort: str) -> Path:
@@ -36,8 +38,9 @@ def next_run(first: Path, eps: float, level: int | None) -> tuple[Path, Path | N
     if not (folders := begun(first)):
         return first, None, level
     before, last = [None, *folders][-2], folders[-1]
-    reached = level_of((identity := Folder(last).identity)["attacks"])
-    if level is None or reached is None or eps > identity["eps"]:  # resumed as it is, or refused
+    spec = Folder(last).spec
+    reached = level_of(spec.attacks)
+    if level is None or reached is None or eps > spec.eps:  # resumed as it is, or refused
         return last, before, level
     if level > reached:
         return folder_at(first, LEVELS[level]), last, level

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from robfast.attacks import cascade
+from robfast.attacks.description import described
 from robfast.catalog.entry import Entry, read_entry
 from robfast.catalog.guards import check_clean
 from robfast.core.errors import InputError, RobfastError, one_line
@@ -26,7 +27,7 @@ from robfast.curves import CurveEvaluator
 from robfast.data.sources import Source
 from robfast.model.onnx_model import implied_access
 from robfast.reports import efforts
-from robfast.results.folder import HEADER
+from robfast.store.formats import HEADER
 
 
 def folder_name(entry: Entry) -> str:
@@ -91,9 +92,8 @@ class Leaderboard:
     clean_tolerance: float
 
     def level(self) -> int | None:
-        return efforts.level_of(
-            cascade(self.settings.get("attack", "race"), self.settings.get("effort"))
-        )
+        attacks = cascade(self.settings.get("attack", "race"), self.settings.get("effort"))
+        return efforts.level_of(map(described, attacks))
 
     def evaluate(self, entry: Entry, first: Path, was_begun: bool) -> str:
         folder, earlier, level = efforts.next_run(first, entry.eps, asked := self.level())

@@ -16,9 +16,9 @@ from robfast.reports.paper import Cell, Paper
 from robfast.reports.rows import AttackRow
 from robfast.reports.tables import read_report
 from robfast.results.curve import Curve
-from robfast.results.folder import HEADER, Folder
-from robfast.results.identity import PIXEL_KEYS
 from robfast.results.stored import load
+from robfast.store.folder import Folder
+from robfast.store.formats import HEADER
 
 CURVES = "*-curve-to-*"
 
@@ -36,15 +36,16 @@ def have_one_subject(one: Folder, other: Folder) -> bool:
     """Whether they are of the same images, goal and model, by its weights and by its outputs."""
     if one.objective.stored() != other.objective.stored():
         return False
-    keys = "weights", "data", *PIXEL_KEYS
-    if any(one.identity.get(key) != other.identity.get(key) for key in keys):
+    fields = "weights", "data", "mean", "std", "bounds"
+    if any(getattr(one.spec, field) != getattr(other.spec, field) for field in fields):
         return False
-    return not (one.fingerprint and other.fingerprint) or agree(one.fingerprint, other.fingerprint)
+    first, second = one.fingerprints.model, other.fingerprints.model
+    return not (first and second) or agree(first, second)
 
 
 def weights_and_images(folder: Folder) -> str:
-    weights = folder.identity["weights"] or ""
-    return f"weights {weights[:6]}, {folder.count:,} images {folder.identity['data'][:6]}"
+    weights = folder.spec.weights or ""
+    return f"weights {weights[:6]}, {folder.count:,} images {folder.spec.data[:6]}"
 
 
 def goal_in_words(folder: Folder) -> str:
@@ -95,7 +96,7 @@ def read_curves(root: Path, names: RowNames) -> dict[str, dict[str, Curve]]:
             folder = Folder(file.parent)
             name = names.shown(entry.name, folder) if entry else ""
             if entry and name and folder.is_finished:
-                level = level_of(folder.identity["attacks"]) or 0
+                level = level_of(folder.spec.attacks) or 0
                 finished.append((entry.eps, level, name, entry.norm, folder.path))
     curves: dict[str, dict[str, Curve]] = {}
     best = {(name, norm): path for _, _, name, norm, path in sorted(finished)}

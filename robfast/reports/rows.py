@@ -10,11 +10,11 @@ from robfast.catalog.guards import weakness_warnings
 from robfast.core.text import duration
 from robfast.data.sources import Source
 from robfast.reports.efforts import first_of
-from robfast.results.folder import Folder, at_one_radius
 from robfast.results.result import Result, result_of
 from robfast.results.stored import source_of
 from robfast.results.summary import Summary
 from robfast.results.work_done import THEN, cascade_of, in_words
+from robfast.store.folder import Folder, at_one_radius
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -104,20 +104,20 @@ class AttackRow(Row):
 
     @property
     def seed(self) -> int:
-        return int(self.folder.identity["seed"])
+        return self.folder.spec.seed
 
 
 def attack_row(folder: Folder, result: Result, entry: Entry | None, name: str) -> AttackRow:
     warnings = result.warnings
     if entry:
-        has_images = folder.identity["images"]
+        has_images = folder.spec.keeps_images
         warnings = weakness_warnings(entry, result, folder.path, has_images) + warnings
     published = entry.published if entry else Published()
     robust = {"autoattack": published.autoattack, "best_known": published.best_known}
-    cascade = cascade_of(folder.identity)
-    attack = THEN.join(cascade)
+    cascade = cascade_of(folder.spec)
+    attack = THEN.join(one.text for one in cascade)
     unknown = dict.fromkeys(("autoattack", "minus_autoattack", "best_known", "minus_best_known"))
-    digest = folder.identity["data"]
+    digest = folder.spec.data
     return AttackRow(
         name=name,
         path=folder.path,
@@ -145,7 +145,7 @@ def read_attack_row(path: Path, entry: Entry | None, sources: dict[str, Source])
 
     def source() -> Source:
         """Models share their data, and checking its digest reads every image."""
-        key = f"{folder.identity['data']} {folder.threat.bounds}"
+        key = f"{folder.spec.data} {folder.threat.bounds}"
         if key not in sources:
             sources[key] = source_of(folder, None)
         return sources[key]
@@ -155,8 +155,8 @@ def read_attack_row(path: Path, entry: Entry | None, sources: dict[str, Source])
 
 
 def goes_on_from(row: AttackRow, earlier: AttackRow) -> bool:
-    is_source = earlier.folder.identity == row.folder.identity["survivors_of"]
-    is_same_model = earlier.folder.fingerprint in (None, row.folder.fingerprint)
+    is_source = earlier.folder.spec == row.folder.spec.survivors_of
+    is_same_model = earlier.folder.fingerprints.model in (None, row.folder.fingerprints.model)
     return is_source and is_same_model and earlier.result.eps == row.result.eps
 
 

@@ -10,9 +10,9 @@ from robfast.core.errors import InputError, writing
 from robfast.core.norms import parse_eps
 from robfast.data.recipe import DataRecipe
 from robfast.results.export import write_tensor
-from robfast.results.folder import Folder, at_one_radius
 from robfast.results.result import result_of
 from robfast.results.stored import source_of
+from robfast.store.folder import Folder, at_one_radius
 
 
 def write_submission(folder: Folder, data: DataRecipe) -> list[Path]:

@@ -10,8 +10,8 @@ from robfast.core.errors import InputError, RobfastError
 from robfast.data.sources import Source
 from robfast.reports.efforts import begun, first_of
 from robfast.reports.rows import PUBLISHED_HEADINGS, AttackRow, Row, read_attack_row, strongest
-from robfast.results.folder import HEADER
 from robfast.results.work_done import THEN
+from robfast.store.formats import HEADER
 
 
 @dataclass

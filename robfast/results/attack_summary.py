@@ -12,7 +12,6 @@ from robfast.core.tasks import Task
 from robfast.results.expected import expected_of
 from robfast.results.findings import Audit
 from robfast.results.metrics import Metric, paired_metrics, shown_metrics
-from robfast.results.store import Store
 from robfast.results.summary import (
     Conditions,
     Cost,
@@ -21,6 +20,7 @@ from robfast.results.summary import (
     counted_accuracy,
     drawn_accuracy,
 )
+from robfast.store.store import Store
 
 
 def accuracy_of(records: list[Record]) -> Pair:
@@ -43,7 +43,7 @@ def broken_by(store: Store) -> dict[str, int]:
     """How many samples each attack broke, in the cascade's order."""
     records = (store.records[index] for index in sorted(store.records))
     counts = Counter(str(record.attack) for record in records if record.broken)
-    names = [name for facts in store.facts for name in facts.get("attack_names", ())]
+    names = [name for facts in store.facts for name in facts.attack_names]
     earlier = [name for name in counts if name not in names]
     return {name: counts[name] for name in (*earlier, *names)}
 
@@ -107,7 +107,7 @@ def summary_of(store: Store, audit: Audit, warnings: list[str], seconds: float) 
     survivors = torch.tensor([record.robust for record in records], device="cpu")
     labels: dict[str, Any] = {"norm": store.threat.norm, "eps": store.threat.eps}
     premises = {}
-    if store.fact("own_labels"):
+    if store.latest.own_labels:
         premises["labels"] = "the model's own outputs on the clean images"
     summary = Summary(
         n=len(records),

@@ -21,7 +21,7 @@ from robfast.core.verdict import FOOLED
 from robfast.data.checks import as_pixels
 from robfast.data.sources import Source
 from robfast.model.judge import Judge
-from robfast.results.store import Store
+from robfast.store.store import Store
 
 FIELDS = ("id", "verdict", "attack", "target", "margin", "forwards", "backwards")
 
@@ -100,13 +100,13 @@ def nearest_levels(example: Tensor, clean: Tensor, threat: Threat) -> tuple[Tens
 
 
 def write_pictures(
-    folder: Path, model: Judge, examples: Mapping[int, Tensor], threat: Threat
+    folder: Path, judge: Judge, examples: Mapping[int, Tensor], threat: Threat
 ) -> int:
     """Writes a PNG for each example, and index.csv.
 
     Rounding can undo an example, so each is classified again. Returns how many fool the model.
     """
-    source = model.source
+    source = judge.source
     if len(shape := source.shape) < 2 or shape[:-2] not in ((), (1,), (3,)):
         raise InputError(f"a PNG has one channel or three, and these samples are {tuple(shape)}")
     folder.mkdir(exist_ok=True)
@@ -118,9 +118,9 @@ def write_pictures(
         Image.fromarray(planes.permute(1, 2, 0).squeeze(2).numpy()).save(path)
         with Image.open(path) as picture:
             saved = torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)
-        logits = model.outputs(as_pixels(saved.reshape(1, *shape), source.bounds))
+        logits = judge.outputs(as_pixels(saved.reshape(1, *shape), source.bounds))
         label = source.labels[index, None]
-        verdict = int(model.judged(logits, *model.columns_and_ids([index]))[0])
+        verdict = int(judge.judged(logits, *judge.columns_and_ids([index]))[0])
         fools = is_inside and verdict in FOOLED
         fooling += fools
         rows.append((path.name, int(label), int(logits.argmax()), int(is_inside), int(fools)))

@@ -11,7 +11,7 @@ from robfast.core.text import printable
 from robfast.data.vision import ClassFolders
 from robfast.results.expected import expected_of
 from robfast.results.statistics import upper_bound
-from robfast.results.store import Store
+from robfast.store.store import Store
 
 USEFUL_BOUND = 3  # points of robust accuracy
 MASKING = {
@@ -60,14 +60,14 @@ def audit_of(records: Sequence[Record]) -> Audit:
 
 
 def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
-    n, classes = len(records), store.fact("classes")
+    n, classes = len(records), store.latest.classes
     if expected := expected_of(records):
         yield (
             "The model is random, so its accuracies are means over fresh draws: robust accuracy "
             f"is from {expected[1].low:.1%} to {expected[1].high:.1%}, with 95% confidence. If "
             "that is not meant, look for dropout that stays on in eval mode."
         )
-    elif any(facts["random_model"] for facts in store.facts):
+    elif store.is_random:
         yield (
             "The model is random: it gave different outputs for the same image. Do not trust "
             "this figure, since an example may have fooled it by luck. A new `evaluate` averages "
@@ -98,14 +98,14 @@ def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
 def folder_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
     if store.task:
         yield from store.task.warnings([r.measured[0] for r in records if r.measured])
-    if turned := max(facts.get("turned_pictures", 0) for facts in store.facts):
+    if turned := max(facts.turned_pictures for facts in store.facts):
         yield (
             f"{turned} of the pictures have an EXIF rotation. They were read as stored, as "
             "torchvision reads them. If the model expects them upright, rotate the files."
         )
-    if not (fields := store.fact("class_folders")):
+    if not (fields := next((f.class_folders for f in store.facts if f.class_folders), None)):
         return
-    (labels, are_named, empty), classes = ClassFolders(**fields), store.fact("classes")
+    (labels, are_named, empty), classes = ClassFolders(**fields), store.latest.classes
     if are_named and len(labels) != classes:
         yield (
             f"There are {len(labels)} class folders and {classes} logits. Labels follow the "
@@ -133,8 +133,8 @@ def lowest(records: Sequence[Record], *doubts: Note) -> str:
 
 
 def attack_warnings(records: Sequence[Record], audit: Audit, store: Store) -> Iterator[str]:
-    visible = min(facts.get("visible_share", 1) for facts in store.facts)
-    whose, other = ("surrogate's ", "closer ") if store.identity.get("surrogate") else ("", "")
+    visible = min(facts.visible_share for facts in store.facts)
+    whose, other = ("surrogate's ", "closer ") if store.spec.surrogate else ("", "")
     counts = Counter(note for record in records for note in record.notes)
     # If every survivor went to Square, the next warning says more.
     if visible < 1 and (
@@ -195,9 +195,7 @@ def warnings_of(store: Store, audit: Audit) -> list[str]:
     records, eps, (low, high) = list(store.records.values()), store.threat.eps, store.threat.bounds
     found = [*folder_warnings(store, records), *model_warnings(store, records)]
     found += attack_warnings(records, audit, store)
-    if (error := store.fact("gradient_error")) and any(
-        Note.NO_GRADIENT in r.notes for r in records
-    ):
+    if (error := store.latest.gradient_error) and any(Note.NO_GRADIENT in r.notes for r in records):
         found.append(f"The model has no gradient because of this: {printable(error)}")
     if isinstance(store.threat, Linf) and high - low >= 10 and 0 < eps < (high - low) / 1000:
         found.append(

@@ -1,15 +1,14 @@
 """A paper's methods paragraph, from what one or several runs recorded."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from robfast.attacks.square import Square
+from robfast.core.job_spec import StoredAttack
 from robfast.core.record import Note
 from robfast.core.tasks import Regression, Segmentation, Task
 from robfast.results.findings import MASKING, audit_of
 from robfast.results.references import REFERENCES
-from robfast.results.store import Store
 from robfast.results.work_done import (
     fallbacks,
     fitted_cascade,
@@ -17,6 +16,7 @@ from robfast.results.work_done import (
     query_budget,
     unreached,
 )
+from robfast.store.store import Store
 
 ATTACKS = {
     "ACG": ("Auto Conjugate Gradient", "yamamura2022diversified"),
@@ -84,22 +84,22 @@ def scope(found: Sequence[object]) -> str:
     return "" if all(found) else f" in {sum(map(bool, found))} of the {len(found)} runs"
 
 
-def uses(run: Store, *attacks: str) -> bool:
+def uses(run: Store, *kinds: str) -> bool:
     cascade = fitted_cascade(run)
-    return any(a.partition("(")[0] in attacks for a in cascade[: len(cascade) - unreached(run)])
+    return any(attack.kind in kinds for attack in cascade[: len(cascade) - unreached(run)])
 
 
-def attack_words(attack: str, norms: set[str]) -> Words:
-    name, _, settings = attack.removesuffix(")").partition("(")
-    if name == "Race" and (effort := re.fullmatch(r"effort='(\w+)'", settings)):
-        return [f"robfast's race attack at {effort[1]} effort"]
-    if name not in ATTACKS:
-        return [attack]
-    title, key = ATTACKS[name]
-    sparse: Words = [" and its L1 form", Cite("croce2021mind")]
-    is_sparse = name == "APGD" and "L1" in norms
-    settings = query_budget(attack) or settings.replace("'", "")
-    return [title, Cite(key), *sparse * is_sparse, f" with {settings}"]
+def attack_words(attack: StoredAttack, norms: set[str]) -> Words:
+    if attack.kind == "Race":
+        return [f"robfast's race attack at {attack.settings['effort']} effort"]
+    if attack.kind not in ATTACKS:
+        return [attack.text]
+    title, key = ATTACKS[attack.kind]
+    words: Words = [title, Cite(key)]
+    if attack.kind == "APGD" and "L1" in norms:
+        words += [" and its L1 form", Cite("croce2021mind")]
+    settings = ", ".join(f"{name}={value}" for name, value in attack.settings.items())
+    return [*words, f" with {query_budget(attack) or settings}"]
 
 
 def measured_by(run: Store) -> str:
@@ -118,7 +118,7 @@ def tasks(runs: Sequence[Store]) -> Iterator[Words]:
     own = [[*task_sentences(r.objective)] if isinstance(r.objective, Task) else [] for r in runs]
     for sentence in dict.fromkeys(sentence for sentences in own for sentence in sentences):
         yield [f"{sentence[:-1]}{scope([sentence in sentences for sentences in own])}."]
-    if any(found := [run.fact("own_labels") for run in runs]):
+    if any(found := [run.latest.own_labels for run in runs]):
         yield [f"The model's own outputs on the clean images served as the labels{scope(found)}."]
 
 
@@ -161,8 +161,31 @@ def threats_and_goals(runs: Sequence[Store]) -> str:
     return ", ".join(filter(None, (listed(run.threat for run in runs), *goals)))
 
 
+def cascades(runs: Sequence[Store]) -> Iterator[Words]:
+    alike: dict[tuple[str, ...], list[Store]] = {}
+    for run in runs:
+        if unreached(run) < len(fitted_cascade(run)):
+            alike.setdefault(tuple(a.text for a in fitted_cascade(run)), []).append(run)
+    if not alike:
+        yield ["There was nothing to attack, so no attack ran."]
+    norms = {run.threat.norm for run in runs}
+    for number, group in enumerate(alike.values()):
+        attacks = fitted_cascade(group[0])
+        reached = len(attacks) - min(unreached(run) for run in group)
+        words: Words = ["In other runs we used " if number else "We ran "]
+        words += attack_words(attacks[0], norms)
+        for attack in attacks[1:reached]:
+            words += ["; then, on the images left, ", *attack_words(attack, norms)]
+        if reached < len(attacks):
+            words.append("; no image was left for any further attack")
+        yield [*words, "."]
+    mixed = [run.mixes_revisions for run in runs]
+    if any(mixed):
+        yield [f"Some images were finished by an earlier revision of the attack{scope(mixed)}."]
+
+
 def what_was_run(runs: Sequence[Store]) -> Iterator[Words]:
-    versions = listed(facts["robfast"] for run in runs for facts in run.facts)
+    versions = listed(facts.robfast for run in runs for facts in run.facts)
     ranges = {run.threat.bounds for run in runs}
     yield [
         f"We measured {listed(measured_by(run) or 'robust accuracy' for run in runs)} "
@@ -173,18 +196,7 @@ def what_was_run(runs: Sequence[Store]) -> Iterator[Words]:
     ]
     yield from tasks(runs)
     yield from narrowings(runs)
-    cascades: dict[tuple[str, ...], int] = {}  # and how many of each one's attacks ran
-    for run in runs:
-        attacks = fitted_cascade(run)
-        cascades[attacks] = max(cascades.get(attacks, 0), len(attacks) - unreached(run))
-    if not any(cascades.values()):
-        yield ["There was nothing to attack, so no attack ran."]
-    for number, (attacks, ran) in enumerate(item for item in cascades.items() if item[1]):
-        words: Words = ["In other runs we used " if number else "We ran "]
-        for place, attack in enumerate(attacks[:ran]):
-            words += ["; then, on the images left, "] * bool(place)
-            words += attack_words(attack, {run.threat.norm for run in runs})
-        yield [*words, "; no image was left for any further attack" * (ran < len(attacks)), "."]
+    yield from cascades(runs)
     yield from races(runs)
 
 
@@ -233,11 +245,11 @@ def queries(runs: Sequence[Store]) -> Iterator[Words]:
         ]
     found = [
         uses(run, "Race")
-        and not (run.fact("random_model") or run.is_graded)
+        and not (run.is_random or run.is_graded)
         and bool(
-            run.fact("bridges")
-            or run.identity.get("surrogate")
-            or any(facts.get("visible_share", 1) < 1 for facts in run.facts)
+            run.latest.bridges
+            or run.spec.surrogate
+            or any(facts.visible_share < 1 for facts in run.facts)
         )
         for run in runs
     ]
@@ -251,33 +263,36 @@ def queries(runs: Sequence[Store]) -> Iterator[Words]:
 
 def tunings(runs: Sequence[Store]) -> Iterator[Words]:
     """Any worker's, in any invocation."""
-    if any(found := [any(facts.get("soft_slopes") for facts in run.facts) for run in runs]):
+    if any(found := [any(facts.soft_slopes for facts in run.facts) for run in runs]):
         yield [
             "Some steps softened the slopes of piecewise-linear activations in the backward "
             f"pass{scope(found)}."
         ]
-    used = [{facts["tuning"] for facts in run.facts} - {"off"} for run in runs]
+    used = [{facts.tuning for facts in run.facts} - {"off"} for run in runs]
     if names := sorted(set[str]().union(*used)):
         reduced = [name for word, name in PRECISIONS.items() if word in "+".join(names)]
         yield [
             f"The search used a faster copy of the model{scope(used)} (tuning {listed(names)})",
             f", in reduced precision ({listed(reduced)})." if reduced else ".",
         ]
-    if any(found := [any(facts.get("tf32") for facts in run.facts) for run in runs]):
+    if any(found := [any(facts.tf32 for facts in run.facts) for run in runs]):
         yield [f"The search allowed TF32 arithmetic{scope(found)}."]
 
 
 def adaptations(runs: Sequence[Store]) -> Iterator[Words]:
-    if any(found := [run.fact("bridges") or () for run in runs]):
-        operations = listed(site.partition(" at ")[0] for sites in found for site in sites)
+    bridges = [run.latest.bridges for run in runs]
+    if any(bridges):
+        operations = listed(site.partition(" at ")[0] for sites in bridges for site in sites)
         yield [
             f"Operations without a useful gradient ({operations}) were approximated backward"
-            f"{scope(found)}, with BPDA",
-            *(Cite("athalye2018obfuscated"), "."),
+            f"{scope(bridges)}, with BPDA",
+            Cite("athalye2018obfuscated"),
+            ".",
         ]
-    if any(found := [run.identity.get("surrogate") for run in runs]):
-        yield [f"Gradients came from a surrogate model{scope(found)}."]
-    yield from queries([r for r in runs if r.fact("access") in (None, "gradients")])
+    surrogates = [run.spec.surrogate for run in runs]
+    if any(surrogates):
+        yield [f"Gradients came from a surrogate model{scope(surrogates)}."]
+    yield from queries([r for r in runs if r.latest.access == "gradients"])
     yield from tunings(runs)
     if any(found := [run.records[0].hits for run in runs]):
         yield [
@@ -303,7 +318,7 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
         return total / len(run.records)
 
     forwards, backwards = (span(passes(run, k) for run in runs) for k in ("forwards", "backwards"))
-    seeds = sorted({run.identity["seed"] for run in runs})
+    seeds = sorted({run.spec.seed for run in runs})
     yield [
         f"With the seed{'s' * (len(seeds) > 1)} {listed(seeds)}, a run took {forwards} forward and "
         f"{backwards} backward passes per image."

@@ -22,14 +22,11 @@ from robfast.results.findings import Audit, audit_of, warnings_of
 from robfast.results.methods import WILSON, methods_of
 from robfast.results.metrics import Metric
 from robfast.results.statistics import wilson
-from robfast.results.store import Store
 from robfast.results.summary import Summary
+from robfast.store.store import Store
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-SETTINGS = "norm", "eps", "attacks", "seed", "mean", "std", "bounds", "goal"
-HOW = "classes", "output", "device", "backend", "batch_size", "tuning"
 
 
 class ClassFigures(NamedTuple):
@@ -205,7 +202,7 @@ class Result:
             return task_picture(
                 self._task, records, self._examples, self._source, class_names, samples
             )
-        by_queries = self._store.fact("access") in ("scores", "labels")
+        by_queries = self._store.latest.access != "gradients"
         return picture(records, self._examples, self._source, class_names, samples, by_queries)
 
     def summary(self) -> dict[str, Any]:
@@ -246,6 +243,29 @@ class Result:
         )
 
 
+def settings_of(store: Store) -> dict[str, Any]:
+    """Those that `Result.summary` shows."""
+    spec = store.spec
+    facts = store.latest
+    return {
+        "norm": spec.norm,
+        "eps": spec.eps,
+        "attacks": [attack.text for attack in spec.attacks],
+        "seed": spec.seed,
+        "mean": list(spec.mean) if spec.mean else None,
+        "std": list(spec.std) if spec.std else None,
+        "bounds": list(spec.bounds) if spec.bounds else None,
+        "goal": spec.goal,
+        "classes": facts.classes,
+        "output": facts.output,
+        "device": facts.device,
+        "backend": facts.backend,
+        "batch_size": facts.batch_size,
+        "tuning": facts.tuning,
+        "levels": spec.region.levels if spec.region else None,
+    }
+
+
 def result_of(
     store: Store,
     source: Callable[[], Source],
@@ -254,10 +274,6 @@ def result_of(
 ) -> Result:
     """`source` gives the clean images, if they are asked for."""
     records = [store.records[index] for index in range(len(store.records))]
-    settings = {key: store.identity[key] for key in SETTINGS} | {
-        key: store.fact(key) for key in HOW
-    }
-    settings["levels"] = (store.identity.get("region") or {}).get("levels")
     tensor = partial(torch.tensor, device="cpu")
     passes = tensor([(record.forwards, record.backwards) for record in records])
     passes[0] += tensor(list(store.overhead))  # so that the sums are the whole job's
@@ -273,14 +289,14 @@ def result_of(
         backwards=backwards,
         audit=audit,
         warnings=warnings_of(store, audit),
-        tuning=settings["tuning"],
-        eps=settings["eps"],
+        tuning=store.latest.tuning,
+        eps=store.spec.eps,
         seconds=store.seconds if seconds is None else seconds,
         trace=trace,
-        bridges=tuple(store.fact("bridges") or ()),
+        bridges=tuple(store.latest.bridges),
         expected=expected_of(records),
         _records=records,
-        _settings=settings,
+        _settings=settings_of(store),
         _source=source,
         _examples=store.examples,
         _store=store,

@@ -1,14 +1,13 @@
-"""Which attacks did a job's work. Its identity says only which were asked for."""
-
-import re
-from typing import Any
+"""Which attacks did a job's work. Its spec says only which were asked for."""
 
 from robfast.attacks.access import RESERVED
+from robfast.attacks.description import described
 from robfast.attacks.square import Square
+from robfast.core.job_spec import JobSpec, StoredAttack
 from robfast.results.findings import MASKING
-from robfast.results.store import Store
+from robfast.store.store import Store
 
-ATTACK_TITLES = {name: name for name in ("ACG", "APGD", "CR", "FGSM", "PGD", "RayS", "Square")} | {
+ATTACK_TITLES = {
     "FAB": "targeted FAB",
     "UntargetedFAB": "untargeted FAB",
     "PacedSquare": "Square on scores",
@@ -16,64 +15,69 @@ ATTACK_TITLES = {name: name for name in ("ACG", "APGD", "CR", "FGSM", "PGD", "Ra
 THEN = " → "
 
 
-def query_budget(attack: str) -> str | None:
-    """Of a query attack as it is stored, with the queries that it leaves for its checks."""
-    found = re.fullmatch(rf"({'|'.join(RESERVED)})\(queries=(\d+)\b.*", attack)
-    return found and f"at most {int(found[2]) + RESERVED[found[1]]:,} queries per image"
+def query_budget(attack: StoredAttack) -> str | None:
+    """Of a query attack, with the queries that it leaves for its checks."""
+    if attack.kind not in RESERVED:
+        return None
+    return f"at most {attack.settings['queries'] + RESERVED[attack.kind]:,} queries per image"
 
 
-def in_words(attack: str) -> str:
-    """An attack as it is stored, for people to read. A user's own stays as it describes itself."""
-    if race := re.fullmatch(r"Race\(effort='(\w+)'\)", attack):
-        return f"race, {race[1]} effort"
-    name, _, settings = attack.partition("(")
-    if name not in ATTACK_TITLES:
-        return attack
-    if budget := query_budget(attack):
-        return f"{ATTACK_TITLES[name]} ({budget})"
-    return f"{ATTACK_TITLES[name]} ({settings}".translate(str.maketrans("=_", "  ", "'"))
+def in_words(attack: StoredAttack) -> str:
+    """For people to read. The caller's own attack stays as it describes itself."""
+    if attack.kind in (None, "Closest"):
+        return attack.text
+    if attack.kind == "Race":
+        return f"race, {attack.settings['effort']} effort"
+    settings = ", ".join(f"{name} {value}" for name, value in attack.settings.items())
+    title = ATTACK_TITLES.get(str(attack.kind), attack.kind)
+    return f"{title} ({query_budget(attack) or settings.replace('_', ' ')})"
 
 
-def cascade_of(identity: dict[str, Any]) -> list[str]:
+def cascade_of(spec: JobSpec) -> list[StoredAttack]:
     """With the attacks of any earlier result. One search that went through several radii is one."""
-    if not (earlier := identity.get("survivors_of")):
-        return list(identity["attacks"])
-    is_one = earlier["attacks"] == identity["attacks"] and earlier["eps"] != identity["eps"]
-    return cascade_of(earlier) + ([] if is_one else identity["attacks"])
+    earlier = spec.survivors_of
+    if earlier is None:
+        return list(spec.attacks)
+    is_same_search = [a.text for a in earlier.attacks] == [a.text for a in spec.attacks]
+    if is_same_search and earlier.eps != spec.eps:
+        return cascade_of(earlier)
+    return [*cascade_of(earlier), *spec.attacks]
 
 
-def fitted_cascade(run: Store) -> tuple[str, ...]:
+def fitted_cascade(run: Store) -> list[StoredAttack]:
     """On a model without a gradient, FAB is dropped and Square may be added."""
-    own, names = run.identity["attacks"], run.fact("attack_names")
-    earlier = cascade_of(run.identity)[: -len(own)]
-    if names:
-        has_fab = any(name in ("fab", "fab-t") for name in names)
-        own = [a for a in own if has_fab or not a.startswith(("FAB(", "UntargetedFAB("))]
-        own += [repr(Square())] * (len(names) > len(own))
-    return (*earlier, *own)
+    attacks = list(run.spec.attacks)
+    earlier = cascade_of(run.spec)[: -len(attacks)]
+    names = run.latest.attack_names
+    if names and not {"fab", "fab-t"} & set(names):
+        attacks = [attack for attack in attacks if attack.kind not in ("FAB", "UntargetedFAB")]
+    if len(names) > len(attacks):
+        attacks.append(described(Square()))
+    return earlier + attacks
 
 
 def unreached(run: Store) -> int:
     """How many of the cascade's last attacks had no sample left. A thin success ends no search."""
-    names, records = run.fact("attack_names") or run.identity["attacks"], run.records.values()
-    searched = [record for record in records if record.correct or record.hits]
-    if not (searched and run.identity["eps"]):
+    searched = [record for record in run.records.values() if record.correct or record.hits]
+    if not searched or run.spec.eps == 0:
         return len(fitted_cascade(run))
-    if run.is_curve or any(r.verdict != "broken" or r.hits for r in searched):
+    names = run.latest.attack_names
+    has_survivors = any(record.verdict != "broken" or record.hits for record in searched)
+    if run.is_curve or has_survivors or not names:
         return 0
-    places = (names.index(r.attack) for r in searched if r.attack in names)
-    return len(names) - 1 - max(places, default=-1) if run.fact("attack_names") else 0
+    reached = [names.index(record.attack) + 1 for record in searched if record.attack in names]
+    return len(names) - max(reached, default=0)
 
 
 def fallbacks(run: Store) -> int:
     """On how many samples the search found its gradients useless."""
-    return sum(bool(record.notes & MASKING.keys()) for record in run.records.values())
+    return sum(1 for record in run.records.values() if record.notes & MASKING.keys())
 
 
 def had_gradients(run: Store) -> bool:
     """True, too, if the search asked for none."""
     slopes = {record.had_slope for record in run.records.values()}
-    has_none = run.fact("has_slope") is False and (False in slopes or fallbacks(run) > 0)
-    return bool(
-        not has_none or True in slopes or run.identity.get("surrogate") or run.fact("bridges")
-    )
+    if True in slopes or run.spec.surrogate or run.latest.bridges:
+        return True
+    was_missed = False in slopes or fallbacks(run) > 0
+    return not (run.latest.has_slope is False and was_missed)

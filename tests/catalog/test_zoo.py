@@ -10,7 +10,7 @@ from torch import nn
 from robfast import InputError
 from robfast.catalog import published, zoo
 from robfast.data.vision import Sizing
-from robfast.results.folder import Folder
+from robfast.store.folder import Folder
 
 NAME = "cifar10/Ding2020MMA"
 QUICK = "--eps 0 --json"
@@ -199,7 +199,7 @@ def test_an_l2_member_brings_its_threat_and_its_own_checkpoint(run, member, monk
     monkeypatch.setitem(published.zoo(), name, published.zoo()[name]._replace(clean=75))
     assert "cifar10/L2/Ding2020MMA.pt" in run(f"evaluate Ding2020MMA --norm L2 {QUICK}")[2]
     assert run(f"evaluate cifar10/Linf/Ding2020MMA --norm L2 {QUICK} --out a")[0] == 0
-    assert "cifar10/Linf/Ding2020MMA" in Folder(Path("a")).fact("command")
+    assert "cifar10/Linf/Ding2020MMA" in Folder(Path("a")).origin.command
     member.parent.rename(member.parent.with_name("L2"))
     figures = json.loads(run(f"evaluate {name} --attack pgd --tune off --json")[1])
     assert (figures["norm"], figures["eps"]) == ("L2", 0.5)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import robfast
-from robfast.results.folder import Folder
+from robfast.store.folder import Folder
 from tests import toys
 
 FLAGS = """
@@ -88,9 +88,7 @@ def test_a_fault_leaves_the_model_as_it_was_and_keeps_what_was_finished(fault, c
     with pytest.raises(fault):
         robfast.evaluate(model, images, labels, **settings)
     assert (model.training, model[1].weight.grad) == (True, None)
-    kept, path = re.search(
-        r"(\d+) finished samples are kept in (.*);", capsys.readouterr().err
-    ).groups()
-    assert 0 < len(Folder(Path(path)).records) == int(kept) < len(images)
+    path = re.search(r"finished samples are kept in (.*);", capsys.readouterr().err)[1]
+    assert 0 < len(Folder(Path(path)).records) < len(images)
     result = robfast.evaluate(model, images, labels, out=path, **settings)
     assert torch.equal(result.robust, worst > 0)

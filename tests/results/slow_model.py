@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from robfast.results import writers
+from robfast.store import writers
 
 # By path, since robustbench installs a package named `tests`.
 TOYS = runpy.run_path(str(Path(__file__).parents[1] / "toys.py"))

@@ -25,8 +25,9 @@ def test_a_damaged_example_is_refused_and_the_named_fix_works(tmp_path, is_old):
         lambda: robfast.load(tmp_path, IMAGES, LABELS),
         lambda: run("race", out=tmp_path),
     ):
-        with pytest.raises(InputError, match=r"records-.* is damaged .*; remove it"):
+        with pytest.raises(InputError, match=r"examples-.* is damaged .*; remove it and records-"):
             _ = result().adversarial
+    file.unlink()
     next(tmp_path.glob("records-*")).unlink()
     assert torch.equal(run("race", out=tmp_path).robust, first)
 

@@ -13,9 +13,10 @@ import robfast
 from robfast import InputError, bundled
 from robfast.model.fingerprint import NOISE
 from robfast.model.independence import PLACES
-from robfast.pipeline.reuse import SPOT_CHECKS
-from robfast.results.folder import Folder
-from robfast.results.writers import locked
+from robfast.pipeline.resume import SPOT_CHECKS
+from robfast.store import writers
+from robfast.store.folder import Folder
+from robfast.store.writers import locked
 from tests import toys
 
 EPS = 0.02
@@ -128,7 +129,7 @@ def test_a_damaged_or_newer_folder_is_named(tmp_path):
     next(tmp_path.glob("records-*")).write_text("not a database" * 99)
     with pytest.raises(InputError, match="is damaged"):
         robfast.load(tmp_path)
-    (tmp_path / "job.json").write_text(json.dumps({"version": 3}))
+    (tmp_path / "job.json").write_text(json.dumps({"version": 4}))
     with pytest.raises(InputError, match="upgrade robfast"):
         robfast.load(tmp_path)
 
@@ -152,17 +153,31 @@ def test_a_folder_of_version_1_is_returned_by_its_job_and_serves_as_a_start(tmp_
     assert torch.equal(later.adversarial[~stored.robust], stored.adversarial[~stored.robust])
 
 
-def test_an_unfinished_folder_of_another_revision_names_the_command_that_keeps_its_work(run):
+def test_an_unfinished_folder_of_another_revision_goes_on_and_says_so(run):
     old = shutil.copytree(VERSION_1, "old")
     with closing(sqlite3.connect(next(Path(old).glob("records-*")))) as db, db:
         db.execute("DELETE FROM samples WHERE id >= 25")
     status, _, err = run("evaluate -n 30 --out old")
-    assert (status, "another revision" in err) == (1, True)
-    assert run(err.partition("run: robfast ")[2])[0] == run("verify old-continued")[0] == 0
-    stored, continued = robfast.load(VERSION_1), robfast.load("old-continued")
-    kept = ~stored.robust & (torch.arange(30) < 25)
-    assert torch.equal(continued.adversarial[kept], stored.adversarial[kept])
+    assert (status, "another revision" in err) == (0, True)
+    assert run("verify old")[0] == 0
+    stored, continued = robfast.load(VERSION_1), robfast.load("old")
+    assert torch.equal(continued.adversarial[:25], stored.adversarial[:25])
     assert torch.equal(continued.clean, stored.clean)
+    assert "earlier revision" in continued.methods()
+    assert "earlier revision" not in stored.methods()
+
+
+def test_an_attack_of_ones_own_is_not_resumed_across_revisions(tmp_path, monkeypatch):
+    class Mine(robfast.PGD):
+        revision = 1
+
+    monkeypatch.setattr(writers, "COMMIT_SECONDS", 0)
+    robfast.evaluate(*toys.wavy(), EPS, Mine(steps=1), out=tmp_path, batch_size=4)
+    log = next(tmp_path.glob("records-*"))
+    log.write_text(log.read_text().splitlines(keepends=True)[0])
+    Mine.revision = 2
+    with pytest.raises(InputError, match=r"another revision.*survivors_of"):
+        robfast.evaluate(*toys.wavy(), EPS, Mine(steps=1), out=tmp_path)
 
 
 @pytest.mark.usefixtures("untuned")
@@ -179,7 +194,7 @@ def test_provenance_of_any_kind_is_stored_or_refused_at_once(tmp_path):
     model, images, labels = toys.wavy()
     evaluator = robfast.Evaluator(images, labels, EPS)
     evaluator(model, out=tmp_path, provenance={"data": Path("a"), "epoch": torch.tensor(3)})
-    assert (Folder(tmp_path).fact("data"), Folder(tmp_path).fact("epoch")) == ("a", 3)
+    assert Folder(tmp_path).provenance == {"data": "a", "epoch": 3}
     with pytest.raises(InputError, match="does not say where"):
         _ = robfast.load(tmp_path).adversarial
     with pytest.raises(InputError, match="text keys"):

@@ -1,6 +1,5 @@
 """A folder knows a margin and a surrogate by what they do, and probes within the threat."""
 
-import json
 import shutil
 
 import pytest
@@ -12,8 +11,8 @@ from robfast.core.norms import Linf
 from robfast.core.workers import Workers
 from robfast.data.sources import as_source
 from robfast.model.opening import Purpose, open_model
-from robfast.results.folder import Folder
-from robfast.results.verification import check_fingerprint
+from robfast.results.verification import check_fingerprints
+from robfast.store.folder import Folder
 from tests.results.stored_jobs import IMAGES, LABELS, RADII, RELEASED, lead, model_of
 
 MODEL = model_of("race")
@@ -53,7 +52,7 @@ def test_a_surrogate_is_known_by_its_outputs_and_its_gradient(tmp_path):
 
 def test_a_fingerprint_keeps_to_a_mask(tmp_path):
     first, moved = run(eps=RADII, out=tmp_path), []
-    assert json.loads((tmp_path / "job.json").read_text())["fingerprint"]["eps"] == first.eps
+    assert Folder(tmp_path).fingerprints.model.eps == first.eps
 
     def watched(x):
         moved.extend((x[:, None] - IMAGES).abs().sub(RADII).flatten(2).amax(2).amin(1).tolist())
@@ -65,7 +64,7 @@ def test_a_fingerprint_keeps_to_a_mask(tmp_path):
         watched, source, IMAGES.device, threat=folder.threat, purpose=Purpose.INSPECT
     ) as judge:
         moved.clear()
-        check_fingerprint(folder, judge)
+        check_fingerprints(folder, judge)
     assert -1 < max(moved) < 1e-6
 
 

@@ -12,7 +12,8 @@ from torch import nn
 
 import robfast
 from robfast import InputError, bundled
-from robfast.results.folder import Folder
+from robfast.store.folder import Folder
+from robfast.store.formats import sealed
 from tests import toys
 
 EPS = 0.02
@@ -117,7 +118,7 @@ def test_a_random_module_resumes_and_a_random_function_is_refused(tmp_path):
 def test_format_1_has_no_fingerprint_so_every_record_is_verified(tmp_path, option):
     old = shutil.copytree(Path(__file__).with_name("version-1"), tmp_path / "old")
     edited, data = Around(lambda n, x: n(0.9 * x), bundled.model()), bundled.data()
-    assert Folder(old).fingerprint is None
+    assert Folder(old).fingerprints.model is None
     with pytest.raises(InputError, match="another model: sample"):
         robfast.evaluate(edited, *(part[:30] for part in data), 0.1, **{option: old})
 
@@ -126,6 +127,12 @@ def test_verify_holds_the_stored_clean_verdicts_to_the_model(run):
     run("evaluate mine.py:build --weights w.pt --data test.npz --eps 0.02 --out out")
     log = next(Path("out").glob("records-*"))
     log.write_text(log.read_text().replace('"robust"', '"wrong"', 1))
+    assert "is damaged" in run("verify out --trust")[2]
+    lines, checksum = [], 0
+    for line in log.read_text().splitlines():
+        lines.append(sealed(json.loads(line), checksum))
+        checksum = lines[-1]["checksum"]
+    log.write_text("".join(json.dumps(line) + "\n" for line in lines))
     status, out, _ = run("verify out --trust --json")
     assert (status, [*json.loads(out)["failures"].values()]) == (
         1,

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import robfast
-from robfast.results.folder import Folder
+from robfast.store.folder import Folder
 from tests import toys
 from tests.results import slow_model
 

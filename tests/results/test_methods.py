@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from msgspec import structs
 from torch import nn
 
 import robfast
@@ -68,6 +69,6 @@ def test_tuning_is_described():
     model = nn.Sequential(nn.Flatten(), nn.Linear(48, 16), nn.ReLU(), nn.Linear(16, 5)).eval()
     result = robfast.evaluate(model, IMAGES, model(IMAGES).argmax(1), 0.01, tune="off")
     assert "softened the slopes" in result.methods()
-    result._store.facts[0] |= {"tuning": "frozen+bf16", "tf32": True}
+    result._store.facts = [structs.replace(result._store.latest, tuning="frozen+bf16", tf32=True)]
     assert "reduced precision (bfloat16)" in result.methods()
     assert "TF32" in result.methods()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import robfast
-from robfast.results.folder import Folder
+from robfast.store.folder import Folder
 from tests.results import stored_jobs
 from tests.results.stored_jobs import IMAGES, JOBS, LABELS, RELEASED, figures
 

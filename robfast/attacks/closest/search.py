@@ -28,7 +28,6 @@ from robfast.core.verdict import size_of
 
 T = TypeVar("T")
 REVISION = 3  # change it whenever the same settings give other results
-PREVIOUS = {"fast": 1394898753, "standard": 1859612274, "thorough": 1955800335}
 CHALLENGES = 4
 NEWCOMERS = 2  # targets that may join from beyond the reach, since the opening raised them
 FIRST_SEARCHES, FAR = 4, 10  # a search that changed the radius by this factor is repeated
@@ -97,10 +96,6 @@ class Closest(Attack):
     @property
     def revision(self) -> int:
         return REVISION * self.race.revision
-
-    @property
-    def previous_revision(self) -> int:
-        return PREVIOUS[self.effort.strip().lower()]
 
     @cached_property
     def race(self) -> Race:

@@ -30,7 +30,6 @@ from robfast.core.verdict import size_of
 
 # Change this whenever tests/attacks/pinned.json does.
 REVISION = 3
-PREVIOUS = {"fast": 210777437, "standard": 3812586885, "thorough": 469202389}
 NEWCOMERS = 3  # targets that may join from beyond the nearest, since the opening raised them
 LINEAR = 1e-4  # below this roughness there are no other local maxima for restarts to find
 ROUGHEST = 15.0  # at this, the opening says too little to leave out any target
@@ -87,10 +86,6 @@ class Race(Attack):
     @property
     def revision(self) -> int:
         return REVISION
-
-    @property
-    def previous_revision(self) -> int:
-        return PREVIOUS[self.effort.strip().lower()]
 
     def dwells_on(self, seed: int, index: int) -> bool:
         return audit.is_drawn(seed, index, self.budget.audited)

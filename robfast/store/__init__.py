@@ -1,0 +1,1 @@
+"""Where records are kept: the formats, their readers and writers, and the migrations."""
