@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+NO_TESTBED = "needs the test bed: pass --testbed=FOLDER"
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where models and kernels run")
     parser.addoption("--slow", action="store_true", help="run the tests that are marked slow too")
     parser.addoption("--testbed", type=Path, help="folder of published models and peers' figures")
-    parser.addoption("--pretend-cuda", type=Path, help="a module that emulates a CUDA device")
     parser.addoption("--cr-code", type=Path, help="a clone of fzjcdt/constraint-relaxation-attack")
     parser.addoption("--autoattack-code", type=Path, help="a clone of fra31/auto-attack")
     parser.addoption("--autoattack-batches", type=int, default=0, help="of 250 images, to time")
@@ -36,6 +37,16 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=slow)
 
 
+def pytest_terminal_summary(terminalreporter):
+    """Names them, since `-ra` gives only a file and a line for each skip."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    names = sorted(report.nodeid for report in skipped if NO_TESTBED in str(report.longrepr))
+    if names:
+        terminalreporter.section(f"skipped for want of the test bed: {len(names)}", yellow=True)
+        for name in names:
+            terminalreporter.line(name)
+
+
 @pytest.fixture(scope="session")
 def device(request):
     return torch.empty(0, device=request.config.getoption("--device")).device
@@ -45,5 +56,5 @@ def device(request):
 def testbed(request):
     folder = request.config.getoption("--testbed")
     if folder is None:
-        pytest.skip("needs the test bed: pass --testbed=FOLDER")
+        pytest.skip(NO_TESTBED)
     return SimpleNamespace(**runpy.run_path(str(folder.resolve() / "testbed.py")))

@@ -1,6 +1,6 @@
 """Counts the model's calls, and estimates from them the time of an evaluation on an H100.
 
-    python -m benchmarks.gpu_estimate --testbed DIR --pretend-cuda PATH
+    python -m benchmarks.gpu_estimate --testbed DIR
 
 Nothing here runs on a GPU. The calls are those of the race on a small model, and each is priced as
 a pass of a large one. docs/benchmarks.md lists the assumptions.
@@ -76,7 +76,6 @@ def autoattack_seconds(passes, images, plain):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--testbed", type=Path, required=True)
-    parser.add_argument("--pretend-cuda", required=True, metavar="PATH")
     options = parser.parse_args()
     load = runpy.run_path(options.testbed / "testbed.py")["load"]
     counts = {}
@@ -90,8 +89,8 @@ def main():
     passes = json.loads((options.testbed / "peers.json").read_text())[COUNTED[0]]["autoattack"]
     estimates = {}
     for name in NETWORKS:  # last, since the pretend device cannot be uninstalled
-        tuned = pass_costs(options.pretend_cuda, name, "channels-last+fp16")
-        plain = pass_costs(options.pretend_cuda, name, "off", soft=False, fused=False)
+        tuned = pass_costs(name, "channels-last+fp16")
+        plain = pass_costs(name, "off", soft=False, fused=False)
         for images, calls in jobs.items():
             ours = race_seconds(calls, images, tuned, plain)
             theirs = autoattack_seconds(passes, images, plain)

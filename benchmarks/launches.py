@@ -1,15 +1,11 @@
 """Counts what one pass asks of a GPU, on a pretend CUDA device that needs none.
 
-    python -m benchmarks.launches --pretend-cuda PATH
-
-PATH is a Python file with `install`, `as_kernel`, `counts` and `CUDA`. It cannot be uninstalled.
+python -m benchmarks.launches
 """
 
 import argparse
 import copy
-import runpy
 from functools import cache
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -22,6 +18,7 @@ from robfast.search.activations import ActivationInputs
 from robfast.search.smoothing import Smoothing
 from robfast.tuning.options import parse_tuning
 from robfast.tuning.search_copy import SearchCopy
+from tests import pretend_cuda as pretend
 
 
 class Cost(NamedTuple):
@@ -31,12 +28,11 @@ class Cost(NamedTuple):
 
 
 @cache
-def pretend_device(path):
-    pretend = SimpleNamespace(**runpy.run_path(str(path)))
+def install_device():
+    """For the rest of the process."""
     pretend.install()
     kernels = choice.Kernels(*(pretend.as_kernel("activation", f) for f in choice.EAGER))
     choice.load = lambda: kernels
-    return pretend
 
 
 def build(name):
@@ -49,10 +45,12 @@ def build(name):
     return model.requires_grad_(False), images
 
 
-def pass_costs(path, name, tune, *, soft=True, fused=True):
+def pass_costs(name, tune, *, soft=True, fused=True):
     """The `Cost` of a "forward" and of a "gradient" pass, which includes its forward half. `tune`
     is a pinned tuning without graphs. Without `fused`, activations are torch's operators."""
-    pretend, (model, images), scales = pretend_device(path), build(name), []
+    install_device()
+    model, images = build(name)
+    scales = []
     with FlopCounterMode(display=False) as counter:
         x = images[:1].clone().requires_grad_()
         with ActivationInputs(lambda z: scales.append(torch.ones(z.shape[1]).to(pretend.CUDA))):
@@ -92,7 +90,6 @@ def pass_costs(path, name, tune, *, soft=True, fused=True):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--pretend-cuda", required=True, metavar="PATH")
     parser.add_argument("--tune", default="channels-last+fp16")
     parser.add_argument("--networks", nargs="+", default=["ResNet-18", "WRN-28-10 with SiLU"])
     options = parser.parse_args()
@@ -100,7 +97,7 @@ def main():
     print("|---|---|---|---|---|---|")
     for name in options.networks:
         for form in ("eager", "fused"):
-            costs = pass_costs(options.pretend_cuda, name, options.tune, fused=form == "fused")
+            costs = pass_costs(name, options.tune, fused=form == "fused")
             for kind, (launches, size, flops) in costs.items():
                 figures = f"{launches} | {size / 1e6:.1f} | {flops / 1e9:.2f}"
                 print(f"| {name} | {form} | {kind} | {figures} |", flush=True)

@@ -1,14 +1,14 @@
 """Runs each job on the CPU and on a pretend CUDA device, and prints both outcomes as JSON.
 
-A process of its own, since the device cannot be taken away again. Its argument is the path of the
-module that provides the device.
+A process of its own, since the device cannot be taken away again:
+
+    python -m tests.engine.on_pretend_cuda
 """
 
 import json
-import sys
 import traceback
-from pathlib import Path
 
+import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
@@ -16,6 +16,7 @@ import robfast
 from robfast._core import BatchKind
 from robfast.engine.loop import Engine
 from robfast.kernels import dispatch
+from tests import pretend_cuda as pretend
 
 generator = torch.Generator().manual_seed(0)
 IMAGES = torch.rand(6, 1, 6, 6, generator=generator)
@@ -85,13 +86,38 @@ JOBS = {
 }
 
 
-def main(path):
+def check_the_device():
+    """It must refuse what CUDA refuses and count what CUDA does, or the jobs would show little."""
+    counts = pretend.counts
+    x = torch.ones(3, device=pretend.CUDA)
+    with pytest.raises(RuntimeError, match="same device"):
+        x + torch.ones(3)
+    counts.reset()
+    assert (x[0].item(), counts.syncs.total()) == (1, 1)
+
+    double = pretend.as_kernel("double", lambda tensor: torch.from_numpy(2 * tensor.numpy()))
+    counts.reset()
+    assert double(x).device == pretend.CUDA
+    assert (counts.launches, counts.bytes) == ({"double": 1}, {"double": 24})
+
+    total = torch.zeros(3, device=pretend.CUDA)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total += double(x) + 1
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            x[0].item()
+    x.fill_(5)
+    graph.replay()
+    assert (total.tolist(), counts.replays) == ([11, 11, 11], 1)
+
+
+def main():
     expected = {name: job(network()) for name, job in JOBS.items() if "graphs" not in name}
     expected |= {name: expected[name.split()[0]] for name in JOBS if "graphs" in name}
     models = {name: network() for name in JOBS}
-    sys.path.insert(0, str(path.parent))
-    pretend = __import__(path.stem)
     pretend.install()
+    check_the_device()
+    # The C++ step stands in for Triton's, and skips the trial that would be counted with the job.
     stand_in = pretend.as_kernel("step", dispatch.cpp_step)
     dispatch.load = lambda name, load=dispatch.load: stand_in if name == "triton" else load(name)
     dispatch.checked = lambda name, *_: name
@@ -120,4 +146,4 @@ def main(path):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

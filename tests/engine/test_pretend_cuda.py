@@ -1,9 +1,9 @@
 """The entry points on an emulated CUDA device, which has real values and counts each wait."""
 
 import json
+import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,12 +12,18 @@ import torch
 MOVING = "moves its images", "on the CPU", "NumPy"
 
 
-@pytest.mark.slow
-def test_results_are_the_cpus_and_a_step_waits_once(request):
-    if (module := request.config.getoption("--pretend-cuda")) is None:
-        pytest.skip("needs an emulated device: pass --pretend-cuda=FILE")
-    command = [sys.executable, Path(__file__).with_name("on_pretend_cuda.py"), module.resolve()]
-    run = subprocess.run(command, capture_output=True, text=True)
+# Not marked slow, though it takes some seconds: no other quick test runs whole jobs on "cuda".
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="the emulator needs torch 2.14's internals")
+def test_results_are_the_cpus_and_a_step_waits_once(request, device):
+    if device.type == "cuda":
+        pytest.skip("the other tests run on the real device")
+    run = subprocess.run(
+        [sys.executable, "-m", "tests.engine.on_pretend_cuda"],
+        cwd=request.config.rootpath,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
     assert run.returncode == 0, run.stderr
     assert "skipped" not in run.stderr
     outcomes = json.loads(run.stdout)
