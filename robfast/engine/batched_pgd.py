@@ -15,7 +15,9 @@ from robfast.search.search_model import SearchModel
 
 
 def highest_points(job: Job, attack: PGD, search: SearchModel, clean: Tensor) -> Tensor:
-    count, shape, device = len(clean), clean.shape[1:], clean.device
+    count = len(clean)
+    shape = clean.shape[1:]
+    device = clean.device
     rows = torch.arange(count, device=device)
     columns = upload(search.judge.source.labels.clone(), device)
     ball = ball_of(job.threat, count, shape, device, job.backend(None, device, shape))

@@ -20,15 +20,12 @@ class Normalise(nn.Module):
 
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
-        self.register_buffer(
-            "mean", torch.tensor(mean, dtype=torch.float32, device="cpu"), persistent=False
-        )
-        self.register_buffer(
-            "std", torch.tensor(std, dtype=torch.float32, device="cpu"), persistent=False
-        )
+        for name, values in (("mean", mean), ("std", std)):
+            tensor = torch.tensor(values, dtype=torch.float32, device="cpu")
+            self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        shape = (-1, *[1] * (x.ndim - 2))
+        shape = [-1] + [1] * (x.ndim - 2)
         return (x - self.mean.view(shape)) / self.std.view(shape)
 
 
@@ -37,11 +34,14 @@ class Adapter(nn.Module):
 
     def __init__(self, model: Model, normalise: Normalise | None) -> None:
         super().__init__()
-        self.model, self.normalise = model, normalise
+        self.model = model
+        self.normalise = normalise
         self.dtype = torch.float32
         self.head = Head()
         self.workarounds: tuple[Callable[[], AbstractContextManager[object]], ...] = ()
-        self.copies_input = self.pairs_lone_images = self.detaches = False
+        self.copies_input = False  # the model writes to it
+        self.pairs_lone_images = False  # the model drops the axis of a batch of one
+        self.detaches = False  # the model has no gradient, and may fail if it is asked for one
         self.bridges: Bridges = {}
 
     def with_bridges(self, bridges: Bridges) -> "Adapter":
@@ -50,7 +50,9 @@ class Adapter(nn.Module):
         return other
 
     def prepared(self, x: Tensor) -> Tensor:
-        return (self.normalise(x) if self.normalise else x).to(self.dtype, copy=self.copies_input)
+        if self.normalise:
+            x = self.normalise(x)
+        return x.to(self.dtype, copy=self.copies_input)
 
     def output(self, x: Tensor, may_detach: bool = True) -> object:
         if self.detaches and may_detach:

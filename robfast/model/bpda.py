@@ -42,10 +42,20 @@ def site_here(operation: str) -> Site:
 def name_of(func: Any) -> tuple[str, bool]:
     """However it is spelt, and whether it writes to its first argument."""
     name = getattr(func, "__name__", "")
-    name = getattr(func.__self__, "__name__", "") if name == "__get__" else name.partition(".")[0]
-    is_method = name.startswith("__")
-    is_writer = name.startswith(("__set", "__i")) and name != "__invert__"
-    return name.strip("_"), is_writer if is_method else name.endswith("_")
+    if name == "__get__":  # a property, such as `data`
+        name = getattr(func.__self__, "__name__", "")
+    name = name.partition(".")[0]  # without an overload's name
+    if name.startswith("__"):
+        writes = name.startswith(("__set", "__i")) and name != "__invert__"
+    else:
+        writes = name.endswith("_")
+    return name.strip("_"), writes
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    if type(values) in (list, tuple):
+        return [tensor for value in values for tensor in tensors_in(value)]
+    return [values] if isinstance(values, Tensor) else []
 
 
 def replaced(values: Any, new: Callable[[Tensor], Tensor]) -> Any:
@@ -54,23 +64,33 @@ def replaced(values: Any, new: Callable[[Tensor], Tensor]) -> Any:
     return new(values) if isinstance(values, Tensor) else values
 
 
+class WithStandIn(NamedTuple):
+    """A tensor without a gradient, and the same values with one."""
+
+    tensor: Tensor
+    stand_in: Tensor
+
+
 class Bridging(TorchFunctionMode):
     """For one pass. `otherwise` is the width at an unlisted site; None leaves it unbridged."""
 
     def __init__(self, bridges: Bridges, otherwise: float | None = None) -> None:
         super().__init__()
-        self.bridges, self.otherwise = bridges, otherwise
+        self.bridges = bridges
+        self.otherwise = otherwise
         self.met: dict[Site, None] = {}
         # These three are by id, and hold the tensor so that its id is not used again.
         self.weights: dict[int, Tensor] = {}  # with a gradient, but made of parameters alone
-        self.softened: dict[int, tuple[Tensor, Tensor]] = {}  # truth values, and their stand-ins
-        self.reconnections: dict[int, tuple[Tensor, Tensor]] = {}  # without a gradient, and with
+        self.softened: dict[int, WithStandIn] = {}  # truth values and whole numbers
+        self.reconnections: dict[int, WithStandIn] = {}  # what has come back from outside torch
         self.latest: dict[torch.Size, Tensor] = {}  # the last input-dependent tensor of each shape
         self.awaited: dict[torch.Size, Tensor] = {}  # the same, when something left torch
         self.ignores_no_grad: bool | None = None  # decided where such a block begins
 
     def width(self, operation: str) -> float | None:
-        self.met[site := site_here(operation)] = None
+        """Of the bridge at the calling site, if it has one."""
+        site = site_here(operation)
+        self.met[site] = None
         return self.bridges.get(site, self.otherwise)
 
     def depends_on_input(self, x: Tensor) -> bool:
@@ -79,25 +99,28 @@ class Bridging(TorchFunctionMode):
     def reconnected(self, x: Tensor, may_reconnect: bool = True) -> Tensor:
         """After a tensor leaves torch, as for NumPy, the next one of its shape that has no
         gradient is taken to be a function of it."""
+        if id(x) in self.reconnections:
+            return self.reconnections[id(x)].stand_in
         lacks_gradient = x.is_floating_point() and not x.requires_grad
-        if (
-            may_reconnect
-            and lacks_gradient
-            and id(x) not in self.reconnections
-            and x.shape in self.awaited
-        ):
-            with torch.enable_grad():
-                self.reconnections[id(x)] = x, through(x, best_line(x, self.awaited.pop(x.shape)))
-        return self.reconnections.get(id(x), (x, x))[1]
+        if not (may_reconnect and lacks_gradient and x.shape in self.awaited):
+            return x
+        with torch.enable_grad():
+            stand_in = through(x, best_line(x, self.awaited.pop(x.shape)))
+        self.reconnections[id(x)] = WithStandIn(x, stand_in)
+        return stand_in
+
+    def soft_form(self, x: Tensor) -> Tensor:
+        return self.softened[id(x)].stand_in if id(x) in self.softened else x
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        (name, in_place), kwargs, tensors = name_of(func), kwargs or {}, list[Tensor]()
+        name, in_place = name_of(func)
+        kwargs = kwargs or {}
         if self.awaited or self.reconnections:
             is_used = not in_place and func.__name__ != "__get__" and name not in ("size", "dim")
             args = replaced(args, lambda x: self.reconnected(x, is_used))
-        replaced((*args, *kwargs.values()), lambda x: tensors.append(x) or x)  # type: ignore[func-returns-value]
+        tensors = tensors_in(args) + tensors_in(list(kwargs.values()))
         dependent = [x for x in tensors if self.depends_on_input(x)]
         self.latest |= {x.shape: x for x in dependent if x.ndim > 1}
         if torch.is_grad_enabled():
@@ -119,7 +142,8 @@ class Bridging(TorchFunctionMode):
         if depends_on_input and name in ("detach", "data") and func.__name__ != "__set__":
             is_bridged = self.width("detach") is not None
             return args[0].view_as(args[0]) if is_bridged else func(*args, **kwargs)
-        if depends_on_input and (stand_in := self.stand_in(name, args, kwargs)) is not None:
+        stand_in = self.stand_in(name, args, kwargs) if depends_on_input else None
+        if stand_in is not None:
             if not in_place:
                 return self.joined(func(*args, **kwargs), stand_in)
             result = func(args[0].detach().clone(), *args[1:], **kwargs)
@@ -141,7 +165,8 @@ class Bridging(TorchFunctionMode):
 
     def stand_in(self, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         stairs = quotient if kwargs.get("rounding_mode") else STAIRS.get(name)
-        if not (stairs or name in LEADS) or (width := self.width(name)) is None:
+        width = self.width(name) if stairs or name in LEADS else None
+        if width is None:
             return None
         if stairs:
             return cast(Tensor, stairs(*args, **kwargs))
@@ -151,13 +176,13 @@ class Bridging(TorchFunctionMode):
     def joined(self, result: Tensor, stand_in: Tensor) -> Tensor:
         if result.is_floating_point():
             return through(result, stand_in)
-        self.softened[id(result)] = result, through(result.float(), stand_in)
+        self.softened[id(result)] = WithStandIn(result, through(result.float(), stand_in))
         return result
 
     def replayed(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> Tensor:
         """The same call on the stand-ins gives the result's, where it makes sense for numbers."""
         with suppress(RuntimeError, IndexError, TypeError):
-            again = func(*replaced(args, lambda x: self.softened.get(id(x), (x, x))[1]), **kwargs)
+            again = func(*replaced(args, self.soft_form), **kwargs)
             if again.requires_grad and again.shape == result.shape:
                 return self.joined(result, again)
         return result

@@ -42,7 +42,8 @@ def without_reentrant_checkpoints() -> Iterator[None]:
 @contextmanager
 def without_cudnn() -> Iterator[None]:
     """Its recurrent layers have no backward pass in eval mode, and torch's own do."""
-    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    was_enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
     try:
         yield
     finally:
@@ -69,19 +70,21 @@ def in_float32(probe: Probe) -> Adapter:
 
 def check_gradient(adapter: Adapter, probe: Probe) -> GradientCheck:
     """Gives the adapter the workarounds that it needs."""
-    image, total = probe.pair[:1].clone().requires_grad_(), None
+    image = probe.pair[:1].clone().requires_grad_()
+    has_run_forward = False
     probe.passes.add(1)
     try:
         with torch.enable_grad():
-            # Weighted, since probabilities have a constant sum.
             with Bridging({}) as watching:
                 output = adapter(image)
-            if not (total := output.cumsum(1).sum()).requires_grad:
-                return GradientCheck(False)
+            total = output.cumsum(1).sum()  # weighted, since probabilities have a constant sum
+            has_run_forward = True
+            if not total.requires_grad:
+                return GradientCheck(exists=False)
             probe.passes.add(0, 1)
             (slope,) = torch.autograd.grad(total, image, allow_unused=True)
             return GradientCheck(
-                slope is not None,
+                exists=slope is not None,
                 has_slope=slope is not None and bool(slope.any()),
                 may_be_partial=bool(watching.met),
             )
@@ -92,5 +95,5 @@ def check_gradient(adapter: Adapter, probe: Probe) -> GradientCheck:
             if sign in str(error) and workaround not in adapter.workarounds:
                 adapter.workarounds += (workaround,)
                 return check_gradient(adapter, probe)
-        has_none = re.search("requires? grad" if total is None else NO_DERIVATIVE, str(error))
-        return GradientCheck(False, first_line(error), is_fault=not has_none)
+        has_none = re.search(NO_DERIVATIVE if has_run_forward else "requires? grad", str(error))
+        return GradientCheck(exists=False, error=first_line(error), is_fault=not has_none)

@@ -28,7 +28,8 @@ def check_unambiguous(eps: Any, source: Source) -> None:
 
 
 def attacks_of(config: Config, stop_rule: StopRule, norm: str) -> list[Attack]:
-    if (access := parse_access(config.access)) == "gradients":
+    access = parse_access(config.access)
+    if access == "gradients":
         if config.queries is not None:
             raise InputError('queries needs access="scores" or "labels" (--access)')
         return stop_rule.attacks(config.attack, config.effort, norm)
@@ -45,16 +46,19 @@ def set_up(
     """Options are checked before the data, which may be slow to read."""
     if config.trace not in (False, True, "full"):
         raise InputError(f"trace must be False, True or 'full', not {config.trace!r}")
-    if (kind := threat_class(config.norm)) is not Linf and config.eps is USUAL_EPS:
+    kind = threat_class(config.norm)
+    if kind is not Linf and config.eps is USUAL_EPS:
         raise InputError(f"{kind.__name__} has no default radius; give eps")
     bounds = images.bounds if isinstance(images, Source) else config.bounds
     threat = parse_threat(config.eps, bounds, kind, config.levels)
     attacks = attacks_of(config, stop_rule, threat.norm)
-    seed, task = check_seed(config.seed), parse_task(config.task)
+    seed = check_seed(config.seed)
+    task = parse_task(config.task)
 
     source = as_source(images, labels, workers, threat.bounds, task is None or task.has_classes)
-    goal = config.target, config.top, config.reject, config.margin, task
-    objective = parse_objective(len(source), *goal)
+    objective = parse_objective(
+        len(source), config.target, config.top, config.reject, config.margin, task
+    )
     check_unambiguous(config.eps, source)
     threat = stop_rule.searched_threat(threat, source.shape)
     if threat.region:

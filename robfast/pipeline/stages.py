@@ -33,8 +33,7 @@ Stage: TypeAlias = Callable[[Iterable[Record]], Iterable[list[Record]]]
 
 def through(stages: Sequence[Stage], records: Iterable[Record]) -> Iterator[list[Record]]:
     """Each stage gets the survivors of the one before. Yields each record once, when it leaves."""
-    *early, last = stages
-    for stage in early:
+    for stage in stages[:-1]:
         survivors = []
         for done in stage(records):
             survivors += [record for record in done if record.robust]
@@ -42,7 +41,7 @@ def through(stages: Sequence[Stage], records: Iterable[Record]) -> Iterator[list
         if not survivors:
             return
         records = sorted(survivors, key=attrgetter("id"))
-    yield from last(records)
+    yield from stages[-1](records)
 
 
 class Runtime(NamedTuple):

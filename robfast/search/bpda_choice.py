@@ -35,9 +35,13 @@ class BridgeChooser:
         rows: int,
     ) -> None:
         """`comparable` gives a random model the same draws in each call."""
-        self.comparable, self.plain = comparable, comparable(adapter)
-        self.adapter, self.batches, self.threat = adapter, torch.split(images, rows), threat
-        self.first, self.passes = images[:1], Passes(1)
+        self.adapter = adapter
+        self.comparable = comparable
+        self.plain = comparable(adapter)
+        self.threat = threat
+        self.batches = torch.split(images, rows)
+        self.first = images[:1]
+        self.passes = Passes(forwards=1)
         with torch.no_grad():
             self.first_logits = self.plain(self.first.clone()).float().clone()
 
@@ -57,13 +61,16 @@ class BridgeChooser:
 
     def gains(self, bridges: Bridges) -> Tensor:
         """How far a few sign steps lower each image's margin."""
-        gains, model = [], self.comparable(self.adapter.with_bridges(bridges))
+        gains = []
+        model = self.comparable(self.adapter.with_bridges(bridges))
         change = self.threat.typical_change(self.first.shape[1:])
         for clean in self.batches:
             with torch.no_grad():
                 labels = self.plain(clean.clone()).argmax(1)
-            climbed, x = Losses([(losses.margin, len(clean))], labels, labels), clean
-            direction, seen = torch.zeros_like(clean), []
+            climbed = Losses([(losses.margin, len(clean))], labels, labels)
+            x = clean
+            direction = torch.zeros_like(clean)
+            seen = []
             for size in STEPS:
                 _, loss, backward = gradient_pass(model, x.clone(), climbed)
                 direction = 0.5 * direction + backward().nan_to_num(0, 0, 0)
@@ -88,12 +95,17 @@ class BridgeChooser:
                 continue
             widths = {site: width if site in group else old for site, old in best.items()}
             bridges = {site: new for site, new in widths.items() if new}
-            if (new_slope := self.slope(self.adapter.with_bridges(bridges))) is None:
+            new_slope = self.slope(self.adapter.with_bridges(bridges))
+            if new_slope is None:
                 continue
             if are_same(slope, new_slope):  # so that bridge did nothing
                 best = bridges
-            elif is_stronger(new_gains := self.gains(bridges), gains):
-                best, slope, gains = bridges, new_slope, new_gains
+                continue
+            new_gains = self.gains(bridges)
+            if is_stronger(new_gains, gains):
+                best = bridges
+                slope = new_slope
+                gains = new_gains
         if gains is None or not best:
             return {}
         return best if is_stronger(gains, self.gains({})) else {}
@@ -101,11 +113,14 @@ class BridgeChooser:
 
 def changes(sites: list[Site]) -> Iterator[tuple[list[Site], float]]:
     """Sites, and another width to try for them. 0 leaves them unbridged."""
-    by_operation = groupby(sorted(sites), attrgetter("operation"))
-    is_few = len(sites) <= MOST_TRIED_ALONE
-    for group in [[site] for site in sites] if is_few else [[*same] for _, same in by_operation]:
-        for width in (0, *WIDTHS[1:]) if group[0].operation in LEADS else (0,):
-            yield group, width
+    groups = [[site] for site in sites]
+    if len(sites) > MOST_TRIED_ALONE:
+        groups = [list(same) for _, same in groupby(sorted(sites), attrgetter("operation"))]
+    for group in groups:
+        yield group, 0
+        if group[0].operation in LEADS:
+            for width in WIDTHS[1:]:
+                yield group, width
 
 
 def are_same(a: Tensor | None, b: Tensor | None) -> bool:
