@@ -133,7 +133,7 @@ class Evaluator:
                 try:
                     surrogate = self._open(config.surrogate, device, stack)
                 except InputError as error:
-                    raise InputError(f"of the surrogate: {error}") from error
+                    raise error.prefixed("of the surrogate") from error
                 judge = judge.with_surrogate(surrogate)
             runtime = Runtime(backend, self._tuner, self._workers)
 
@@ -152,7 +152,9 @@ class Evaluator:
     def _storage(self, config: Config, provenance: dict[str, Any]) -> Storage:
         if config.out is None and (self._workers.count > 1 or not config.keep_images):
             raise InputError(
-                "several workers, or leaving out images, need a results folder (--out)"
+                "several workers, or leaving out images, need a results folder",
+                in_python="name one with out",
+                on_command_line="name one with --out",
             )
         if config.out is not None and config.trace:
             raise InputError("a results folder keeps no trace; leave out one of trace and out")

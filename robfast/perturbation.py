@@ -17,7 +17,7 @@ from robfast.attacks import AttackSpec
 from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.pgd import PGD
 from robfast.core.config import PERTURB, Config, options_of, with_options
-from robfast.core.errors import InputError, RobfastWarning
+from robfast.core.errors import GradientUnavailable, InputError, RobfastWarning
 from robfast.core.norms import is_by_element, parse_elements
 from robfast.core.objective import Objective
 from robfast.core.randomness import seed_from, seed_generators
@@ -162,7 +162,9 @@ def worst_points(job: Job, judge: Judge, clean: Tensor, tuner: Tuner) -> Tensor:
     attack = job.attacks[0]
     if len(job.attacks) == 1 and isinstance(attack, PGD):
         if not judge.gradient.exists:
-            raise InputError("the model has no gradient; use the attack 'race' or 'square'")
+            raise GradientUnavailable(
+                "the model has no gradient", in_python="use the attack 'race' or 'square'"
+            )
         job = fitted(job, judge)
         passes = len(clean) * attack.steps * attack.runs
         search = tuner.tuned_once(SearchModel.plain(judge), job.threat, passes)

@@ -13,7 +13,6 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from robfast import __version__
-from robfast.cli.help import page
 from robfast.core.errors import RobfastError, one_line
 from robfast.core.text import printable
 
@@ -39,30 +38,27 @@ COMMANDS = {
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces each dataclass parameter by its fields, since Typer has no groups of options."""
-    parameters = signature(command).parameters.values()
-    groups: dict[str, Any] = {
-        p.name: p.annotation for p in parameters if is_dataclass(p.annotation)
-    }
+    groups: dict[str, Any] = {}
+    parameters: list[Parameter] = []
+    for parameter in signature(command).parameters.values():
+        group: Any = parameter.annotation
+        if is_dataclass(parameter.annotation):
+            groups[parameter.name] = group
+            parameters += signature(group).parameters.values()
+        else:
+            parameters.append(parameter)
 
     @wraps(command)
-    def flattened(**given: Any) -> None:
+    def flattened(**values: Any) -> None:
         for name, group in groups.items():
-            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
-        command(**given)
+            members = {field.name: values.pop(field.name) for field in fields(group)}
+            values[name] = group(**members)
+        command(**values)
 
-    flat = [
-        part.replace(kind=Parameter.KEYWORD_ONLY)
-        for p in parameters
-        for part in (signature(groups[p.name]).parameters.values() if p.name in groups else [p])
-    ]
-    vars(flattened)["__signature__"] = Signature(flat)
-    flattened.__annotations__ = {p.name: p.annotation for p in flat}
+    keywords = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters]
+    vars(flattened)["__signature__"] = Signature(keywords)
+    flattened.__annotations__ = {keyword.name: keyword.annotation for keyword in keywords}
     return flattened
-
-
-class Command(TyperCommand):
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        formatter.write(page(ctx, formatter.width))
 
 
 class LazyCommands(Mapping[str, Any]):
@@ -71,7 +67,7 @@ class LazyCommands(Mapping[str, Any]):
         function = getattr(import_module(f"robfast.cli.{module}"), name)
         text = f"{summary}\n\n{function.__doc__ or ''}"
         single = typer.Typer(add_completion=False)
-        single.command(name, cls=Command, help=text)(with_groups(function))
+        single.command(name, help=text)(with_groups(function))
         return typer.main.get_command(single)
 
     def __iter__(self) -> Iterator[str]:
@@ -87,8 +83,11 @@ class Program(TyperGroup):
         self.commands = LazyCommands()  # type: ignore[assignment]
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
-        summaries = {name: summary for name, (_, summary) in COMMANDS.items()}
-        formatter.write(page(ctx, formatter.width, summaries))
+        """Lists the commands by their summaries alone, since loading one imports torch."""
+        listing = TyperGroup(name=self.name, params=self.params, help=self.help)
+        for name, (_, summary) in COMMANDS.items():
+            listing.add_command(TyperCommand(name, help=summary))
+        listing.format_help(ctx, formatter)
 
 
 app = typer.Typer(
@@ -126,11 +125,13 @@ def main() -> None:
     except Exception as error:
         if "--debug" in sys.argv:
             raise
-        if is_usage := hasattr(error, "format_message"):
+        status = 1
+        if hasattr(error, "format_message"):  # Typer's, for a wrong use of the command
             line = f"{error.format_message()} See --help."
+            status = 2
         elif isinstance(error, RobfastError):
-            line = str(error)
+            line = one_line(error)
         else:
             line = f"{one_line(error)}; --debug shows where"
         print(f"error: {printable(line)}", file=sys.stderr)
-        sys.exit(2 if is_usage else 1)
+        sys.exit(status)

@@ -34,6 +34,7 @@ NormOrCorruptions = Annotated[
     str | None,
     options.threat_option(
         callback=given_board,
+        show_default=False,
         help=f"{HELP_NORMS} Or corruptions or corruptions_3d, to rank by accuracy on corrupted "
         "images. Default: a RobustBench model's own, or else Linf.",
     ),

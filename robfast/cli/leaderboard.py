@@ -24,9 +24,7 @@ from robfast.reports.terminal import TIGHT, print_report, print_table, right_ali
 
 
 def models(
-    pattern: Annotated[
-        str, Argument(help="A name, or a pattern such as 'Wang*'. Default: all models.")
-    ] = "*",
+    pattern: Annotated[str, Argument(help="A name, or a pattern such as 'Wang*'.")] = "*",
     dataset: options.Dataset = None,
     norm: Annotated[
         str | None,

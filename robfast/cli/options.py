@@ -37,6 +37,10 @@ goal_option = partial(Option, rich_help_panel="Goal")
 speed_option = partial(Option, rich_help_panel="Speed")
 
 
+def without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def given_norm(context: Context, norm: str) -> str | None:
     """None unless it was typed, so that a zoo's model keeps its own."""
     source = context.get_parameter_source("norm")
@@ -75,7 +79,9 @@ Radius = Annotated[
 Norm = Annotated[
     str | None,
     threat_option(
-        callback=given_norm, help=f"{HELP_NORMS} Default: a RobustBench model's own, or else Linf."
+        callback=given_norm,
+        show_default=False,
+        help=f"{HELP_NORMS} Default: a RobustBench model's own, or else Linf.",
     ),
 ]
 Out = Annotated[Path | None, Option(metavar="DIR", help=HELP["out"])]
@@ -164,7 +170,8 @@ class WeightOptions:
         self, name: str | None, dataset: str | None = None, norm: str | None = None
     ) -> ModelRecipe:
         file = absolute(self.weights) if self.weights else None
-        name, folder = full_name(name or BUNDLED, dataset, norm=norm), absolute(self.model_dir)
+        name = full_name(name or BUNDLED, dataset, norm=norm)
+        folder = absolute(self.model_dir)
         return ModelRecipe(name, file, folder, weights_key=self.weights_key).trusted(self.trust)
 
 
@@ -229,7 +236,8 @@ class SampleOptions:
                 "give --data or --dataset, not both; a data set's folder is --data-dir"
             )
         name = choose("dataset", self.dataset, DATASETS) if self.dataset else None
-        path = absolute(given) if (given := self.data_dir if name else self.data) else None
+        location = self.data_dir if name else self.data
+        path = absolute(location) if location else None
         maps = absolute(self.labels) if self.labels else None
         return DataRecipe(name, path, None, self.resize, self.crop, self.grey, labels=maps)
 
@@ -285,8 +293,14 @@ class DataOptions(SampleOptions):
         """Of names, patterns, checkpoints and lists, as a leaderboard takes them."""
         shared = ModelRecipe(model_dir=absolute(weights.model_dir), weights_key=weights.weights_key)
         shared = replace(shared, task=name_of(task))
-        sources = self.normalised(shared), self.recipe(), absolute(self.data_dir)
-        defaults = Defaults(*sources, weights.architecture, norm, eps)
+        defaults = Defaults(
+            self.normalised(shared),
+            self.recipe(),
+            absolute(self.data_dir),
+            weights.architecture,
+            norm,
+            eps,
+        )
         entries = [entry for word in words for entry in entries_of(word, defaults)]
         for entry in entries:
             entry.model.trusted(weights.trust)
@@ -349,7 +363,8 @@ class SurrogateOptions:
         return replace(recipe, task=entry.model.task)
 
     def arguments(self, entry: Entry) -> list[str]:
-        if (recipe := self.recipe(entry, trust=True)) is None:
+        recipe = self.recipe(entry, trust=True)
+        if recipe is None:
             return []
         file = ["--surrogate-weights", recipe.weights] if recipe.weights else []
         return ["--surrogate", recipe.name, *file]
@@ -382,8 +397,12 @@ class EffortOptions:
 
     def arguments(self) -> list[str]:
         """Those that are part of a job's identity."""
-        words = ["--seed", str(self.seed), *(["--effort", self.effort] if self.effort else [])]
-        return words + ["--no-images"] * self.no_images
+        words = ["--seed", str(self.seed)]
+        if self.effort:
+            words += ["--effort", self.effort]
+        if self.no_images:
+            words.append("--no-images")
+        return words
 
 
 @dataclass(frozen=True)
@@ -416,8 +435,8 @@ class SearchOptions(EffortOptions):
 
     def query_settings(self) -> dict[str, Any]:
         """Only those given, since an ONNX model implies its own access."""
-        given = {"access": self.access and parse_access(self.access), "queries": self.queries}
-        return {name: value for name, value in given.items() if value is not None}
+        access = self.access and parse_access(self.access)
+        return without_none({"access": access, "queries": self.queries})
 
     def arguments(self) -> list[str]:
         queries = (f"--{name}={value}" for name, value in self.query_settings().items())
@@ -425,7 +444,8 @@ class SearchOptions(EffortOptions):
 
 
 def is_distributed(out: Path | None) -> bool:
-    if (is_launched := torch.distributed.is_torchelastic_launched()) and not out:
+    is_launched = torch.distributed.is_torchelastic_launched()
+    if is_launched and not out:
         raise InputError("the workers of a torchrun share a results folder; name one with --out")
     return is_launched
 

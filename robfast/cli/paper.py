@@ -84,7 +84,7 @@ def paper(
         ),
     ] = 3,
     curves: Annotated[
-        bool, Option(help="Whether to measure the accuracy at every radius too. Default: --curves.")
+        bool, Option(help="Whether to measure the accuracy at every radius too.")
     ] = True,
     out: Annotated[
         Path,

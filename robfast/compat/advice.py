@@ -1,53 +1,45 @@
-"""A refusal's advice, in the terms of the library that the user called."""
+"""Each drop-in's remedies, in the terms of the library that it stands in for."""
 
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from typing import TypeAlias
 
-from robfast.core.errors import RobfastError
+from robfast.core.errors import (
+    DatasetMissing,
+    DependsOnBatch,
+    GradientUnavailable,
+    InputError,
+    PixelsOutOfRange,
+    TooFewClasses,
+)
 
-OUT_OF_RANGE = r"(?<=\d); [^;]*range as bounds.*"
-TOO_FEW_CLASSES = "use another attack, such as the default"
-SQUARE = r"the attack ('race' or )?'square'"
-OTHER_TASKS = r"\. If they are no classes.*"
-BATCH_OF_ONE = "use a batch size of 1"
+Remedies: TypeAlias = dict[type[InputError], str]
 
-# Each maps a pattern in robfast's own message to what takes its place.
-COMMON = {
-    OUT_OF_RANGE: "; give pixels and eps in [0, 1], and let the model rescale them",
-    OTHER_TASKS: "",
-    "--data-dir": "data_dir",
-    r"To attack its survivors with this one.*|To keep its work.*": "Choose another folder",
+UNIT_PIXELS = "give pixels and eps in [0, 1], and let the model rescale them"
+ONE_AT_A_TIME = "give one image at a time"
+
+AUTOATTACK: Remedies = {
+    PixelsOutOfRange: UNIT_PIXELS,
+    TooFewClasses: "use version='race', or 'custom' with attacks_to_run=['apgd-ce', 'square']",
+    GradientUnavailable: "use version='custom' with attacks_to_run=['square'], which needs no "
+    "gradient and is weaker",
+    DependsOnBatch: "use bs=1",
 }
-AUTOATTACK = COMMON | {
-    TOO_FEW_CLASSES: "use version='race', or 'custom' with attacks_to_run=['apgd-ce', 'square']",
-    SQUARE: "version='custom' with attacks_to_run=['square']",
-    "^batch_size": "bs",
+BENCHMARK: Remedies = {
+    PixelsOutOfRange: UNIT_PIXELS,
+    TooFewClasses: "use attack='race'",
+    DependsOnBatch: "use batch_size=1",
+    DatasetMissing: "name that folder's parent with data_dir",
 }
-BENCHMARK = COMMON | {TOO_FEW_CLASSES: "use attack='race'", f", or use {SQUARE}.*": ""}
-CRATTACK = COMMON | {
-    f", or use {SQUARE}.*": "",
-    BATCH_OF_ONE: "give one image at a time",
-    "^batch_size": "bs",
+BENCHMARK_CORRUPTIONS: Remedies = {
+    DatasetMissing: "name that folder's parent with corruptions_data_dir",
 }
-TORCHATTACKS = {
-    OTHER_TASKS: "",
-    OUT_OF_RANGE: "; give pixels in [0, 1], or normalised images after "
+CRATTACK: Remedies = {
+    PixelsOutOfRange: UNIT_PIXELS,
+    DependsOnBatch: ONE_AT_A_TIME,
+}
+TORCHATTACKS: Remedies = {
+    PixelsOutOfRange: "give pixels in [0, 1], or normalised images after "
     "set_normalization_used(mean, std) with their own mean and std",
-    TOO_FEW_CLASSES: "use APGD with loss='ce', FAB or Square",
-    SQUARE: "torchattacks.Square",
-    BATCH_OF_ONE: "give one image at a time",
-    ", or a Dataset of .*": "",
+    TooFewClasses: "use APGD with loss='ce', FAB or Square",
+    GradientUnavailable: "use torchattacks.Square, which needs no gradient and is weaker",
+    DependsOnBatch: ONE_AT_A_TIME,
 }
-
-
-@contextmanager
-def reworded(advice: Mapping[str, str]) -> Iterator[None]:
-    try:
-        yield
-    except RobfastError as error:
-        message = str(error)
-        for ours, theirs in advice.items():
-            message = re.sub(ours, theirs, message)
-        error.args = (message,)
-        raise

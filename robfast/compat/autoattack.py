@@ -19,7 +19,7 @@ from robfast.compat import advice
 from robfast.compat.examples import Examples, Given, examples
 from robfast.compat.strict import Logger, Strict, log_precision
 from robfast.core.config import FolderName
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, advising
 from robfast.core.norms import THREATS, parse_norm
 from robfast.core.settings import check_counts, choose
 from robfast.core.verdict import Model
@@ -172,7 +172,7 @@ class AutoAttack(Strict):
         job = self.model, Given(images), labels, self.norm, self.epsilon
         return examples(result, *job, batch_size=bs, device=self.device)
 
-    @advice.reworded(advice.AUTOATTACK)
+    @advising(advice.AUTOATTACK)
     def run_standard_evaluation(
         self,
         x_orig: Tensor,
@@ -181,6 +181,7 @@ class AutoAttack(Strict):
         return_labels: bool = False,
         state_path: FolderName | None = None,
     ) -> Any:
+        check_counts(bs=bs)
         result = self._cascade(x_orig, y_orig, bs, state_path)
         found, predictions, accuracy = self._examples(result, x_orig, y_orig, bs)
         if self.verbose:
@@ -193,11 +194,13 @@ class AutoAttack(Strict):
         self._log(f"robust accuracy: {accuracy:.2%}")
         return (found, predictions) if return_labels else found
 
-    @advice.reworded(advice.AUTOATTACK)
+    @advising(advice.AUTOATTACK)
     def run_standard_evaluation_individual(
         self, x_orig: Tensor, y_orig: Tensor, bs: int = 250, return_labels: bool = False
     ) -> dict[str, Any]:
-        answers, each = {}, {name: self._attacks([name]) for name in self.attacks_to_run}
+        check_counts(bs=bs)
+        each = {name: self._attacks([name]) for name in self.attacks_to_run}
+        answers = {}
         self._log(f"running each alone: {', '.join(each)}")
         for name, attacks in each.items():
             started = time.perf_counter()
@@ -210,8 +213,9 @@ class AutoAttack(Strict):
             )
         return answers
 
-    @advice.reworded(advice.AUTOATTACK)
+    @advising(advice.AUTOATTACK)
     def clean_accuracy(self, x_orig: Tensor, y_orig: Tensor, bs: int = 250) -> float:
+        check_counts(bs=bs)
         result = evaluate(self.model, x_orig, y_orig, 0, batch_size=bs, device=self.device)
         if self.verbose:
             print(f"clean accuracy: {result.clean_accuracy:.2%}")

@@ -7,6 +7,7 @@ from robfast.compat import advice
 from robfast.compat.examples import Examples, Given, beside, examples
 from robfast.compat.strict import Logger, Strict, log_precision
 from robfast.core.config import FolderName
+from robfast.core.errors import advising
 from robfast.core.settings import check_counts
 from robfast.core.verdict import Model
 from robfast.evaluation import evaluate
@@ -54,10 +55,13 @@ class CRAttack(Strict):
             random_start=self.random_start,
         )
 
-    @advice.reworded(advice.CRATTACK)
+    @advising(advice.CRATTACK)
     def _evaluate(self, images: Tensor, labels: Tensor, bs: int | None) -> tuple[Result, Examples]:
-        job = self.model, images, labels, self.eps, self._attack(), self.seed
-        result = evaluate(*job, batch_size=bs, tune=self.tune)
+        check_counts(bs=bs)
+        attack = self._attack()
+        result = evaluate(
+            self.model, images, labels, self.eps, attack, self.seed, batch_size=bs, tune=self.tune
+        )
         return result, examples(
             result, self.model, Given(images), labels, "Linf", self.eps, batch_size=bs
         )

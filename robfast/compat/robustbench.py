@@ -13,7 +13,7 @@ from robfast.catalog import published, zoo
 from robfast.compat import advice
 from robfast.compat.autoattack import AutoAttack
 from robfast.core.config import FolderName
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, advising
 from robfast.core.norms import parse_norm
 from robfast.core.randomness import CPU
 from robfast.core.settings import check_whole, choose, parse_device
@@ -78,7 +78,7 @@ def under_corruptions(
     return accuracy, found
 
 
-@advice.reworded(advice.BENCHMARK)
+@advising(advice.BENCHMARK)
 def benchmark(
     model: Model,
     n_examples: int = 10000,
@@ -110,7 +110,7 @@ def benchmark(
         utils = zoo.package() if to_disk else None
         n = min(check_whole("n_examples", n_examples, 1, 10**9), published.SAMPLES[name])
         folder = Path(corruptions_data_dir or data_dir)
-        with advice.reworded({"--data-dir": "corruptions_data_dir"}):
+        with advising(advice.BENCHMARK_CORRUPTIONS):
             data = open_corrupted(name, folder, n, threat == published.CORRUPTIONS_3D)
         source = samples(name, Path(data_dir), n, preprocessing, model_name, published.CORRUPTIONS)
         clean, found = under_corruptions(model, source, data, device, batch_size)

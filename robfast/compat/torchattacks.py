@@ -12,7 +12,7 @@ from robfast.compat.autoattack import AutoAttack as Cascade
 from robfast.compat.examples import Given, beside, examples
 from robfast.compat.strict import Strict
 from robfast.compat.variants import L2FromInside, TargetedPGD, summed_cross_entropy
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, advising
 from robfast.core.norms import parse_eps
 from robfast.core.settings import check_counts, choose
 from robfast.core.verdict import Model
@@ -48,7 +48,7 @@ class Tool(Strict):
     def _run(self, given: Given, labels: Tensor) -> Tensor:
         raise NotImplementedError
 
-    @advice.reworded(advice.TORCHATTACKS)
+    @advising(advice.TORCHATTACKS)
     def __call__(self, inputs: Tensor, labels: Tensor) -> Tensor:
         counts = "steps", "n_restarts", "n_queries", "n_target_classes"
         check_counts(**{name: n for name, n in vars(self).items() if name in counts})

@@ -13,9 +13,42 @@ class RobfastError(Exception):
 
 
 class InputError(RobfastError, ValueError):
-    """The model, the data or a setting cannot be evaluated as given."""
+    """The model, the data or a setting cannot be evaluated as given.
+
+    Attributes:
+        cause: What is wrong.
+        remedy: What to do about it, however robfast was called.
+        in_python: Another remedy, which takes a setting, as Python's entry points name it.
+        on_command_line: That remedy, as the command line names it.
+    """
+
+    def __init__(
+        self, cause: str = "", remedy: str = "", *, in_python: str = "", on_command_line: str = ""
+    ) -> None:
+        self.cause = cause
+        self.remedy = remedy
+        self.in_python = in_python
+        self.on_command_line = on_command_line or in_python
+        super().__init__(self.message(in_python))
+
+    def remedies(self, by_setting: str) -> str:
+        return ", or ".join(text for text in (self.remedy, by_setting) if text)
+
+    def message(self, by_setting: str) -> str:
+        remedies = self.remedies(by_setting)
+        return f"{self.cause}; {remedies}" if remedies else self.cause
+
+    def prefixed(self, context: str) -> "InputError":
+        """The same error, said of a part of the job."""
+        return type(self)(
+            f"{context}: {self.cause}",
+            self.remedy,
+            in_python=self.in_python,
+            on_command_line=self.on_command_line,
+        )
 
 
+# For each of these, some entry point has a remedy of its own. See `advising`.
 class PixelsOutOfRange(InputError):
     pass
 
@@ -24,8 +57,30 @@ class TooFewClasses(InputError):
     pass
 
 
+class GradientUnavailable(InputError):
+    pass
+
+
+class DependsOnBatch(InputError):
+    pass
+
+
+class DatasetMissing(InputError):
+    pass
+
+
 class RobfastWarning(UserWarning):
     """The evaluation goes on, but not as asked, or its figure needs care."""
+
+
+def dataset_missing(cause: str, remedy: str) -> DatasetMissing:
+    """The remedy ends in the folder where the files belong."""
+    return DatasetMissing(
+        cause,
+        remedy,
+        in_python="name that folder's parent with data_dir",
+        on_command_line="name that folder's parent with --data-dir",
+    )
 
 
 def first_line(error: BaseException) -> str:
@@ -34,9 +89,12 @@ def first_line(error: BaseException) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """Any error, for a user to read."""
-    is_ours = isinstance(error, RobfastError)
-    return str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"
+    """Any error, for a user of the command line."""
+    if isinstance(error, InputError):
+        return error.message(error.on_command_line)
+    if isinstance(error, RobfastError):
+        return str(error)
+    return f"{type(error).__name__}: {first_line(error)}"
 
 
 @contextmanager
@@ -50,12 +108,16 @@ def writing(path: Path | str) -> Iterator[None]:
 
 
 @contextmanager
-def advising(fixes: Mapping[type[InputError], str]) -> Iterator[None]:
-    """For a way in that lacks the setting which an error would advise. The fix follows a "; "."""
+def advising(remedies: Mapping[type[InputError], str]) -> Iterator[None]:
+    """For an entry point that lacks robfast's settings. A remedy that takes one is replaced by the
+    entry point's own for that kind of error, or else left out."""
     try:
         yield
-    except tuple(fixes) as error:
-        raise InputError(f"{str(error).partition('; ')[0]}; {fixes[type(error)]}") from None
+    except InputError as error:
+        if not error.in_python:
+            raise
+        reworded = type(error)(error.cause, error.remedies(remedies.get(type(error), "")))
+        raise reworded.with_traceback(error.__traceback__) from error.__cause__
 
 
 def require_extra(module: str, extra: str, purpose: str) -> Any:

@@ -127,8 +127,9 @@ def parse_bounds(bounds: Numbers) -> Bounds:
     if len(ends) > 2 and len(ends) % 2 == 0:
         raise InputError(
             "bounds are one lowest and one highest pixel for all channels, or two tensors that "
-            "broadcast to a sample; if the images are normalised, give the pixels, with mean and "
-            "std (--mean, --std)"
+            "broadcast to a sample",
+            in_python="if the images are normalised, give the pixels, with mean and std",
+            on_command_line="if the images are normalised, give the pixels, with --mean and --std",
         )
     if len(ends) != 2 or not ends[0] < ends[1]:
         raise InputError(f"bounds must be the lowest and highest pixel, such as 0,255, not {ends}")

@@ -187,12 +187,15 @@ class Segmentation(Task):
             is_class = (values >= 0) & (values < classes) & (values.frac() == 0)
             strays = values[~is_class & (values != self.ignore)]
             if len(strays):
-                fix = "number them so, or give that value as `ignore` (--ignore)"
+                fix = "number them so"
                 if strays[0] == classes:
-                    fix += ". If 0 is unlabelled, as in ADE20K, subtract 1 and label those 255"
+                    fix += " (if 0 is unlabelled, as in ADE20K, subtract 1 and label those 255)"
                 raise InputError(
                     f"label map {index} has the value {strays[0]:g}, and the model's classes are 0 "
-                    f"to {classes - 1}; {fix}"
+                    f"to {classes - 1}",
+                    fix,
+                    in_python="give that value as `ignore`",
+                    on_command_line="give that value as --ignore",
                 )
 
     @staticmethod
@@ -360,8 +363,10 @@ class MultiLabel(Task):
             )
         if self.threshold == 0 and are_probabilities(outputs):
             raise InputError(
-                "the outputs look like probabilities; return logits, or use "
-                "robfast.tasks.MultiLabel(threshold=0.5) (--threshold 0.5)"
+                "the outputs look like probabilities",
+                "return logits",
+                in_python="use robfast.tasks.MultiLabel(threshold=0.5)",
+                on_command_line="use --threshold 0.5",
             )
 
     def own_labels(self, outputs: Tensor) -> Tensor:

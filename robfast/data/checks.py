@@ -14,7 +14,6 @@ from robfast.core.limits import SAMPLES, check_limit, check_size
 from robfast.core.threat import Bounds
 
 STRAY = 1e-6  # of the pixel range: how far outside it rounding may have put a pixel
-OTHER_TASKS = 'If they are no classes, use task="multilabel", "regression" or "embedding" (--task)'
 CHUNK = 2**22  # elements that are checked at once
 # The keys of a sample that is a dictionary. Hugging Face keeps `image` beside `pixel_values`.
 KEYS = {
@@ -85,18 +84,33 @@ def check_pixels(images: Tensor, bounds: Bounds) -> float:
         if least != least:
             raise InputError("the images contain NaN; find what made it, or leave those images out")
         if max(low - least, most - high) > STRAY * bounds.span:
-            fix = (
-                "if they are normalised, give the pixels, with mean and std (--mean, --std)"
-                if least < low
-                else "scale them, store them as uint8"
-            )
-            raise PixelsOutOfRange(
-                f"pixels must be in {bounds}, but range from {least:.7g} to {most:.7g}; "
-                f"{fix}, or give their range as bounds (--bounds)"
-            )
+            raise out_of_range(least, most, bounds)
         if part.dtype == torch.float64 or least < low or most > high:
             moved = max(moved, (as_pixels(part, bounds) - part.double()).abs().max().item())
     return moved
+
+
+def out_of_range(least: float, most: float, bounds: Bounds) -> PixelsOutOfRange:
+    if least < bounds.in_float32[0]:
+        in_python = "if they are normalised, give the pixels, with mean and std"
+        on_command_line = "if they are normalised, give the pixels, with --mean and --std"
+    else:
+        in_python = "scale them, store them as uint8"
+        on_command_line = in_python
+    return PixelsOutOfRange(
+        f"pixels must be in {bounds}, but range from {least:.7g} to {most:.7g}",
+        in_python=f"{in_python}, or give their range as bounds",
+        on_command_line=f"{on_command_line}, or give their range as --bounds",
+    )
+
+
+def not_classes(cause: str, remedy: str = "") -> InputError:
+    return InputError(
+        cause,
+        remedy,
+        in_python='use task="multilabel", "regression" or "embedding" if they are no classes',
+        on_command_line="use --task multilabel, regression or embedding if they are no classes",
+    )
 
 
 def check_labels(values: Any, count: int) -> Tensor:
@@ -106,22 +120,24 @@ def check_labels(values: Any, count: int) -> Tensor:
     if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
         ones = labels == 1
         if not ((ones | (labels == 0)).all() and (ones.sum(1) == 1).all()):
-            raise InputError(
-                "labels in rows must be one-hot; for soft labels, give their argmax. " + OTHER_TASKS
+            raise not_classes(
+                "labels in rows must be one-hot", "for soft labels, give their argmax"
             )
         return ones.byte().argmax(1).cpu()
     if labels.numel() != count or labels.squeeze().ndim > 1:
+        cause = f"there are {count} images and labels of shape {tuple(labels.shape)}"
+        remedy = "give one label for each image, with the images along the first axis"
+        if labels.ndim <= 2:
+            raise InputError(cause, remedy)
         raise InputError(
-            f"there are {count} images and labels of shape {tuple(labels.shape)}; give one label "
-            "for each image, with the images along the first axis"
-            + '. For maps of classes, use task="segmentation" (--task)'
-            * (labels.ndim > 2)
+            cause,
+            remedy,
+            in_python='use task="segmentation" for maps of classes',
+            on_command_line="use --task segmentation for maps of classes",
         )
     labels = labels.reshape(count).cpu()
     if labels.is_floating_point() and (broken := labels.frac() != 0).any():
-        raise InputError(
-            f"labels must be whole class numbers, not {labels[broken][0]:g}. " + OTHER_TASKS
-        )
+        raise not_classes(f"labels must be whole class numbers, not {labels[broken][0]:g}")
     return labels.to(torch.long, copy=True)
 
 

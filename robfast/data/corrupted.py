@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from robfast.core.errors import InputError
+from robfast.core.errors import InputError, dataset_missing
 from robfast.core.settings import check_whole, choose
 from robfast.core.workers import Workers
 from robfast.data import vision
@@ -92,9 +92,9 @@ class Corrupted(ABC):
     def source(self, kind: str, severity: int) -> Source: ...
 
     def refusal(self, path: Path, fault: str) -> InputError:
-        return InputError(
-            f"{path} {fault}; unpack {self.suite.name} from {self.suite.origin} into "
-            f"{self.folder}, or name that folder's parent with --data-dir"
+        return dataset_missing(
+            f"{path} {fault}",
+            f"unpack {self.suite.name} from {self.suite.origin} into {self.folder}",
         )
 
 

@@ -307,5 +307,9 @@ def as_source(
     if labels is not None:
         return TensorSource(images, labels, bounds)
     if is_array or not (hasattr(images, "__getitem__") and hasattr(images, "__len__")):
-        raise InputError("give labels with the images, or a Dataset of (image, label) pairs")
+        raise InputError(
+            "there are no labels",
+            "give labels with the images",
+            in_python="a Dataset of (image, label) pairs",
+        )
     return DatasetSource(images, workers, bounds, has_classes)

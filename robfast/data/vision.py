@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from PIL import ExifTags, Image
 
-from robfast.core.errors import InputError, first_line, require_extra
+from robfast.core.errors import InputError, dataset_missing, first_line, require_extra
 
 CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
 
@@ -93,9 +93,9 @@ def cifar(name: str, folder: Path, **options: Any) -> Any:
     try:
         return reader(folder, train=False, **options)  # checks a file's MD5 before it unpickles it
     except (RuntimeError, OSError):
-        raise InputError(
-            f"{name} is missing or damaged; unpack {reader.url} so that "
-            f"{folder / CIFAR_FOLDERS[name]} exists, or name its parent with --data-dir"
+        raise dataset_missing(
+            f"{name} is missing or damaged",
+            f"unpack {reader.url} so that {folder / CIFAR_FOLDERS[name]} exists",
         ) from None
 
 
@@ -120,9 +120,9 @@ def imagenet_files(folder: Path, n: int | None) -> list[tuple[Path, int]]:
     classes = imagenet_classes()
     files = [(folder / "val" / name, classes[name.partition("/")[0]]) for name in names]
     if missing := [path for path, _ in files if not path.is_file()]:
-        raise InputError(
-            f"{len(missing)} of the {len(files)} ImageNet images are missing, as is {missing[0]}; "
-            "put the validation set there, or name val's parent with --data-dir"
+        raise dataset_missing(
+            f"{len(missing)} of the {len(files)} ImageNet images are missing, as is {missing[0]}",
+            f"put the validation set in {folder / 'val'}",
         )
     return files
 

@@ -103,7 +103,11 @@ def heads_of(output: Any, rows: int) -> list[Head]:
     if not isinstance(output, Mapping | tuple | list):
         return [Head()]
     if isinstance(output, Mapping) and set(output) <= ENCODER_NAMES:
-        raise InputError('the model is an encoder, with no logits; use task="embedding" (--task)')
+        raise InputError(
+            "the model is an encoder, with no logits",
+            in_python='use task="embedding"',
+            on_command_line="use --task embedding",
+        )
     if isinstance(output, Mapping) and getattr(output.get("out"), "ndim", 0) == 4:
         return [Head("out")]  # torchvision's segmentation
     heads = [Head(place) for place in places_in(output)]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from robfast.core.errors import InputError, RobfastError, first_line
+from robfast.core.errors import DependsOnBatch, InputError, RobfastError, first_line
 from robfast.core.verdict import rounding, without_masks
 from robfast.model.probing import FAILURES, Probe
 
@@ -128,16 +128,19 @@ def refuse_state(probe: Probe) -> None:
 
 def dependence(model: object, on: str = "the others in its batch") -> InputError:
     """It names the layer to blame, if there is one."""
-    cause = "look for what works across axis 0, such as a mean or dynamic quantisation"
+    remedy = "look for what works across axis 0, such as a mean or dynamic quantisation"
     for layer in model.modules() if isinstance(model, nn.Module) else ():
         if "quantized.dynamic" in type(layer).__module__:
-            cause = "dynamic quantisation takes its scale from the whole batch, so make it static"
+            remedy = "dynamic quantisation takes its scale from the whole batch, so make it static"
         elif isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
             layer.training or layer.running_mean is None
         ):
-            cause = "its batch norm uses the batch's statistics, so give it running ones"
-    return InputError(
-        f"the model's output for one image depends on {on}; {cause}, or use a batch size of 1"
+            remedy = "its batch norm uses the batch's statistics, so give it running ones"
+    return DependsOnBatch(
+        f"the model's output for one image depends on {on}",
+        remedy,
+        in_python="use a batch size of 1",
+        on_command_line="use --batch-size 1",
     )
 
 

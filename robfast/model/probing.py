@@ -24,10 +24,16 @@ def check_logits(logits: object, rows: int) -> Tensor:
     if not isinstance(logits, Tensor):
         raise InputError(f"the model must return a tensor of logits, not {type(logits).__name__}")
     if logits.ndim != 2 or len(logits) != rows or not logits.is_floating_point():
-        hint = '; for maps of logits, use task="segmentation" (--task)' if logits.ndim == 4 else ""
-        raise InputError(
+        cause = (
             f"the model must return floating-point logits of shape ({rows}, classes) for {rows} "
-            f"images, not {logits.dtype} of shape {tuple(logits.shape)}{hint}"
+            f"images, not {logits.dtype} of shape {tuple(logits.shape)}"
+        )
+        if logits.ndim != 4:
+            raise InputError(cause)
+        raise InputError(
+            cause,
+            in_python='for maps of logits, use task="segmentation"',
+            on_command_line="for maps of logits, use --task segmentation",
         )
     return logits
 
@@ -193,8 +199,9 @@ def find_interface(
     elif are_class_numbers(output, rows, probe.source):
         if not labels_only:
             raise InputError(
-                "the model returns class numbers, not logits; `evaluate` takes that with "
-                'access="labels" (--access)'
+                "the model returns class numbers, not logits",
+                in_python='`evaluate` takes that with access="labels"',
+                on_command_line="`robfast evaluate` takes that with --access labels",
             )
         read_class_numbers(probe, output, objective)
     else:

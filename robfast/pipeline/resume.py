@@ -15,6 +15,15 @@ SPOT_CHECKS = 16  # stored examples lie at the boundary, where a small change to
 GO_ON = "To attack its survivors with this one, give it as survivors_of (--from), with a new out"
 
 
+def another_search(cause: str) -> InputError:
+    return InputError(
+        cause,
+        "choose another folder",
+        in_python="attack its survivors by giving it as survivors_of, with a new out",
+        on_command_line="attack its survivors by giving it as --from, with a new --out",
+    )
+
+
 def check_resumable(folder: Folder, spec: JobSpec, judge: Judge) -> None:
     # These two come last: a difference in them may only be a sign of another model.
     fields = [name for name in JobSpec.__struct_fields__ if name not in ("draws", "revision")]
@@ -48,16 +57,15 @@ def check_gradients(folder: Folder, judge: Judge) -> None:
         and stored.surrogate
         and not is_same_surrogate(judge.surrogate, folder.threat, stored.surrogate)
     ):
-        raise InputError(
-            f"{folder.path} was made with another surrogate: its outputs or its gradient differ. "
-            + GO_ON
+        raise another_search(
+            f"{folder.path} was made with another surrogate: its outputs or its gradient differ"
         )
     had_slope = folder.latest.has_slope if folder.facts else None
     is_same = had_slope is None or had_slope == judge.gradient.has_slope
     if is_same and stored.slopes:
         is_same = has_same_gradient(judge, folder.threat, stored.slopes)
     if not is_same:
-        raise InputError(f"{folder.path} was made with a model whose gradient differs. {GO_ON}")
+        raise another_search(f"{folder.path} was made with a model whose gradient differs")
 
 
 def check_revision(folder: Folder, spec: JobSpec) -> None:
@@ -66,7 +74,7 @@ def check_revision(folder: Folder, spec: JobSpec) -> None:
     if all(facts.revision == spec.revision for facts in folder.facts):
         return
     if not folder.is_finished and any(attack.kind is None for attack in spec.attacks):
-        raise InputError(f"{folder.path} was begun with another revision of the attack. {GO_ON}")
+        raise another_search(f"{folder.path} was begun with another revision of the attack")
     print(
         f"note: {folder.path} has samples that another revision of the attack finished. {GO_ON}",
         file=sys.stderr,

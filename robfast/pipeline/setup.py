@@ -31,7 +31,11 @@ def attacks_of(config: Config, stop_rule: StopRule, norm: str) -> list[Attack]:
     access = parse_access(config.access)
     if access == "gradients":
         if config.queries is not None:
-            raise InputError('queries needs access="scores" or "labels" (--access)')
+            raise InputError(
+                "queries needs access without gradients",
+                in_python='give access="scores" or "labels"',
+                on_command_line="give --access scores or labels",
+            )
         return stop_rule.attacks(config.attack, config.effort, norm)
     if config.attack not in ("race", ["race"]) or config.effort is not None:
         raise InputError(f"access to {access} has its own attack; leave out attack and effort")

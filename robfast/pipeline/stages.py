@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from robfast.attacks import without_gradients
 from robfast.attacks.run import Attack
 from robfast.core.classification import WRONG_CLASS
-from robfast.core.errors import InputError, TooFewClasses
+from robfast.core.errors import GradientUnavailable, InputError, TooFewClasses
 from robfast.core.record import Note, Record
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model
@@ -59,15 +59,17 @@ def fitted(job: Job, judge: Judge) -> Job:
     if classes is not None and classes < needed:
         cause = "the model has" if classes == judge.classes else "the goal leaves"
         raise TooFewClasses(
-            f"this attack's DLR loss needs {needed} classes and {cause} {classes}; "
-            "use another attack, such as the default"
+            f"this attack's DLR loss needs {needed} classes and {cause} {classes}",
+            in_python="use another attack, such as the default",
         )
     gradient = (judge.surrogate or judge).gradient
     if gradient.is_fault and job.needs_gradient:
-        raise InputError(
+        raise GradientUnavailable(
             f"the {'surrogate' if judge.surrogate else 'model'}'s backward pass fails: "
-            f"{gradient.error}; mend that, or use the attack 'square', which needs no gradient "
-            "and is weaker"
+            f"{gradient.error}",
+            "mend that",
+            in_python="use the attack 'square', which needs no gradient and is weaker",
+            on_command_line="use --attack square, which needs no gradient and is weaker",
         )
     return replace(
         job,

@@ -40,6 +40,9 @@ def normalising(attack, mean, std):
         (lambda: ta.Square(MODEL, n_queries=0)(IMAGES, LABELS), "^n_queries"),
         (lambda: CRAttack(MODEL, decay_steps=1)(IMAGES, LABELS), "^decay_steps"),
         (lambda: CRAttack(FailsBackwards())(IMAGES, LABELS), "mend that$"),
+        (lambda: CRAttack(MODEL).run_standard_evaluation(IMAGES, LABELS, 0), "^bs"),
+        (lambda: AutoAttack(lambda x: MODEL(x - x.mean(0))).clean_accuracy(IMAGES, LABELS), "bs=1"),
+        (lambda: AutoAttack(MODEL).clean_accuracy(IMAGES, LABELS + 0.5), r"not \d.5$"),
         (lambda: AutoAttack(MODEL).run_standard_evaluation(IMAGES, LABELS, 0), "^bs"),
         (
             lambda: AutoAttack(FailsBackwards()).run_standard_evaluation(IMAGES, LABELS),
@@ -55,4 +58,4 @@ def normalising(attack, mean, std):
 def test_a_refusal_speaks_of_the_drop_ins_own_settings(call, advice):
     with pytest.raises(InputError, match=advice) as caught:
         call()
-    assert not re.search(r"--\w|bounds|the attack '", str(caught.value))
+    assert not re.search(r"--\w|bounds|the attack '|task=", str(caught.value))

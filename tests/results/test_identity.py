@@ -194,7 +194,7 @@ def test_verify_keeps_to_the_jobs_batch_size(run):
     centring += "        return x.flatten(1) - 0.5 * (len(x) > 1) * x.mean(0).flatten()\n"
     code.write_text(code.read_text().replace("nn.Flatten()", "Flatten()") + centring)
     job = "evaluate mine.py:build --weights w.pt --data test.npz --eps 0.02 --out out"
-    assert "batch size of 1" in run(job)[2]
+    assert "--batch-size 1" in run(job)[2]
     assert run(f"{job} --batch-size 1")[0] == run("verify out --trust")[0] == 0
 
 
