@@ -11,11 +11,12 @@ from robfast.attacks.square import Square
 from robfast.core.errors import InputError, RobfastError, RobfastWarning
 from robfast.core.objective import Objective
 from robfast.core.threat import Threat
-from robfast.corruption import Corruptions, corruptions
+from robfast.corruption import corruptions
 from robfast.curves import curve
 from robfast.evaluation import Evaluator, evaluate
 from robfast.perturbation import perturb
 from robfast.profiling import profile
+from robfast.results.corruptions import Corruptions
 from robfast.results.curve import Curve
 from robfast.results.result import Result
 from robfast.results.stored import load

@@ -1,19 +1,12 @@
 """`corruptions`: accuracy under noise, blur, weather and compression, with no attack."""
 
 import warnings
-from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
-from torch import Tensor
 
 from robfast.core.config import FolderName
-from robfast.core.errors import InputError, RobfastWarning
+from robfast.core.errors import RobfastWarning
 from robfast.core.randomness import CPU
 from robfast.core.settings import (
     Normalisation,
@@ -23,52 +16,13 @@ from robfast.core.settings import (
     parse_normalisation,
 )
 from robfast.core.verdict import Model
-from robfast.data.corrupted import SEVERITIES, Corrupted, open_corrupted
-from robfast.data.sources import Source
+from robfast.data.corrupted import Corrupted, open_corrupted
+from robfast.evaluation import as_folder
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import device_of
-from robfast.model.judge import Judge
 from robfast.model.opening import Purpose, open_model
-
-
-@dataclass(frozen=True)
-class Corruptions:
-    """A model's accuracies on a corrupted test set, each from 0 to 1.
-
-    Attributes:
-        data: The set's name, such as "CIFAR-10-C".
-        n: The images of each kind and severity.
-        accuracies: By kind, then by severity from 1 to 5, as in `accuracies["fog"][5]`.
-        mce: On ImageNet, the mean over kinds of the error as a share of AlexNet's. Otherwise None.
-    """
-
-    data: str
-    n: int
-    accuracies: dict[str, dict[int, float]]
-    mce: float | None
-
-    @property
-    def accuracy(self) -> float:
-        """The mean over kinds and severities, by which RobustBench ranks models."""
-        return fmean(share for row in self.accuracies.values() for share in row.values())
-
-    def summary(self) -> dict[str, Any]:
-        """For JSON. Each kind has a list, from severity 1 to 5."""
-        figures = {"data": self.data, "n": self.n, "accuracy": self.accuracy, "mce": self.mce}
-        rows = {kind: list(row.values()) for kind, row in self.accuracies.items()}
-        return {"version": 1, **figures, "accuracies": rows}
-
-
-def accuracy_on(judge: Judge, source: Source, labels: Tensor, title: str) -> float:
-    """A tie goes to the first class, as in RobustBench."""
-    correct = 0
-    for ids, images in source.batches(range(len(labels)), judge.batch.rows):
-        if (outputs := judge.outputs(images)).isnan().any():
-            raise InputError(
-                f"the model's logits are NaN on {title}; check its weights and normalisation"
-            )
-        correct += int((outputs.argmax(1).cpu() == labels[ids]).sum())
-    return correct / len(labels)
+from robfast.pipeline.corruptions import in_memory, into_folder, with_full_batch_checked
+from robfast.results.corruptions import Corruptions, corruptions_of
 
 
 def measure(
@@ -78,28 +32,22 @@ def measure(
     normalisation: Normalisation | None,
     batch_size: int | None,
     progress: bool,
+    out: Path | None = None,
 ) -> Corruptions:
-    rows = None if batch_size is None else check_whole("batch_size", batch_size, 1, 10**9)
-    cells = list(product(kinds := data.suite.kinds, SEVERITIES))
-    found: dict[str, dict[int, float]] = {kind: {} for kind in kinds}
-    console, batch = Console(stderr=True), BatchSize(rows) if rows else None
-    is_hidden = not (progress and (console.is_terminal or console.is_jupyter))
+    batch = None
+    if batch_size is not None:
+        batch = BatchSize(check_whole("batch_size", batch_size, 1, 10**9))
+    kind, severity = data.suite.parts[0]
+    source = data.source(kind, severity)
     with open_model(
-        model, data.source(*cells[0]), device, normalisation, batch=batch, purpose=Purpose.MEASURE
+        model, source, device, normalisation, batch=batch, purpose=Purpose.MEASURE
     ) as judge:
-        judge.batch.fit(judge.source.shape.numel(), 0, len(data.labels), device)
-        for kind, severity in track(cells, "", console=console, transient=True, disable=is_hidden):
-            source, title = data.source(kind, severity), f"{kind} at severity {severity}"
-            found[kind][severity] = accuracy_on(judge, source, data.labels, title)
-    mce = fmean((1 - fmean(found[kind].values())) / alexnet for kind, alexnet in kinds.items())
-    result = Corruptions(data.suite.name, len(data.labels), found, mce if data.has_mce else None)
-    if result.accuracy <= 1.5 / judge.classes:
-        warnings.warn(
-            f"Accuracy is {result.accuracy:.1%}, and chance is {1 / judge.classes:.1%}. Check the "
-            "weights, the normalisation (mean and std), and that the model is for this data set.",
-            RobfastWarning,
-            3,
-        )
+        judge.batch.fit(source.shape.numel(), 0, len(source), device)
+        judge = with_full_batch_checked(judge)
+        store = into_folder(judge, data, out, progress) if out else in_memory(judge, data, progress)
+    result = corruptions_of(store)
+    for warning in result.warnings:
+        warnings.warn(warning, RobfastWarning, stacklevel=3)
     return result
 
 
@@ -115,6 +63,7 @@ def corruptions(
     batch_size: int | None = None,
     device: torch.device | str | None = None,
     progress: bool = False,
+    out: FolderName | None = None,
 ) -> Corruptions:
     """Measures accuracy under each kind and severity of corruption, as RobustBench does.
 
@@ -129,8 +78,11 @@ def corruptions(
         batch_size: Default: what suits the images and the device.
         device: By default the model's. For another, the model is copied.
         progress: Show a progress bar on standard error.
+        out: A results folder. Each kind and severity is saved as it ends, and the same call
+            resumes.
     """
     normalisation = parse_normalisation(mean, std)
     place = (device_of(model) or CPU) if device is None else parse_device(device)
+    folder = as_folder("out", out)
     data = open_corrupted(dataset, Path(data_dir).expanduser(), n, three_d)
-    return measure(model, data, place, normalisation, batch_size, progress)
+    return measure(model, data, place, normalisation, batch_size, progress, folder)

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 import sys
 from importlib import import_module
@@ -18,6 +19,10 @@ from robfast.catalog import published, zoo
 from robfast.compat import benchmark
 from robfast.data import vision
 from robfast.data.corrupted import KINDS, KINDS_3D, SEVERITIES, open_corrupted
+from robfast.pipeline import corruptions as stages
+
+# Most models here are at chance.
+pytestmark = pytest.mark.filterwarnings("ignore::robfast.RobfastWarning")
 
 MODEL = """
 import torch
@@ -95,14 +100,15 @@ def test_imagenet_samples_are_robustbenchs(data, theirs, monkeypatch, three_d, k
 
 
 @pytest.mark.slow
-def test_mce_divides_each_kinds_error_by_alexnets(data):
+def test_mce_divides_each_kinds_error_by_alexnets(data, tmp_path):
     label = int(open_corrupted("imagenet", data, 1, True).labels)
 
     def constant(images):
         return nn.functional.one_hot(torch.full([len(images)], label), 1000).float()
 
-    result = robfast.corruptions(constant, "imagenet", data, n=2, three_d=True)
+    result = robfast.corruptions(constant, "imagenet", data, n=2, three_d=True, out=tmp_path)
     assert (result.data, result.accuracy) == ("ImageNet-3DCC", 0.5)
+    assert robfast.load(tmp_path) == result
     assert result.mce == pytest.approx(np.mean([0.5 / error for error in KINDS_3D.values()]))
 
 
@@ -136,6 +142,7 @@ def test_a_missing_picture_is_named(data):
         robfast.corruptions(pytest.fail, "imagenet", data, n=4)
 
 
+@pytest.mark.slow
 def test_the_command_and_the_leaderboard(run, data, monkeypatch):
     Path("net.py").write_text(MODEL)
     result = robfast.corruptions(tiny(), "cifar10", data, n=20)
@@ -151,8 +158,10 @@ def test_the_command_and_the_leaderboard(run, data, monkeypatch):
     rows = [*csv.DictReader(Path("leaderboard/corruptions.csv").read_text().splitlines())]
     assert [row["rank"] for row in rows] == ["1", "2"]
     assert {r["model"]: float(r["accuracy"]) for r in rows}["net.py:build"] == result.accuracy
-    monkeypatch.setattr("robfast.reports.corruptions.measure", pytest.fail)
+    monkeypatch.setattr(stages, "count_correct", pytest.fail)
     assert run(line)[1] == out
+    assert "chance is 10.0%" in out
+    assert f"{100 * result.accuracy:.2f}" in run("report leaderboard")[1]
 
 
 @pytest.mark.slow
@@ -195,14 +204,147 @@ def test_the_drop_in(data, cifar, tmp_path, monkeypatch):
     assert entry["corruptions_acc"] == str(round(100 * figures[1], 2))
 
 
-def test_the_leaderboard_measures_an_edited_model_again(run, data):
-    line = f"leaderboard net.py:build --norm corruptions --dataset cifar10 --data-dir {data} -n 20"
-    found = []
-    for code in (MODEL, MODEL.replace("10))", "10), nn.Threshold(9, 0))")):
-        Path("net.py").write_text(code)
-        assert run(line)[0] == 0
-        found.append(json.loads(Path("leaderboard/corruptions.json").read_text())["models"][0])
-    assert found[0]["accuracies"] != found[1]["accuracies"]
+@pytest.mark.slow
+def test_a_board_keeps_earlier_models_and_refuses_an_edited_one(run, data):
+    Path("net.py").write_text(MODEL)
+    Path("list.toml").write_text('[[models]]\nname = "=1+1"\nmodel = "net.py:other"\n')
+    options = f"--norm corruptions --dataset cifar10 --data-dir {data} -n 20"
+    assert run(f"leaderboard net.py:build {options}")[0] == 0
+    assert run(f"leaderboard list.toml {options}")[0] == 0
+    table = Path("leaderboard/corruptions.csv").read_text()
+    assert {row["model"] for row in csv.DictReader(table.splitlines())} == {"net.py:build", "'=1+1"}
+    Path("net.py").write_text(MODEL.replace("10))", "10), nn.Threshold(9, 0))"))
+    status, _, errors = run(f"leaderboard net.py:build {options}")
+    assert (status, "another model" in errors) == (1, True)
+    assert Path("leaderboard/corruptions.csv").read_text() == table
+
+
+@pytest.mark.slow
+def test_attacks_and_corruptions_share_a_board_but_no_table(run, data):
+    Path("net.py").write_text(MODEL)
+    where = f"--dataset cifar10 --data-dir {data} -n 20"
+    assert run(f"corruptions net.py:build {where} --out board/a")[0] == 0
+    attack = "evaluate mine.py:build --weights w.pt --data test.npz -n 4 --attack fgsm --out board"
+    assert run(f"{attack}/b")[0] == 0
+    assert run("report board")[0] == 0
+    corrupted, attacked = json.loads(Path("board/report.json").read_text())["models"]
+    assert corrupted["accuracy"] == pytest.approx(100 * robfast.load("board/a").accuracy, abs=1e-4)
+    assert (corrupted["rank"], attacked["rank"]) == (1, 1)
+    assert "holds a corruption job" in run(f"{attack}/a")[2]
+    assert "holds another job" in run(f"corruptions net.py:build {where} --out board/b")[2]
+
+
+def interrupted(model, calls):
+    def count(*_):
+        nonlocal calls
+        calls -= 1
+        if calls == 0:
+            raise KeyboardInterrupt
+
+    model.register_forward_pre_hook(count)
+    return model
+
+
+@pytest.mark.parametrize("has_folder", [True, False])
+def test_an_interrupted_job_resumes_where_it_was(data, tmp_path, capsys, has_folder):
+    whole = robfast.corruptions(tiny(), "cifar10", data, n=9)
+    out = tmp_path if has_folder else None
+    with pytest.raises(KeyboardInterrupt):
+        robfast.corruptions(interrupted(tiny(), 70), "cifar10", data, n=9, out=out)
+    out = out or re.search("kept in (.*);", capsys.readouterr().err)[1]
+    with pytest.raises(robfast.InputError, match=r"only \d\d of 75"):
+        robfast.load(out)
+    assert robfast.corruptions(interrupted(tiny(), 70), "cifar10", data, n=9, out=out) == whole
+    assert robfast.load(out) == whole
+
+
+def other_weights(job):
+    nn.init.zeros_(job["model"][1].bias)
+
+
+def other_code(job):
+    job["model"].append(nn.Tanh())
+
+
+def other_count(job):
+    job["n"] += 1
+
+
+def other_normalisation(job):
+    job.update(mean=0.5, std=0.5)
+
+
+def change_array(job, name, index):
+    array = np.load(job["data_dir"] / f"{name}.npy")
+    array[index] ^= 1
+    np.save(job["data_dir"] / f"{name}.npy", array)
+
+
+def other_pixel(job):
+    change_array(job, "fog", (30_002, 0, 1, 2))
+
+
+def other_label(job):
+    change_array(job, "labels", 3)
+
+
+def damaged_count(job):
+    file = job["out"] / "records-corruptions.json"
+    file.write_text(file.read_text().replace('"correct": 0', '"correct": 1', 1))
+
+
+def damaged_header(job):
+    file = job["out"] / "job.json"
+    file.write_text(file.read_text().replace('"classes": 10', '"classes": 90', 1))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (other_weights, r"another job \(weights"),
+        (other_code, "another model"),
+        (other_count, "n 4 there, 5 here"),
+        (other_normalisation, r"another job \(mean"),
+        (other_pixel, "other images or labels of fog at severity 4"),
+        (other_label, "other images or labels"),
+        (damaged_count, "records-corruptions.json is damaged"),
+        (damaged_header, "job.json is damaged"),
+    ],
+)
+def test_a_folder_notices(data, tmp_path, change, message):
+    copy = shutil.copytree(data / "CIFAR-10-C", tmp_path / "CIFAR-10-C")
+    job = {"model": tiny(), "data_dir": copy, "n": 4, "out": tmp_path / "out"}
+    robfast.corruptions(**job)
+    change(job)
+    before = {path: path.read_bytes() for path in job["out"].iterdir()}
+    with pytest.raises(robfast.InputError, match=message):
+        robfast.corruptions(**job)
+    assert {path: path.read_bytes() for path in job["out"].iterdir()} == before
+
+
+def late_rows_differ(images):
+    """The checks on two or three images cannot see this."""
+    logits = images.flatten(1).repeat(1, 2)[:, :10].clone()
+    logits[8:, 0] += 5
+    return logits
+
+
+@pytest.mark.parametrize(
+    "model", [nn.Sequential(nn.BatchNorm2d(3, track_running_stats=False), tiny()), late_rows_differ]
+)
+def test_a_model_that_depends_on_its_batch_is_refused(data, model):
+    with pytest.raises(robfast.InputError, match="batch"):
+        robfast.corruptions(model, "cifar10", data, n=20, batch_size=16)
+
+
+def test_a_random_model_is_named_as_one_and_repeats(data, tmp_path):
+    model = tiny()
+    model.register_forward_hook(lambda _, __, logits: logits + torch.randn_like(logits))
+    first = robfast.corruptions(model, "cifar10", data, n=9, out=tmp_path)
+    torch.manual_seed(1)
+    assert "random" in first.warnings[0]
+    assert robfast.corruptions(model, "cifar10", data, n=9) == first
+    assert robfast.corruptions(model, "cifar10", data, n=9, out=tmp_path) == first
 
 
 def test_the_sets_own_folder_is_taken_and_chance_gets_a_warning(data):

@@ -64,18 +64,17 @@ class Entry:
                 "--norm corruptions, or attack it with --norm and --eps"
             )
         norm = norm or self.norm
-        if norm == CORRUPTIONS:
-            if eps is not None:
-                raise InputError("corruptions have no radius; leave out eps (--eps)")
-            norm = self.norm  # which still tells the zoos' models of one name apart
-        elif eps is None and norm != self.norm:
+        if eps is None and norm != self.norm:
             raise InputError(f"{self.name} has no radius of its own in {norm}; give eps (--eps)")
         radius = self.eps if eps is None else parse_eps(eps, self.data.pixel_range, norm)
         if (radius, norm) != (self.eps, self.norm):
             entry = replace(entry, eps=radius, norm=norm, published=Published(self.published.clean))
-        if n is not None and n != (self.data.n or SAMPLES.get(self.data.dataset or "")):
-            entry = replace(entry, data=replace(self.data, n=n), published=Published())
-        return entry
+        return entry.with_samples(n)
+
+    def with_samples(self, n: int | None) -> "Entry":
+        if n is None or n == (self.data.n or SAMPLES.get(self.data.dataset or "")):
+            return self
+        return replace(self, data=replace(self.data, n=n), published=Published())
 
     def load(
         self, device: torch.device, workers: Workers, task: Objective | None = None
@@ -120,6 +119,11 @@ class Entry:
         write_json(folder / FILE, {"version": VERSION, **fields})
 
 
+def entry_of(fields: dict[str, Any]) -> Entry:
+    parts = {"model": ModelRecipe, "data": DataRecipe, "published": Published}
+    return Entry(**fields | {key: kind(**fields[key]) for key, kind in parts.items()})
+
+
 def read_entry(folder: Path) -> Entry | None:
     if not (path := folder / FILE).is_file():
         return None
@@ -127,8 +131,7 @@ def read_entry(folder: Path) -> Entry | None:
         fields = json.loads(path.read_bytes())
         if (version := fields.pop("version")) != VERSION:
             raise ValueError(f"it has format {version}; upgrade robfast")
-        parts = {"model": ModelRecipe, "data": DataRecipe, "published": Published}
-        return Entry(**fields | {key: kind(**fields[key]) for key, kind in parts.items()})
+        return entry_of(fields)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} cannot be read: {first_line(error)}") from None
 

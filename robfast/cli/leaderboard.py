@@ -11,14 +11,15 @@ from typer import Argument, Option
 
 from robfast.catalog import published
 from robfast.cli import options
-from robfast.cli.corruptions import NormOrCorruptions, given_board, list_members, rank
+from robfast.cli.corruptions import NormOrCorruptions, list_members, parse_board
 from robfast.cli.summaries import print_json
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.settings import choose
 from robfast.core.workers import launched_workers
 from robfast.data.recipe import DATASETS
-from robfast.reports.corruptions import CorruptionBoard
-from robfast.reports.leaderboard import Leaderboard, entries_in, stored_name
+from robfast.reports.board_jobs import AttackJob, BoardJob, CorruptionJob
+from robfast.reports.leaderboard import Leaderboard, entries_in
+from robfast.reports.names import stored_name
 from robfast.reports.tables import read_report
 from robfast.reports.terminal import TIGHT, print_report, print_table, right_aligned, say
 
@@ -29,14 +30,15 @@ def models(
     norm: Annotated[
         str | None,
         options.threat_option(
-            callback=given_board,
+            callback=parse_board,
             help="Which of RobustBench's lists: Linf, L2, corruptions or corruptions_3d.",
         ),
     ] = "Linf",
     as_json: options.Json = False,
 ) -> None:
     """Other commands accept these names as MODEL, and read the checkpoints from --model-dir."""
-    if three_d := norm == published.CORRUPTIONS_3D:
+    three_d = norm == published.CORRUPTIONS_3D
+    if three_d:
         norm = published.CORRUPTIONS
     members = published.matching(pattern, dataset and choose("dataset", dataset, DATASETS), norm)
     if published.CORRUPTIONS in (norm, members[0].norm):
@@ -76,26 +78,34 @@ def leaderboard(
 ) -> None:
     """It compares each model with its published figures, if it has any, and writes the same files
     as `robfast report`."""
-    if three_d := norm == published.CORRUPTIONS_3D:
+    three_d = norm == published.CORRUPTIONS_3D
+    if three_d:
         norm = published.CORRUPTIONS
-    entries = data.entries(models, weights, eps, norm, n, task := task_options.parsed())
-    if norm == published.CORRUPTIONS:
-        if search.attack or search.effort or data.resize or data.crop or task:
-            raise InputError("corruptions take no --attack, --effort, --task, --resize or --crop")
-        place = options.use_device(device)
-        rank(entries, out, CorruptionBoard(three_d, place, search.batch_size))
-        return
+    task = task_options.parsed()
+    entries = data.entries(models, weights, eps, norm, n, task)
     stored = entries_in(out)
     entries = [replace(e, name=stored_name(e, entries, stored) or e.name) for e in entries]
-    settings = search.settings_for(entries) | {"task": task}
-    arguments = search.arguments() + task_options.arguments()
     place = options.use_device(device)
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
-        settings["progress"] = workers.count == 1
-        board = Leaderboard(
-            out, settings, arguments, place, not search.no_images, search.clean_tolerance
-        )
-        outcomes = board.run(entries, workers)
+        job: BoardJob
+        if norm == published.CORRUPTIONS:
+            if search.attack or search.effort or data.resize or data.crop or task:
+                raise InputError(
+                    "corruptions take no --attack, --effort, --task, --resize or --crop"
+                )
+            job = CorruptionJob(three_d, place, search.batch_size)
+            for entry in entries:  # a missing file is named before any model runs
+                job.open(entry.data)
+        else:
+            job = AttackJob(
+                settings=search.settings_for(entries)
+                | {"task": task, "progress": workers.count == 1},
+                arguments=search.arguments() + task_options.arguments(),
+                device=place,
+                keeps_images=not search.no_images,
+                clean_tolerance=search.clean_tolerance,
+            )
+        outcomes = Leaderboard(out, job).run(entries, workers)
     if workers.rank > 0:
         return
     if any(outcome.is_saved for outcome in outcomes):
@@ -103,10 +113,10 @@ def leaderboard(
         for entry, outcome in zip(entries, outcomes, strict=True):
             if not outcome.is_saved:
                 say(f"{entry.name} failed this time, so any row of it above is from an earlier run")
-    if failed := [outcome for outcome in outcomes if outcome.error]:
-        why = (
-            "the report says why" if all(o.is_saved for o in failed) else "the lines above say why"
-        )
+    failed = [outcome for outcome in outcomes if outcome.error]
+    if failed:
+        are_reported = all(outcome.is_saved for outcome in failed)
+        why = "the report says why" if are_reported else "the lines above say why"
         raise RobfastError(f"{len(failed)} of {len(outcomes)} models failed; {why}")
 
 
@@ -118,8 +128,8 @@ def report(
     """It writes HTML, Markdown, LaTeX, CSV and JSON files into the same folder."""
     from robfast.reports.files import write_all  # matplotlib is slow to import
 
-    found = read_report(results)
-    print_report(found)
-    first, *others = write_all(found, results)
+    ranking = read_report(results)
+    print_report(ranking)
+    first, *others = write_all(ranking, results)
     names = (path.suffix if path.stem == first.stem else path.name for path in others)
     say(f"wrote {first}, {', '.join(names)}")

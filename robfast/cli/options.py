@@ -23,8 +23,8 @@ from robfast.core.objective import Objective
 from robfast.core.settings import check_seed, choose, parse_device, parse_normalisation
 from robfast.core.tasks import Segmentation, Task, name_of, parse_task
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
-from robfast.reports.leaderboard import distinct
-from robfast.reports.model_lists import Defaults, entries_of
+from robfast.reports.model_lists import Defaults, entries_of, on_board
+from robfast.reports.names import distinct
 from robfast.store.folder import Folder
 from robfast.tuning.options import parse_tuning
 
@@ -304,7 +304,7 @@ class DataOptions(SampleOptions):
         entries = [entry for word in words for entry in entries_of(word, defaults)]
         for entry in entries:
             entry.model.trusted(weights.trust)
-        return distinct(entry.at(eps, n, norm) for entry in entries)
+        return distinct(on_board(entry, eps, norm).with_samples(n) for entry in entries)
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ import math
 import sys
 from collections import defaultdict
 from contextlib import redirect_stdout
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
+import torch
 from rich import box
 from rich.table import Column
 from typer import Option
@@ -17,10 +18,13 @@ from robfast.cli import options
 from robfast.cli.radii import parse_threats
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.norms import THREATS
+from robfast.core.objective import Objective
 from robfast.core.tasks import name_of
 from robfast.core.text import printable
 from robfast.core.workers import Workers, launched_workers
-from robfast.reports.leaderboard import CurveLeaderboard, Leaderboard, stored_name
+from robfast.reports.board_jobs import AttackJob, CurveJob
+from robfast.reports.leaderboard import Leaderboard
+from robfast.reports.names import stored_name
 from robfast.reports.terminal import plain_console, print_table, right_aligned, say
 
 if TYPE_CHECKING:
@@ -38,29 +42,80 @@ def by_threat(
     for entry in entries:
         name = entry.name if has_one_data else f"{entry.name} ({entry.data.title})"
         name = stored_name(entry, entries, stored) or name
-        name += f" ({entry.norm})" * any(name in column for column in columns.values())
+        if any(name in column for column in columns.values()):
+            name += f" ({entry.norm})"
         for placed in [entry.at(radius, norm=norm) for norm, radius in threats] or [entry]:
             columns[str(placed.threat)][name] = placed
     return columns
 
 
-def run_board(board: Leaderboard, entries: dict[str, Entry], workers: Workers) -> set[str]:
-    """Evaluates the entries, and returns the names of those that failed."""
-    print(f"{board.root.name}:", file=sys.stderr)
-    outcomes = board.run([replace(entry, name=name) for name, entry in entries.items()], workers)
-    return {name for name, outcome in zip(entries, outcomes, strict=True) if outcome.error}
+@dataclass(frozen=True)
+class PaperRuns:
+    """Each run is a leaderboard in the paper's folder. The methods return the names that failed."""
+
+    out: Path
+    search: options.SearchOptions
+    task_options: options.TaskOptions
+    task: Objective | None
+    device: torch.device
+    workers: Workers
+
+    def run_board(
+        self,
+        name: str,
+        kind: type[AttackJob],
+        settings: dict[str, Any],
+        arguments: list[str],
+        entries: dict[str, Entry],
+    ) -> set[str]:
+        print(f"{name}:", file=sys.stderr)
+        job = kind(
+            settings=settings | {"progress": self.workers.count == 1, "task": self.task},
+            arguments=arguments + self.task_options.arguments(),
+            device=self.device,
+            keeps_images=not self.search.no_images,
+            clean_tolerance=self.search.clean_tolerance,
+        )
+        named = [replace(entry, name=name) for name, entry in entries.items()]
+        outcomes = Leaderboard(self.out / "runs" / name, job).run(named, self.workers)
+        return {entry.name for entry, outcome in zip(named, outcomes, strict=True) if outcome.error}
+
+    def column(self, entries: dict[str, Entry], seeds: int) -> set[str]:
+        threat = next(iter(entries.values())).threat
+        failed: set[str] = set()
+        for seed in range(self.search.seed, self.search.seed + seeds):
+            search = replace(self.search, seed=seed)
+            board = f"{threat.norm}-{threat.radius.replace('/', '_')}-seed-{seed}"
+            settings = search.settings_for(list(entries.values()))
+            # A cell that was refused gets no new seeds, which would mix two jobs in one mean.
+            sound = {name: entry for name, entry in entries.items() if name not in failed}
+            failed |= self.run_board(board, AttackJob, settings, search.arguments(), sound)
+        return failed
+
+    def curves(self, entries: dict[str, Entry], norm: str, largest_radius: float) -> set[str]:
+        end = CURVE_EXTENT * largest_radius
+        if THREATS[norm].is_discrete:
+            end = math.ceil(end)
+        placed = {
+            name: entry.at(min(end, entry.threat.bounds.span) if norm == "Linf" else end)
+            for name, entry in entries.items()
+            if end > 0
+        }
+        board = f"{norm}-curve-to-{end:.4g}-seed-{self.search.seed}"
+        arguments = options.EffortOptions.arguments(self.search)
+        return self.run_board(board, CurveJob, self.search.settings(), arguments, placed)
 
 
-def print_paper(found: "Paper") -> None:
-    grid = found.grid()
+def print_paper(table: "Paper") -> None:
+    grid = table.grid()
     model, *figures = grid[0]
     columns = [Column(model, overflow="fold"), *right_aligned(*figures, overflow="fold")]
     print_table(columns, (map(printable, row.values()) for row in grid), box=box.SIMPLE_HEAD)
     console = plain_console()
-    console.print(found.caption(), style="dim")
-    for remark in found.remarks():
+    console.print(table.caption(), style="dim")
+    for remark in table.remarks():
         console.print(printable(f"* {remark}"), style="yellow", soft_wrap=True)
-    for name, error in found.failures:
+    for name, error in table.failures:
         console.print(printable(f"Left out a run of {name}: {error}"), style="red", soft_wrap=True)
 
 
@@ -106,56 +161,40 @@ def paper(
     from robfast.reports.paper import write_paper  # matplotlib is slow to import
     from robfast.reports.paper_runs import read_paper, stored_entries
 
-    own = data.entries(models, weights, None, None, n, task := task_options.parsed())
-    columns = by_threat(own, parse_threats(threats or []), stored := stored_entries(out))
+    task = task_options.parsed()
+    named = data.entries(models, weights, None, None, n, task)
+    stored = stored_entries(out)
+    columns = by_threat(named, parse_threats(threats or []), stored)
     if any(entry.model.task != name_of(task) for entry in stored):
         raise InputError(f"{out} holds the table of another task; choose another --out")
     curves = curves and (task is None or task.limit is not None)
     is_by_queries = search.query_settings().get("access", "gradients") != "gradients"
-    if curves and (is_by_queries or any(entry.model.is_onnx for entry in own)):
+    if curves and (is_by_queries or any(entry.model.is_onnx for entry in named)):
         curves = False
         print("note: no curves are drawn, since their search needs gradients", file=sys.stderr)
     place = options.use_device(device)
-    entries = [(name, entry) for column in columns.values() for name, entry in column.items()]
+    cells = [(name, entry) for column in columns.values() for name, entry in column.items()]
+    entries = [entry for _, entry in cells]
+    for seed in (search.seed, search.seed + seeds - 1):  # a wrong option is refused before any run
+        replace(search, seed=seed).settings_for(entries)
     working: set[str] = set()
     failures = 0
-    board_options = place, not search.no_images, search.clean_tolerance
-    each_seed = [replace(search, seed=search.seed + number) for number in range(seeds)]
-    settings = [one.settings_for([entry for _, entry in entries]) for one in each_seed]
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
-        shared, goal = {"progress": workers.count == 1, "task": task}, task_options.arguments()
+        runs = PaperRuns(out, search, task_options, task, place, workers)
         for column in columns.values():
-            threat = next(iter(column.values())).threat
-            failed: set[str] = set()
-            stem = f"{threat.norm}-{threat.radius.replace('/', '_')}"
-            for one, seed_settings in zip(each_seed, settings, strict=True):
-                root = out / "runs" / f"{stem}-seed-{one.seed}"
-                arguments = one.arguments() + goal
-                board = Leaderboard(root, seed_settings | shared, arguments, *board_options)
-                # A cell that was refused gets no new seeds, which would mix two jobs in one mean.
-                sound = {name: entry for name, entry in column.items() if name not in failed}
-                failed |= run_board(board, sound, workers)
+            failed = runs.column(column, seeds)
             failures += len(failed)
             working |= column.keys() - failed
-        in_table = [*stored, *(entry for _, entry in entries)]
-        for norm in dict.fromkeys(entry.norm for _, entry in entries) if curves else ():
-            end = CURVE_EXTENT * max(entry.eps for entry in in_table if entry.norm == norm)
-            end = math.ceil(end) if THREATS[norm].is_discrete else end
-            column = {
-                name: entry.at(min(end, entry.threat.bounds.span if norm == "Linf" else end))
-                for name, entry in entries
-                if entry.norm == norm and name in working and end > 0
-            }
-            root = out / "runs" / f"{norm}-curve-to-{end:.4g}-seed-{search.seed}"
-            arguments = options.EffortOptions.arguments(search) + goal
-            board = CurveLeaderboard(root, search.settings() | shared, arguments, *board_options)
-            failures += len(run_board(board, column, workers))
+        for norm in dict.fromkeys(entry.norm for entry in entries) if curves else ():
+            largest_radius = max(entry.eps for entry in [*stored, *entries] if entry.norm == norm)
+            sound = {name: entry for name, entry in cells if entry.norm == norm and name in working}
+            failures += len(runs.curves(sound, norm, largest_radius))
     if workers.rank > 0:
         return
-    found = read_paper(out, list(dict(entries)), list(columns))
-    if found.all_cells:
-        print_paper(found)
-        first, *others = write_paper(found, out)
+    table = read_paper(out, list(dict(cells)), list(columns))
+    if table.all_cells:
+        print_paper(table)
+        first, *others = write_paper(table, out)
         say(f"wrote {first}, {', '.join(path.name for path in others)}")
     if failures:
         raise RobfastError(f"{failures} of the cells and curves failed; the lines above say why")

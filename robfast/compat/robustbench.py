@@ -19,7 +19,7 @@ from robfast.core.randomness import CPU
 from robfast.core.settings import check_whole, choose, parse_device
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
-from robfast.corruption import Corruptions, accuracy_on, measure
+from robfast.corruption import measure
 from robfast.data import vision
 from robfast.data.corrupted import Corrupted, open_corrupted
 from robfast.data.recipe import DATASETS, DataRecipe
@@ -27,6 +27,8 @@ from robfast.data.sources import DatasetSource, Source
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import device_of
 from robfast.model.opening import Purpose, open_model
+from robfast.pipeline.corruptions import count_correct
+from robfast.results.corruptions import Corruptions
 
 Preprocessing = str | Callable[[Any], Any] | None
 
@@ -68,7 +70,7 @@ def under_corruptions(
     place = (device_of(model) or CPU) if device is None else parse_device(device)
     batch = BatchSize(check_whole("batch_size", rows, 1, 10**9))
     with open_model(model, clean, place, batch=batch, purpose=Purpose.MEASURE) as judge:
-        accuracy = accuracy_on(judge, clean, clean.labels, "clean images")
+        accuracy = count_correct(judge, clean, "clean images") / len(clean)
     print(f"Clean accuracy: {accuracy:.2%}")
     found = measure(model, data, place, None, rows, progress=True)
     for kind, row in found.accuracies.items():

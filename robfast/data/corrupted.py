@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from hashlib import sha256
 from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,14 +61,23 @@ class Suite(NamedTuple):
     name: str  # which is its folder's too
     kinds: Mapping[str, float]
     origin: str
+    has_mce: bool = False
+
+    @property
+    def parts(self) -> list[tuple[str, int]]:
+        """Each kind with each severity."""
+        return list(product(self.kinds, SEVERITIES))
 
 
 SUITES = {
     "cifar10": Suite("CIFAR-10-C", KINDS, "https://zenodo.org/records/2535967"),
     "cifar100": Suite("CIFAR-100-C", KINDS, "https://zenodo.org/records/3555552"),
-    "imagenet": Suite("ImageNet-C", KINDS, "https://zenodo.org/records/2235448"),
+    "imagenet": Suite("ImageNet-C", KINDS, "https://zenodo.org/records/2235448", has_mce=True),
 }
-SUITE_3D = Suite("ImageNet-3DCC", KINDS_3D, "https://github.com/EPFL-VILAB/3DCommonCorruptions")
+SUITE_3D = Suite(
+    "ImageNet-3DCC", KINDS_3D, "https://github.com/EPFL-VILAB/3DCommonCorruptions", has_mce=True
+)
+SUITES_BY_NAME = {suite.name: suite for suite in (*SUITES.values(), SUITE_3D)}
 
 
 class MappedSource(TensorSource):
@@ -82,14 +92,27 @@ class Corrupted(ABC):
     """The same first n images under each kind and severity. Making one checks all its files."""
 
     labels: Tensor
-    has_mce = False
 
     def __init__(self, suite: Suite, data_dir: Path) -> None:
         is_itself = data_dir.name == suite.name and not (data_dir / suite.name).is_dir()
-        self.suite, self.folder = suite, data_dir if is_itself else data_dir / suite.name
+        self.suite = suite
+        self.folder = data_dir if is_itself else data_dir / suite.name
+        self.digests: dict[tuple[str, int], str] = {}
 
     @abstractmethod
     def source(self, kind: str, severity: int) -> Source: ...
+
+    @abstractmethod
+    def stored_bytes(self, kind: str, severity: int) -> Iterator[bytes]: ...
+
+    def digest(self, kind: str, severity: int) -> str:
+        """Of the images as they are stored, and of the labels."""
+        if (kind, severity) not in self.digests:
+            digest = sha256(self.labels.numpy().astype("<i8").tobytes())
+            for content in self.stored_bytes(kind, severity):
+                digest.update(content)
+            self.digests[kind, severity] = digest.hexdigest()
+        return self.digests[kind, severity]
 
     def refusal(self, path: Path, fault: str) -> InputError:
         return dataset_missing(
@@ -123,21 +146,25 @@ class CorruptedCifar(Corrupted):
             )
         return array
 
+    def images(self, kind: str, severity: int) -> NDArray[Any]:
+        return self.mapped(kind)[(severity - 1) * CIFAR_IMAGES :][: len(self.labels)]
+
+    def stored_bytes(self, kind: str, severity: int) -> Iterator[bytes]:
+        yield self.images(kind, severity).tobytes()
+
     def source(self, kind: str, severity: int) -> Source:
-        images = self.mapped(kind)[(severity - 1) * CIFAR_IMAGES :][: len(self.labels)]
-        return MappedSource(torch.from_numpy(images).permute(0, 3, 1, 2), self.labels)
+        images = torch.from_numpy(self.images(kind, severity))
+        return MappedSource(images.permute(0, 3, 1, 2), self.labels)
 
 
 class CorruptedImageNet(Corrupted):
-    has_mce = True
-
     def __init__(self, suite: Suite, data_dir: Path, n: int) -> None:
         super().__init__(suite, data_dir)
         self.names = vision.robustbench_file("imagenet_test_image_ids.txt").split()[:n]
         classes = vision.imagenet_classes()
         labels = [classes[name.partition("/")[0]] for name in self.names]
         self.labels = torch.tensor(labels, device="cpu")
-        for kind, severity in product(suite.kinds, SEVERITIES):
+        for kind, severity in suite.parts:
             for path in self.paths(kind, severity):
                 if not (path.is_file() and path.stat().st_size):
                     raise self.refusal(path, "is missing or empty")
@@ -145,6 +172,9 @@ class CorruptedImageNet(Corrupted):
     def paths(self, kind: str, severity: int) -> list[Path]:
         folder = self.folder / kind / str(severity)
         return [folder / name for name in self.names]
+
+    def stored_bytes(self, kind: str, severity: int) -> Iterator[bytes]:
+        return map(Path.read_bytes, self.paths(kind, severity))
 
     def source(self, kind: str, severity: int) -> Source:
         files = list(zip(self.paths(kind, severity), self.labels.tolist(), strict=True))

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from robfast.core.errors import writing
 from robfast.core.text import as_csv, printable
 from robfast.reports import plots
+from robfast.reports.corruptions import CorruptionRow
 from robfast.reports.rows import AttackRow
 from robfast.reports.tables import Report
 from robfast.results.methods import WILSON, Paragraph, methods_of
@@ -39,6 +40,16 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "–": "--",
 }
 ACCENTED = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßćčřšžłńśźż"  # what every pdflatex can set
+CORRUPTION_COLUMNS = (
+    "rank",
+    "model",
+    "data",
+    "n",
+    "accuracy",
+    "published_accuracy",
+    "mce",
+    "published_mce",
+)
 
 
 def latex(text: str) -> str:
@@ -96,6 +107,20 @@ def embedded(figure: Figure, dpi: int = 130) -> str:
         return f"data:image/png;base64,{b64encode(file.getvalue()).decode()}"
 
 
+def corruption_files(report: Report) -> dict[str, str]:
+    """They have each kind and severity, which a table has no room for."""
+    rows = [
+        row.shares() | {"rank": row.rank} for row in report.rows if isinstance(row, CorruptionRow)
+    ]
+    if not rows:
+        return {}
+    content = {"version": 1, "models": rows, "failures": dict(report.failures)}
+    return {
+        "corruptions.json": json.dumps(content, indent=2),
+        "corruptions.csv": as_csv([{key: row[key] for key in CORRUPTION_COLUMNS} for row in rows]),
+    }
+
+
 def write_all(report: Report, root: Path) -> list[Path]:
     rows: list[dict[str, Any]] = [row.fields() | {"error": None} for row in report.rows]
     rows += [{"name": name, "warnings": [], "error": error} for name, error in report.failures]
@@ -111,4 +136,4 @@ def write_all(report: Report, root: Path) -> list[Path]:
     if attacks:
         intervals = [WILSON] if any(row.summary.headline.interval for row in attacks) else []
         texts |= methods_files(methods_of([row.folder for row in attacks], intervals))
-    return write_texts(root, texts)
+    return write_texts(root, texts | corruption_files(report))

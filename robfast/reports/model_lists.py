@@ -53,6 +53,15 @@ class Defaults:
         return [self.entry(member.exact_name, weights) for member in members]
 
 
+def on_board(entry: Entry, eps: str | float | None, board: str | None) -> Entry:
+    """`board` is what --norm names: a norm, or RobustBench's board of corruptions."""
+    if board != published.CORRUPTIONS:
+        return entry.at(eps, norm=board)
+    if eps is not None:
+        raise InputError("corruptions have no radius; leave out eps (--eps)")
+    return entry
+
+
 def from_checkpoint(path: Path, defaults: Defaults) -> Iterator[Entry]:
     if defaults.architecture:
         yield defaults.entry(defaults.architecture, absolute(path))
@@ -141,7 +150,7 @@ def from_table(shared: dict[str, Any], table: Any, base: Path, defaults: Default
     entries = []
     for entry in Defaults(model, data, data_dir, None, norm).named(fields["model"], weights, base):
         eps = fields.get("eps", None if norm in (None, entry.norm) else defaults.eps)
-        entry = entry.at(eps, norm=norm)
+        entry = on_board(entry, eps, norm)
         name = fields.get("name", entry.name)
         entries.append(replace(entry, name=name, published=entry.published._replace(**figures)))
     return entries

@@ -20,7 +20,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # By their names in CSV and JSON. Where several are of one column, the last is the best known.
-PUBLISHED_HEADINGS = {"autoattack": "AutoAttack", "best_known": "best known"}
+PUBLISHED_HEADINGS = {
+    "autoattack": "AutoAttack",
+    "best_known": "best known",
+    "published_accuracy": "published",
+    "published_mce": "published mCE",
+}
 
 
 class PublishedFigure(NamedTuple):
@@ -83,7 +88,7 @@ class Row:
             cells["change"] = signed(self.rank_change)
         cost = summary.cost
         cells["passes"] = f"{cost.forwards_per_image:.1f} + {cost.backwards_per_image:.1f}"
-        cells["time"] = duration(cost.seconds)
+        cells["time"] = "" if cost.seconds is None else duration(cost.seconds)
         return cells
 
 

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from robfast.catalog.entry import FILE, read_entry
+from robfast.catalog.entry import FILE, Entry, read_entry
 from robfast.core.errors import InputError, RobfastError
 from robfast.data.sources import Source
+from robfast.reports.corruptions import board_file_row, corruption_row
 from robfast.reports.efforts import begun, first_of
 from robfast.reports.rows import PUBLISHED_HEADINGS, AttackRow, Row, read_attack_row, strongest
+from robfast.results.corruptions import load_corruptions
 from robfast.results.work_done import THEN
+from robfast.store.corruptions import holds_corruptions
 from robfast.store.formats import HEADER
+from robfast.store.migrations import corruption_board_files
 
 
 @dataclass
@@ -98,28 +102,43 @@ class Report:
         return " ".join(sentences)
 
 
+def read_row(path: Path, entry: Entry | None, sources: dict[str, Source]) -> Row:
+    if entry and entry.error:
+        raise InputError(entry.error)
+    if holds_corruptions(path):
+        return corruption_row(load_corruptions(path), entry, path)
+    return read_attack_row(path, entry, sources)
+
+
 def read_report(root: Path) -> Report:
     """`root` is a results folder, or holds several."""
     is_single = (root / HEADER).is_file()
     marks = [root / HEADER] if is_single else [*root.glob(f"*/{HEADER}"), *root.glob(f"*/{FILE}")]
-    if not marks:
+    older_files = corruption_board_files(root)
+    if not (marks or older_files):
         fix = "give the --out of an evaluation or a leaderboard, or a folder in paper/runs"
         raise InputError(f"{root} holds no results; {fix}")
-    attacks: list[AttackRow] = []
+    rows: dict[Path, Row] = {}
     failures = {}
+    for file in older_files:
+        try:
+            older = board_file_row(file)
+            rows[older.path] = older
+        except RobfastError as error:
+            failures[file] = (file.name, str(error))
     sources: dict[str, Source] = {}
     for path in sorted({mark.parent for mark in marks}):
         entry = None
         try:
             entry = read_entry(path)
-            if entry and entry.error:
-                raise InputError(entry.error)
-            attacks.append(read_attack_row(path, entry, sources))
+            rows[path] = read_row(path, entry, sources)
         except RobfastError as error:
             if is_single:
                 raise
             failures[path] = (entry.name if entry else path.name, str(error))
+    attacks = [row for row in rows.values() if isinstance(row, AttackRow)]
+    others = [row for row in rows.values() if not isinstance(row, AttackRow)]
     for row in attacks:  # a higher effort has finished what a lower one left
         for path in takewhile(row.path.__ne__, begun(first_of(row.path))):
             failures.pop(path, None)
-    return Report(tables_of([*strongest(attacks)]), list(failures.values()))
+    return Report(tables_of([*strongest(attacks), *others]), list(failures.values()))

@@ -12,7 +12,12 @@ from robfast.core.text import printable
 from robfast.reports.tables import Report
 
 WIDE = 140  # columns; in fewer, a cell's second part goes on a line of its own
-NARROW_HEADINGS = {"rank": "#", "AutoAttack": "Auto-\nAttack", "best known": "best\nknown"}
+NARROW_HEADINGS = {
+    "rank": "#",
+    "AutoAttack": "Auto-\nAttack",
+    "best known": "best\nknown",
+    "published mCE": "published\nmCE",
+}
 TIGHT = (0, 1, 0, 0)  # padding that leaves one space between columns
 
 

@@ -12,8 +12,10 @@ from robfast.core.tasks import name_of
 from robfast.core.workers import Workers
 from robfast.data.recipe import DataRecipe
 from robfast.data.sources import Source, as_source
+from robfast.results.corruptions import Corruptions, load_corruptions
 from robfast.results.curve import Curve, curve_of
 from robfast.results.result import Result, result_of
+from robfast.store.corruptions import holds_corruptions
 from robfast.store.folder import Folder, finished_folder
 
 
@@ -72,11 +74,15 @@ def source_of(folder: Folder, data: Source | DataRecipe | None) -> Source:
     )
 
 
-def load(folder: str | PathLike[str], images: Any = None, labels: Any = None) -> Result | Curve:
-    """Read a results folder, of `evaluate` or of `curve`.
+def load(
+    folder: str | PathLike[str], images: Any = None, labels: Any = None
+) -> Result | Curve | Corruptions:
+    """Read a results folder, of `evaluate`, `curve` or `corruptions`.
 
     `adversarial` needs the clean data: give it here, as to `evaluate`, unless the command line
     made the folder."""
+    if holds_corruptions(Path(folder)):
+        return load_corruptions(Path(folder))
     opened = finished_folder(Path(folder))
     source = None
     if images is not None:

@@ -99,7 +99,7 @@ class Conditions(NamedTuple):
 class Cost(NamedTuple):
     forwards_per_image: float
     backwards_per_image: float
-    seconds: float
+    seconds: float | None  # None if it was not stored
 
 
 @dataclass(frozen=True)
@@ -148,4 +148,6 @@ class Summary:
         row: dict[str, Any] = {"n": self.n, **self.labels}
         for heading, figure in self.columns.items():
             row |= figure.fields(heading.lower())
-        return row | {name: round(value, 2) for name, value in self.cost._asdict().items()}
+        for name, value in self.cost._asdict().items():
+            row[name] = None if value is None else round(value, 2)
+        return row

@@ -14,7 +14,16 @@ from robfast.data.sources import Source
 from robfast.store import migrations
 from robfast.store.examples import Place, StoredExamples
 from robfast.store.facts import Facts
-from robfast.store.formats import HEADER, VERSION, Commit, Header, StoredRecord, is_intact, reading
+from robfast.store.formats import (
+    CORRUPTIONS,
+    HEADER,
+    VERSION,
+    Commit,
+    Header,
+    StoredRecord,
+    is_intact,
+    reading,
+)
 from robfast.store.logs import ExampleInFile, read_log
 from robfast.store.store import Store
 
@@ -25,21 +34,33 @@ def newer_format(path: Path, version: int) -> InputError:
     return InputError(f"{path} has a newer format ({version}); upgrade robfast to read it")
 
 
-def read_header(path: Path) -> tuple[Header, int]:
-    """And the version in which it was written."""
+def read_header_content(path: Path) -> dict[str, Any]:
+    """Of any kind of job, with a `version` that this release knows."""
     file = path / HEADER
     if not file.is_file():
         raise InputError(f"{path} is not a results folder: it has no {HEADER}")
     with reading(file):
         text = file.read_bytes()
     try:
-        content = json.loads(text)
+        content: dict[str, Any] = json.loads(text)
         version = convert(content["version"], int)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not a results folder: {first_line(error)}") from None
     if version > VERSION:
         raise newer_format(path, version)
-    with reading(file, HEADER_FIX):
+    return content
+
+
+def read_header(path: Path) -> tuple[Header, int]:
+    """And the version in which it was written."""
+    content = read_header_content(path)
+    version = content["version"]
+    if content.get("kind") == CORRUPTIONS:
+        raise InputError(
+            f"{path} holds a corruption job, which has no attack and no examples; "
+            "`robfast report` shows it"
+        )
+    with reading(path / HEADER, HEADER_FIX):
         if version < VERSION:
             content = migrations.migrated_header(content)
         elif not is_intact(content):

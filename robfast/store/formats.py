@@ -18,6 +18,7 @@ from robfast.model.fingerprint import Fingerprints
 
 VERSION = 3
 HEADER = "job.json"
+CORRUPTIONS = "corruptions"  # the `kind` in the header of such a job; an attack's has none
 
 Count = Annotated[int, Meta(ge=0)]
 VerdictName = Literal["wrong", "robust", "broken", "thin"]

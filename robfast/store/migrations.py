@@ -145,3 +145,53 @@ def read_database(path: Path) -> Iterator[Commit]:
     facts["overhead"] = [0, 0]  # the records include it
     facts["random_model"] = any("random_model" in record["notes"] for record in records)
     yield convert({"facts": migrated_facts(facts), "records": records}, Commit)
+
+
+# Version 1 of a corruption board had one file for each model, with no digest of the images.
+
+CORRUPTION_BOARD_FILES = "cifar10-*.json", "cifar100-*.json", "imagenet-*.json"
+CORRUPTED_CLASSES = {
+    "CIFAR-10-C": 10,
+    "CIFAR-100-C": 100,
+    "ImageNet-C": 1000,
+    "ImageNet-3DCC": 1000,
+}
+
+
+def corruption_board_files(board: Path) -> list[Path]:
+    paths = (path for pattern in CORRUPTION_BOARD_FILES for path in board.glob(pattern))
+    return sorted(path for path in paths if path.is_file())
+
+
+def migrated_corruptions(
+    content: dict[str, Any],
+) -> tuple[dict[str, Any], dict[str, Any], list[dict[str, Any]]]:
+    """Its entry, header and records."""
+    entry = dict(content["job"])
+    summary = content["summary"]
+    identity = {
+        "data": summary["data"],
+        "n": summary["n"],
+        "weights": entry.pop("digest"),
+        "mean": entry["model"]["mean"],
+        "std": entry["model"]["std"],
+    }
+    published = zip(("clean", "autoattack", "best_known"), entry["published"], strict=True)
+    entry["published"] = dict(published)
+    header = {
+        "identity": identity,
+        "classes": CORRUPTED_CLASSES[summary["data"]],
+        "random_model": content["outputs"] is None,
+        "fingerprint": content["outputs"],
+    }
+    records = [
+        {
+            "kind": kind,
+            "severity": severity,
+            "correct": round(share * summary["n"]),
+            "seconds": None,
+        }
+        for kind, shares in summary["accuracies"].items()
+        for severity, share in enumerate(shares, 1)
+    ]
+    return entry, header, records

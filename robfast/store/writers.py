@@ -45,9 +45,13 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
             draft.unlink(missing_ok=True)
 
 
-def write_header(path: Path, header: Header) -> None:
+def check_has_no_records(path: Path) -> None:
     if any(path.glob("records-*")):
         raise InputError(f"{path} has records but no {HEADER}; choose another folder")
+
+
+def write_header(path: Path, header: Header) -> None:
+    check_has_no_records(path)
     write_json(path / HEADER, sealed(to_builtins(header, str_keys=True)))
 
 

@@ -28,7 +28,7 @@ def assert_has(rows, released_row):
     assert figures in [{key: row[key] for key in figures} for row in rows]
 
 
-@pytest.mark.parametrize("name", ["classes", "regression"])
+@pytest.mark.parametrize("name", ["classes", "regression", "corruptions"])
 def test_a_board_is_reported_with_its_figures(run, released, name):
     (row,) = released(name)
     Path(name, stored_boards.REPORTS[name]).unlink()
@@ -45,3 +45,13 @@ def test_a_board_keeps_its_work_and_takes_another_model(run, released, name):
     assert len(rows_of(Path(name), name)) == 2
     assert_has(rows_of(Path(name), name), row)
     assert {path: path.read_bytes() for path in Path(name).rglob("*first*/records-*")} == logs
+
+
+def test_a_corruption_board_takes_another_model_and_measures_its_own_again(run, released):
+    (row,) = released("corruptions")
+    board = Path("corruptions")
+    for model in ("second", "first"):
+        assert run(f"{BOARDS['corruptions']} nets.py:{model} --out {board}")[0] == 0
+        assert len(rows_of(board, "corruptions")) == 2
+        assert_has(rows_of(board, "corruptions"), row)
+    assert len(list(board.glob("*/job.json"))) == 2

@@ -1,0 +1,140 @@
+"""What a leaderboard may do with each of its entries."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from robfast.attacks import cascade
+from robfast.attacks.description import described
+from robfast.catalog.entry import Entry, read_entry
+from robfast.catalog.guards import check_clean
+from robfast.core.errors import InputError
+from robfast.core.verdict import Model
+from robfast.core.workers import Workers
+from robfast.corruption import measure
+from robfast.curves import CurveEvaluator
+from robfast.data import vision
+from robfast.data.corrupted import Corrupted, open_corrupted
+from robfast.data.recipe import DataRecipe
+from robfast.data.sources import Source
+from robfast.model.onnx_model import implied_access
+from robfast.reports import efforts
+from robfast.reports.names import folder_name
+from robfast.results.corruptions import Corruptions
+
+
+class BoardJob(ABC):
+    def folder_name(self, entry: Entry) -> str:
+        return folder_name(entry)
+
+    @abstractmethod
+    def run(self, entry: Entry, folder: Path, was_begun: bool) -> str:
+        """Returns its result in a few words."""
+
+
+@dataclass(frozen=True)
+class AttackJob(BoardJob):
+    settings: dict[str, Any]  # for an `Evaluator`
+    arguments: list[str]  # the same, for a command line
+    device: torch.device
+    keeps_images: bool
+    clean_tolerance: float
+
+    def level(self) -> int | None:
+        attacks = cascade(self.settings.get("attack", "race"), self.settings.get("effort"))
+        return efforts.level_of(map(described, attacks))
+
+    def run(self, entry: Entry, folder: Path, was_begun: bool) -> str:
+        out, earlier, level = efforts.next_run(folder, entry.eps, self.level())
+        model, source = entry.load(self.device, Workers(), self.settings.get("task"))
+        if not (was_begun and read_entry(folder) == entry):  # a resumed entry has passed
+            check_clean(entry, model, source, self.device, Workers(), self.clean_tolerance)
+        if not was_begun:  # so that a report can name the entry after an interruption
+            entry.save(folder)
+        if level is None or level == self.level():
+            return self.search(entry, model, source, out, earlier)
+        effort = efforts.LEVELS[level]
+        as_before = replace(
+            self,
+            settings=self.settings | {"effort": effort},
+            arguments=[*self.arguments, "--effort", effort],
+        )
+        verdict = as_before.search(entry, model, source, out, earlier)
+        return f"{verdict}, at the earlier {effort} effort"
+
+    def search(
+        self, entry: Entry, model: Model, source: Source, folder: Path, earlier: Path | None
+    ) -> str:
+        settings = {"access": implied_access(model)} | self.settings
+        evaluator = entry.evaluator(source, device=self.device, **settings)
+        origin = ["--from", str(earlier.resolve())] if earlier else []
+        result = evaluator(
+            model,
+            out=folder,
+            keep_images=self.keeps_images,
+            survivors_of=earlier,
+            provenance=entry.provenance(self.arguments + origin),
+        )
+        return result._summary.verdict
+
+
+class CurveJob(AttackJob):
+    """Finds each entry's curve, up to its radius. A higher effort starts afresh."""
+
+    def search(
+        self, entry: Entry, model: Model, source: Source, folder: Path, earlier: Path | None
+    ) -> str:
+        settings: dict[str, Any] = self.settings | entry.settings | {"device": self.device}
+        provenance = entry.curve_provenance(["--max-eps", repr(entry.eps), *self.arguments])
+        curve = CurveEvaluator(source, None, entry.eps, **settings).curve(
+            model, out=folder, keep_images=self.keeps_images, provenance=provenance
+        )
+        return f"{curve.robust_accuracy(entry.eps):.2%} robust at the curve's end"
+
+
+@dataclass(frozen=True)
+class CorruptionJob(BoardJob):
+    three_d: bool
+    device: torch.device
+    batch_size: int | None
+    sets: dict[DataRecipe, Corrupted] = field(default_factory=dict)  # the models share them
+
+    def open(self, recipe: DataRecipe) -> Corrupted:
+        """It checks all the set's files."""
+        if recipe in self.sets:
+            return self.sets[recipe]
+        if not (recipe.dataset and recipe.path):
+            raise InputError("corruptions are of a data set; name one with --dataset")
+        if recipe.bounds or recipe.grey or recipe.layout:
+            raise InputError("corruptions take no --bounds, --grey or --layout; leave them out")
+        data = open_corrupted(recipe.dataset, Path(recipe.path), recipe.n, self.three_d)
+        if recipe.classes:  # only the clean set names the classes
+            names = vision.cifar(recipe.dataset, Path(recipe.path)).classes
+            numbers = vision.by_model_names(names, recipe.classes)
+            if numbers:
+                data.labels = data.labels.new_tensor([numbers[name] for name in names])[data.labels]
+        self.sets[recipe] = data
+        return data
+
+    def folder_name(self, entry: Entry) -> str:
+        return folder_name(entry, self.open(entry.data).suite.name)
+
+    def measure(self, entry: Entry, out: Path | None) -> Corruptions:
+        data = self.open(entry.data)
+        return measure(
+            entry.model.load(),
+            data,
+            self.device,
+            entry.model.normalisation,
+            self.batch_size,
+            progress=True,
+            out=out,
+        )
+
+    def run(self, entry: Entry, folder: Path, was_begun: bool) -> str:
+        if not was_begun:  # so that a report can name the entry after an interruption
+            entry.save(folder)
+        return self.measure(entry, folder)._summary.verdict
