@@ -1,12 +1,14 @@
-"""A program written against a release keeps working. released.json lists what 35912e5 and e75a28c
-had, as `described` and `flags` gave it there. Add to it at a release, and never take from it."""
+"""A program written against a release's manual keeps working. released.json lists the names that
+the manual of 0.3 shows, and no internals, as `described` and `flags` gave them there. Add to it at
+a release."""
 
 import inspect
 import json
+import re
 import tomllib
 from enum import Enum
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import typer
@@ -21,13 +23,15 @@ RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 def parameters(function):
     """In order, as they would be written; a `*` marks one that must be named."""
     try:
-        found = inspect.signature(function).parameters.values()
+        signature = inspect.signature(function)
     except ValueError:
         return []
-    return [
-        "*" * (p.kind == p.KEYWORD_ONLY) + p.name + f"={p.default!r}" * (p.default is not p.empty)
-        for p in found
-    ]
+    words = []
+    for parameter in signature.parameters.values():
+        mark = "*" if parameter.kind == parameter.KEYWORD_ONLY else ""
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        words.append(f"{mark}{parameter.name}{default}")
+    return words
 
 
 def described(value):
@@ -60,10 +64,24 @@ def assert_extends(now, then):
 
 @pytest.mark.parametrize("path", RELEASED["python"])
 def test_a_released_name_is_there_with_its_arguments(path):
-    module, _, name = path.rpartition(".")
-    now = described(getattr(import_module(module), name))
+    now = described(resolve_name(path))
     for member, then in RELEASED["python"][path].items():
         assert_extends(now[member], then)
+
+
+def test_every_released_name_is_in_the_manual():
+    """In full, or in a table's row or a section about its module."""
+    docs = Path(__file__).parents[1] / "docs"
+    text = "".join((docs / page).read_text() for page in ("reference.md", "kernels.md"))
+    passages = re.split(r"\n(?=## |\| `robfast)", text)
+
+    def is_shown(path):
+        module, _, name = path.rpartition(".")
+        return path in text or any(
+            f"`{module}`" in passage and re.search(rf"`{name}\b", passage) for passage in passages
+        )
+
+    assert [path for path in RELEASED["python"] if not is_shown(path)] == []
 
 
 @pytest.mark.parametrize("command", RELEASED["commands"])
