@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 from robfast.catalog import guards
-from robfast.catalog.entry import Published
+from robfast.catalog.entry import Entry, Published
 from robfast.cli import options, summaries
 from robfast.cli.radii import parse_radii
 from robfast.core.config import HELP
@@ -17,7 +17,28 @@ from robfast.core.errors import writing
 from robfast.core.text import printable
 from robfast.core.workers import launched_workers
 from robfast.model.onnx_model import implied_access
+from robfast.results.result import Result
 from robfast.store.writers import rescue_folder
+
+
+def folder_name(entry: Entry) -> str:
+    """Of one radius among several."""
+    return f"eps-{entry.threat.radius.replace('/', '_')}"
+
+
+def save_plot(path: Path, results: list[Result]) -> None:
+    from robfast.reports.plots import radius_curve  # matplotlib is slow to import
+
+    figure = radius_curve(results) if len(results) > 1 else results[0].plot()
+    with writing(path):
+        figure.savefig(path)
+
+
+def print_json(results: list[Result]) -> None:
+    content = results[-1].summary()
+    if len(results) > 1:
+        content["curve"] = [result.summary() for result in results]
+    print(json.dumps(content, indent=2))
 
 
 def evaluate(
@@ -55,12 +76,16 @@ def evaluate(
     n: options.Count = None,
 ) -> None:
     """For a model that is not a classifier, give --task, and get that task's metrics."""
-    first = data.entry(model, weights, n, norm, task := task_options.parsed())
+    task = task_options.parsed()
+    first = data.entry(model, weights, n, norm, task)
     constraints = task_options.arguments() + goal.arguments()
-    if constraints := constraints + [f"--levels={levels}"] * (levels is not None):
+    if levels is not None:
+        constraints.append(f"--levels={levels}")
+    if constraints:  # no published robust accuracy was measured under them
         first = replace(first, published=Published(first.published.clean))
-    threat = first.data.pixel_range, norm or first.norm
-    radii: Sequence[float | None] = [None] if eps is None else parse_radii(eps, *threat)
+    radii: Sequence[float | None] = [None]
+    if eps is not None:
+        radii = parse_radii(eps, first.data.pixel_range, norm or first.norm)
     entries = [first.at(radius, norm=norm) for radius in radii]
     has_several_radii = len(radii) > 1
     settings = search.settings_for(entries) | {"backend": backend, "progress": True}
@@ -77,39 +102,41 @@ def evaluate(
         settings.setdefault("access", implied_access(network))
         surrogate = recipe.load() if recipe else None
         guards.check_clean(first, network, source, place, workers, search.clean_tolerance)
-        folders = [out]
-        keeps_images = not search.no_images and (out is not None or not has_several_radii)
-        if has_several_radii:  # each radius attacks the survivors of the one before
-            root = out or stack.enter_context(rescue_folder("give it as --out, with --no-images"))
-            folders = [root / f"eps-{e.threat.radius.replace('/', '_')}" for e in entries]
-        for entry, folder, before in zip(entries, folders, [earlier, *folders], strict=False):
-            result = entry.evaluator(source, device=place, **settings)(
+        keeps_images = not search.no_images
+        root = out
+        if has_several_radii and out is None:  # each radius needs the folder of the one before
+            root = stack.enter_context(rescue_folder("give it as --out, with --no-images"))
+            keeps_images = False
+        for entry in entries:
+            folder = root / folder_name(entry) if root and has_several_radii else root
+            evaluator = entry.evaluator(source, device=place, **settings)
+            result = evaluator(
                 network,
                 out=folder,
                 keep_images=keeps_images,
-                survivors_of=before,
+                survivors_of=earlier,
                 provenance=entry.provenance(arguments),
                 surrogate=surrogate,
             )
             results.append(result)
-            if workers.rank == 0:
-                if folder:
-                    entry.save(folder)
-                for warning in guards.weakness_warnings(
-                    entry, result, out and folder, keeps_images
-                ):
-                    result.warnings.append(warning)
-                    print(f"warning: {printable(warning)}")
+            earlier = folder
+            if workers.rank > 0:
+                continue
+            if folder:
+                entry.save(folder)
+            lasting_folder = folder if out else None
+            for warning in guards.weakness_warnings(entry, result, lasting_folder, keeps_images):
+                result.warnings.append(warning)
+                print(f"warning: {printable(warning)}")
     if workers.rank > 0:
         return
-    if plot := plot or (out / "curve.png" if out and has_several_radii else None):
-        from robfast.reports.plots import radius_curve  # matplotlib is slow to import
 
-        with writing(plot):
-            (radius_curve(results) if has_several_radii else results[0].plot()).savefig(plot)
+    if out and has_several_radii:
+        plot = plot or out / "curve.png"
+    if plot:
+        save_plot(plot, results)
     if as_json:
-        curve = {"curve": [result.summary() for result in results]} if has_several_radii else {}
-        print(json.dumps(results[-1].summary() | curve, indent=2))
+        print_json(results)
         return
     rows = {"model": model or summaries.BUNDLED, "attack": " → ".join(search.names)}
     if settings["access"] != "gradients":
@@ -120,6 +147,8 @@ def evaluate(
         rows["attack"] += f" at {entries[0].threat} {' '.join(constraints)}".rstrip()
         rows |= summaries.result_rows(results[0], verbose)
         rows |= summaries.published_rows(entries[0])
-    summaries.print_rows(
-        rows | {name: str(path) for name, path in (("results", out), ("plot", plot)) if path}
-    )
+    if out:
+        rows["results"] = str(out)
+    if plot:
+        rows["plot"] = str(plot)
+    summaries.print_rows(rows)

@@ -14,6 +14,7 @@ from robfast.cli.summaries import print_json
 from robfast.core.errors import InputError, writing
 from robfast.core.tasks import name_of
 from robfast.core.verdict import Model
+from robfast.model.batching import BatchSize
 from robfast.model.borrowing import unwrapped
 from robfast.model.fingerprint import weights_digest
 from robfast.model.opening import Purpose, open_model
@@ -64,8 +65,9 @@ def compare(
 ) -> None:
     """It counts the images that are robust in both results, in one or in neither, and gives the
     p-value of McNemar's exact test."""
-    first, second = folders = at_one_radius(a), at_one_radius(b)
-    for folder in folders:
+    first = at_one_radius(a)
+    second = at_one_radius(b)
+    for folder in (first, second):
         if not folder.has_verdicts:
             raise InputError(
                 f"{folder.path} has no threshold, so no sample is robust or broken; evaluate with "
@@ -73,20 +75,31 @@ def compare(
             )
     if first.spec.data != second.spec.data:
         raise InputError(f"{a} and {b} are of different images, so their samples cannot be paired")
-    pairs = Counter(tuple(f.records[i].robust for f in folders) for i in range(first.count))
-    only_a, only_b, both = pairs[True, False], pairs[False, True], pairs[True, True]
-    counts = {"both": both, "only_a": only_a, "only_b": only_b, "neither": pairs[False, False]}
+    pairs = Counter((first.records[i].robust, second.records[i].robust) for i in range(first.count))
+    both = pairs[True, True]
+    only_a = pairs[True, False]
+    only_b = pairs[False, True]
+    neither = pairs[False, False]
     p = mcnemar(only_a, only_b)
     if as_json:
+        counts = {"both": both, "only_a": only_a, "only_b": only_b, "neither": neither}
         print_json({"n": first.count, **counts, "p": p})
         return
-    rows = {
-        name: f"{summaries.share(both + only, f.count)} robust at {f.title}: {f.path}"
-        for name, only, f in (("A", only_a, first), ("B", only_b, second))
-    }
-    names = ("robust in both", "only in A", "only in B", "in neither")
-    rows |= dict(zip(names, map(str, counts.values()), strict=True))
-    summaries.print_rows(rows | {"McNemar's p": f"{p:.3g}"})
+
+    def described(folder: Folder, robust: int) -> str:
+        return f"{summaries.share(robust, folder.count)} robust at {folder.title}: {folder.path}"
+
+    summaries.print_rows(
+        {
+            "A": described(first, both + only_a),
+            "B": described(second, both + only_b),
+            "robust in both": str(both),
+            "only in A": str(only_a),
+            "only in B": str(only_b),
+            "in neither": str(neither),
+            "McNemar's p": f"{p:.3g}",
+        }
+    )
 
 
 def export(
@@ -158,9 +171,16 @@ def export(
         place = options.use_device(device)
         path = results / "png"
         network = model_of(folder, model, weights, recipe.dataset)
-        given = network, source, place, folder.normalisation
         borrowing = open_model(
-            *given, threat=folder.threat, objective=margin.of(folder), purpose=Purpose.MEASURE
+            network,
+            source,
+            place,
+            folder.normalisation,
+            purpose=Purpose.MEASURE,
+            threat=folder.threat,
+            objective=margin.of(folder),
+            batch=BatchSize(folder.latest.batch_size),
+            access=folder.latest.access,
         )
         with borrowing as judge, writing(path):
             fooling = write_pictures(path, judge, folder.examples, folder.threat)

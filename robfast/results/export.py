@@ -26,13 +26,14 @@ from robfast.store.store import Store
 FIELDS = ("id", "verdict", "attack", "target", "margin", "forwards", "backwards")
 
 
-def write_tensor(path: Path, source: Source, found: Mapping[int, Tensor]) -> None:
+def write_tensor(path: Path, source: Source, examples: Mapping[int, Tensor]) -> None:
     """Through a file on the same disk, so that the tensor need not fit in memory."""
     with TemporaryDirectory(dir=path.parent) as scratch:
-        raw, draft = Path(scratch, "raw"), Path(scratch, "draft")
+        raw = Path(scratch, "raw")
+        draft = Path(scratch, "draft")
         with raw.open("wb") as file:
             for index, clean in source.stream(range(len(source))):
-                file.write(found.get(index, clean).numpy().tobytes())
+                file.write(examples.get(index, clean).numpy().tobytes())
         mapped = torch.from_file(
             str(raw), True, len(source) * source.shape.numel(), dtype=torch.float32, device="cpu"
         )
@@ -43,7 +44,8 @@ def write_tensor(path: Path, source: Source, found: Mapping[int, Tensor]) -> Non
 
 def row_of(store: Store, record: Record) -> dict[str, Any]:
     row = {name: getattr(record, name) for name in FIELDS}
-    row |= {"smallest_distance": record.smallest_distance} if store.is_curve else {}
+    if store.is_curve:
+        row["smallest_distance"] = record.smallest_distance
     row["label"] = None if record.label < 0 else record.label
     if not store.objective.has_classes:
         del row["label"], row["target"]
@@ -65,9 +67,12 @@ def write_csv(path: Path, store: Store) -> None:
 
 def rounded_within(wanted: Tensor, centre: Tensor, radius: float, p: float) -> tuple[Tensor, bool]:
     """Rounds towards the centre, then the worst-rounded pixels to nearest while in the ball."""
-    shape, wanted, centre = wanted.shape, wanted.flatten(), centre.flatten()
+    shape = wanted.shape
+    wanted = wanted.flatten()
+    centre = centre.flatten()
     nearest = wanted.round()
-    below, above = wanted.floor(), wanted.ceil()
+    below = wanted.floor()
+    above = wanted.ceil()
     inner = torch.where((below - centre).abs() <= (above - centre).abs(), below, above)
     costs = (inner - centre).abs() ** p
     room = radius**p - costs.sum()
@@ -79,8 +84,14 @@ def rounded_within(wanted: Tensor, centre: Tensor, radius: float, p: float) -> t
 
 def nearest_levels(example: Tensor, clean: Tensor, threat: Threat) -> tuple[Tensor, bool]:
     """The nearest 8-bit image in the ball, and whether the ball has one at all."""
-    eps, bounds = threat.eps, threat.bounds
-    centre, wanted = ((x.double() - bounds.low) * 255 / bounds.span for x in (clean, example))
+    eps = threat.eps
+    bounds = threat.bounds
+
+    def in_levels(pixels: Tensor) -> Tensor:
+        return (pixels.double() - bounds.low) * 255 / bounds.span
+
+    centre = in_levels(clean)
+    wanted = in_levels(example)
     # An 8-bit pixel is at its level exactly, and 8/255 is eight levels, whatever floats make of it.
     centre = torch.where(as_pixels(centre.round().byte(), bounds) == clean, centre.round(), centre)
     if threat.is_discrete:  # rounding a clean pixel that is between levels would change it
@@ -91,11 +102,12 @@ def nearest_levels(example: Tensor, clean: Tensor, threat: Threat) -> tuple[Tens
         return rounded_within(wanted, centre, radius, threat.order)
     radius = round(radius) if math.isclose(radius, round(radius), rel_tol=1e-12) else radius
     if threat.region:
-        ends = threat.region.box(clean, eps, bounds)
-        low, high = ((end.double() - bounds.low) * 255 / bounds.span for end in ends)
-        low, high = (low - 1e-3).ceil(), (high + 1e-3).floor()
+        lowest, highest = threat.region.box(clean, eps, bounds)
+        low = (in_levels(lowest) - 1e-3).ceil()
+        high = (in_levels(highest) + 1e-3).floor()
     else:
-        low, high = (centre - radius).ceil().clamp(min=0), (centre + radius).floor().clamp(max=255)
+        low = (centre - radius).ceil().clamp(min=0)
+        high = (centre + radius).floor().clamp(max=255)
     return wanted.round().clamp(low, high).byte(), bool((low <= high).all())
 
 
@@ -107,10 +119,12 @@ def write_pictures(
     Rounding can undo an example, so each is classified again. Returns how many fool the model.
     """
     source = judge.source
-    if len(shape := source.shape) < 2 or shape[:-2] not in ((), (1,), (3,)):
+    shape = source.shape
+    if len(shape) < 2 or shape[:-2] not in ((), (1,), (3,)):
         raise InputError(f"a PNG has one channel or three, and these samples are {tuple(shape)}")
     folder.mkdir(exist_ok=True)
-    rows, fooling = [], 0
+    rows = []
+    fooling = 0
     for index, clean in source.stream(examples):
         levels, is_inside = nearest_levels(examples[index], clean, threat)
         planes = levels.reshape(-1, *shape[-2:])
@@ -122,7 +136,8 @@ def write_pictures(
         label = source.labels[index, None]
         verdict = int(judge.judged(logits, *judge.columns_and_ids([index]))[0])
         fools = is_inside and verdict in FOOLED
-        fooling += fools
+        if fools:
+            fooling += 1
         rows.append((path.name, int(label), int(logits.argmax()), int(is_inside), int(fools)))
     with (folder / "index.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("file", "label", "prediction", "in_ball", "fools"), *rows])

@@ -12,6 +12,7 @@ import torch
 import robfast
 from benchmarks import linear
 from tests import toys
+from tests.store.forgery import forge
 
 MINE = "mine.py:build --weights w.pt --data test.npz"
 
@@ -74,9 +75,8 @@ def test_a_curve_is_stored_verified_and_exported(run):
 
 def test_verify_refuses_a_distance_that_the_example_does_not_have(run):
     run(f"curve {MINE} -n 3 --out c")
-    (log,) = Path("c").glob("records-*")
     distance = repr(robfast.load("c").distances[0].item())
-    log.write_text(log.read_text().replace(distance, repr(0.9 * float(distance))))
+    forge(Path("c"), distance, repr(0.9 * float(distance)))
     status, out, _ = run("verify c --trust")
     assert status == 1
     assert "outside the ball" in out

@@ -8,7 +8,7 @@ from torch import nn
 import robfast
 from robfast.core.record import Note
 from robfast.results.methods import methods_of
-from tests.results.stored_jobs import IMAGES, LABELS, RADII, model_of
+from tests.store.stored_jobs import IMAGES, LABELS, RADII, model_of
 
 MODEL = model_of("race")
 

@@ -13,8 +13,8 @@ from torch import nn
 import robfast
 from robfast import InputError, bundled
 from robfast.store.folder import Folder
-from robfast.store.formats import sealed
 from tests import toys
+from tests.store.forgery import forge
 
 EPS = 0.02
 NETWORK, IMAGES, LABELS = toys.wavy()
@@ -125,14 +125,7 @@ def test_format_1_has_no_fingerprint_so_every_record_is_verified(tmp_path, optio
 
 def test_verify_holds_the_stored_clean_verdicts_to_the_model(run):
     run("evaluate mine.py:build --weights w.pt --data test.npz --eps 0.02 --out out")
-    log = next(Path("out").glob("records-*"))
-    log.write_text(log.read_text().replace('"robust"', '"wrong"', 1))
-    assert "is damaged" in run("verify out --trust")[2]
-    lines, checksum = [], 0
-    for line in log.read_text().splitlines():
-        lines.append(sealed(json.loads(line), checksum))
-        checksum = lines[-1]["checksum"]
-    log.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    forge(Path("out"), '"robust"', '"wrong"')
     status, out, _ = run("verify out --trust --json")
     assert (status, [*json.loads(out)["failures"].values()]) == (
         1,
@@ -226,3 +219,55 @@ def test_another_noise_level_is_not_resumed(tmp_path):
     model[0].sigma = 0.02
     with pytest.raises(robfast.InputError, match=r"0\.sigma was 0\.01 and is 0\.02"):
         robfast.evaluate(model, *job, out=tmp_path)
+
+
+def noisy(network, x, level=0.05):
+    return network(x + level * torch.randn_like(x))
+
+
+RANDOM_EDITS = {
+    "classes": lambda network, x: noisy(network, x).roll(1, 1),
+    "more noise": lambda network, x: noisy(network, x, 0.1),
+    "less noise": lambda network, x: noisy(network, x, 0.02),
+}
+
+
+@pytest.mark.parametrize("option", ["out", "survivors_of"])
+@pytest.mark.parametrize("edit", RANDOM_EDITS)
+def test_a_random_model_with_other_code_is_refused(tmp_path, edit, option):
+    job = IMAGES[:8], LABELS[:8], EPS, "fgsm"
+    robfast.evaluate(Around(noisy), *job, out=tmp_path)
+    with pytest.raises(InputError, match="another model: its outputs"):
+        robfast.evaluate(Around(RANDOM_EDITS[edit]), *job, **{option: tmp_path})
+
+
+def vote(network, x):
+    return nn.functional.one_hot(noisy(network, x).argmax(1), 5) + 0 * network(x)
+
+
+@pytest.mark.parametrize("call", [noisy, vote])
+def test_other_draws_as_on_another_device_are_the_same_random_model(tmp_path, call):
+    def after_skipping(count):
+        def shifted(network, x):
+            torch.rand(count)
+            return call(network, x)
+
+        return Around(shifted)
+
+    job = IMAGES[:8], LABELS[:8], 0, "fgsm"
+    first = robfast.evaluate(after_skipping(0), *job, out=tmp_path)
+    for count in range(1, 9):
+        again = robfast.evaluate(after_skipping(count), *job, out=tmp_path)
+        assert again.summary() == first.summary()
+
+
+def test_verify_refuses_a_model_that_evaluate_refuses(run):
+    code = Path("mine.py")
+    centring = "class Flatten(nn.Flatten):\n    def forward(self, x):\n"
+    centring += "        return x.flatten(1) - 0.5 * (len(x) > 3) * x.mean(0).flatten()\n"
+    code.write_text(code.read_text().replace("nn.Flatten()", "Flatten()") + centring)
+    torch.save(toys.linear()[1], "images.pt")
+    job = "mine.py:build --weights w.pt --data test.npz --eps 0.02"
+    for command in ("evaluate", "verify images.pt"):
+        status, _, err = run(f"{command} {job}")
+        assert (status, "batch" in err) == (1, True)

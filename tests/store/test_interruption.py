@@ -17,7 +17,7 @@ import torch
 import robfast
 from robfast.store.folder import Folder
 from tests import toys
-from tests.results import slow_model
+from tests.store import slow_model
 
 pytestmark = pytest.mark.slow
 
@@ -117,9 +117,8 @@ def test_two_workers_take_over_from_one(job, run, tmp_path):
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     finish(*arguments, "--batch-size", 4, "--out", out, launcher=torchrun, env=loopback)
-    assert (
-        len({file for file, _ in Folder(out).examples.places.values()} - before) == 2
-    )  # both broke some
+    logs = {place.log for place in Folder(out).examples.places.values()}
+    assert len(logs - before) == 2  # both broke some
     assert Folder(out).is_finished
     assert_same_and_verified(run, arguments, out, expected)
 

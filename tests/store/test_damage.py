@@ -10,7 +10,10 @@ import torch
 
 import robfast
 from robfast import InputError
-from tests.results.stored_jobs import IMAGES, LABELS, RELEASED, run
+from robfast.pipeline.resume import SPOT_CHECKS
+from robfast.store import writers
+from tests import toys
+from tests.store.stored_jobs import IMAGES, LABELS, RELEASED, run
 
 
 @pytest.mark.parametrize("is_old", [False, True])
@@ -67,3 +70,49 @@ def test_a_full_disk_leaves_no_draft(tmp_path, monkeypatch):
     with pytest.raises(robfast.RobfastError, match="No space"):
         run("race", out=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [".lock"]
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "old", "new"),
+    [
+        ("race", "records-*", '"robust"', '"wrong"'),
+        ("race", "job.json", '"eps": 0.02', '"eps": 0.03'),
+        ("random", "records-*", '"hits": ["', '"hits": ["1'),
+        ("0.3-segmentation", "records-*", '"counts": [[0, ', '"counts": [[0, 1'),
+    ],
+)
+def test_an_edit_that_leaves_a_valid_file_is_noticed(tmp_path, name, file, old, new):
+    run(name, out=tmp_path)
+    path = next(tmp_path.glob(file))
+    path.write_text(path.read_text().replace(old, new, 1))
+    with pytest.raises(InputError, match=f"{path.name} is damaged"):
+        robfast.load(tmp_path)
+
+
+def test_a_lost_line_is_noticed_and_other_spacing_is_no_damage(tmp_path, monkeypatch):
+    monkeypatch.setattr(writers, "COMMIT_SECONDS", 0)
+    first = run("race", out=tmp_path, batch_size=1)
+    log = next(tmp_path.glob("records-*"))
+    lines = log.read_text().replace(", ", ",").splitlines(keepends=True)
+    log.write_text("".join(lines))
+    assert torch.equal(robfast.load(tmp_path).robust, first.robust)
+    log.write_text("".join([lines[0], *lines[2:]]))
+    with pytest.raises(InputError, match="line 2 is not as it was written"):
+        robfast.load(tmp_path)
+
+
+def test_an_older_folder_holds_its_measurements_to_the_model(tmp_path):
+    out = shutil.copytree(RELEASED / "0.3-segmentation", tmp_path / "old")
+    log = next(out.glob("records-*"))
+    log.write_text(log.read_text().replace('"counts": [[0, ', '"counts": [[0, 1', 1))
+    with pytest.raises(InputError, match=r"sample \d measures"):
+        run("0.3-segmentation", out=out)
+
+
+def test_a_cut_file_of_examples_is_named_however_late_the_cut(tmp_path):
+    job = *toys.wavy(n=40), 0.2, "pgd"
+    assert (~robfast.evaluate(*job, out=tmp_path).robust).sum() > SPOT_CHECKS
+    file = next(tmp_path.glob("examples-*"))
+    file.write_bytes(file.read_bytes()[:-5])
+    with pytest.raises(InputError, match=rf"{file.name} is damaged \(.* is cut off"):
+        robfast.evaluate(*job, out=tmp_path)

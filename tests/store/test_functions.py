@@ -13,7 +13,7 @@ from robfast.data.sources import as_source
 from robfast.model.opening import Purpose, open_model
 from robfast.results.verification import check_fingerprints
 from robfast.store.folder import Folder
-from tests.results.stored_jobs import IMAGES, LABELS, RADII, RELEASED, lead, model_of
+from tests.store.stored_jobs import IMAGES, LABELS, RADII, RELEASED, lead, model_of
 
 MODEL = model_of("race")
 
