@@ -1,6 +1,7 @@
 """A paper's methods paragraph, from what one or several runs recorded."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from robfast.attacks.square import Square
@@ -43,7 +44,8 @@ Words = list[str | Cite]
 SQUARE = Cite("andriushchenko2020square")
 PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
 WILSON: Words = [
-    *("Intervals are 95% Wilson intervals", Cite("wilson1927probable")),
+    "Intervals are 95% Wilson intervals",
+    Cite("wilson1927probable"),
     " for the choice of test images.",
 ]
 
@@ -75,13 +77,23 @@ def listed(items: Iterable[object]) -> str:
 
 
 def span(numbers: Iterable[float]) -> str:
-    low, *_, high = sorted([*numbers] * 2)
-    return " to ".join(dict.fromkeys(f"{number:,.0f}" for number in (low, high)))
+    values = list(numbers)
+    low = f"{min(values):,.0f}"
+    high = f"{max(values):,.0f}"
+    return low if low == high else f"{low} to {high}"
 
 
-def scope(found: Sequence[object]) -> str:
-    """`found` says of each run whether a sentence is true of it."""
-    return "" if all(found) else f" in {sum(map(bool, found))} of the {len(found)} runs"
+def scope(holds: Sequence[object]) -> str:
+    """`holds` says of each run whether a sentence is true of it."""
+    count = sum(1 for value in holds if value)
+    return "" if count == len(holds) else f" in {count} of the {len(holds)} runs"
+
+
+def scoped(sentences_by_run: Sequence[list[str]]) -> Iterator[Words]:
+    """Each sentence once, with the runs that it is true of."""
+    for sentence in dict.fromkeys(chain.from_iterable(sentences_by_run)):
+        holds = [sentence in sentences for sentences in sentences_by_run]
+        yield [f"{sentence.removesuffix('.')}{scope(holds)}."]
 
 
 def uses(run: Store, *kinds: str) -> bool:
@@ -108,18 +120,14 @@ def measured_by(run: Store) -> str:
     return ""
 
 
-def task_sentences(task: Task) -> Iterator[str]:
-    yield from task.description()
-    if task.is_graded and task.limit is not None:
-        yield f"An image is robust if its {task.value_title} does not cross {task.limit:g}."
-
-
-def tasks(runs: Sequence[Store]) -> Iterator[Words]:
-    own = [[*task_sentences(r.objective)] if isinstance(r.objective, Task) else [] for r in runs]
-    for sentence in dict.fromkeys(sentence for sentences in own for sentence in sentences):
-        yield [f"{sentence[:-1]}{scope([sentence in sentences for sentences in own])}."]
-    if any(found := [run.latest.own_labels for run in runs]):
-        yield [f"The model's own outputs on the clean images served as the labels{scope(found)}."]
+def task_sentences(run: Store) -> Iterator[str]:
+    task = run.objective
+    if isinstance(task, Task):
+        yield from task.description()
+        if task.is_graded and task.limit is not None:
+            yield f"An image is robust if its {task.value_title} does not cross {task.limit:g}."
+    if run.latest.own_labels:
+        yield "The model's own outputs on the clean images served as the labels."
 
 
 def races(runs: Sequence[Store]) -> Iterator[Words]:
@@ -129,21 +137,24 @@ def races(runs: Sequence[Store]) -> Iterator[Words]:
         yield [
             "In L0, a pixel counts once for all its channels; the race steps to the best pixels "
             "for a sum of gradients, and then swaps pixels as Sparse-RS does",
-            *(Cite("croce2022sparse"), "."),
+            Cite("croce2022sparse"),
+            ".",
         ]
     if any(run.threat.norm == "patch" for run in raced):
         yield ["For a patch, short gradient runs at each position chose where longer ones ran."]
-    if counted := [run for run in raced if not (run.is_graded or run.threat.is_discrete)]:
-        one, many = ("wrong class", "classes")
-        if not any(run.objective.has_classes for run in counted):
-            one, many = "label", "labels"
+    counted = [run for run in raced if not (run.is_graded or run.threat.is_discrete)]
+    if counted:
+        has_classes = any(run.objective.has_classes for run in counted)
         yield [
             *opening,
-            *(f" on the margin of each nearby {one}", Cite("gowal2019alternative")),
-            *(", and gives longer runs, some in a relaxed ball", Cite("pan2025efficient")),
-            f", to the {many} that are closest to success.",
+            f" on the margin of each nearby {'wrong class' if has_classes else 'label'}",
+            Cite("gowal2019alternative"),
+            ", and gives longer runs, some in a relaxed ball",
+            Cite("pan2025efficient"),
+            f", to the {'classes' if has_classes else 'labels'} that are closest to success.",
         ]
-    if graded := [run.task for run in raced if run.is_graded]:
+    graded = [run.task for run in raced if run.is_graded]
+    if graded:
         has_targets = any(isinstance(task, Regression) for task in graded)
         yield [
             *opening,
@@ -156,9 +167,12 @@ def races(runs: Sequence[Store]) -> Iterator[Words]:
 
 def threats_and_goals(runs: Sequence[Store]) -> str:
     """A goal or task that all the runs share is named once."""
-    if len(goals := {str(run.objective) for run in runs}) > 1:
+    goals = {str(run.objective) for run in runs}
+    if len(goals) > 1:
         return listed(run.title for run in runs)
-    return ", ".join(filter(None, (listed(run.threat for run in runs), *goals)))
+    threats = listed(run.threat for run in runs)
+    goal = goals.pop()
+    return f"{threats}, {goal}" if goal else threats
 
 
 def cascades(runs: Sequence[Store]) -> Iterator[Words]:
@@ -194,16 +208,18 @@ def what_was_run(runs: Sequence[Store]) -> Iterator[Words]:
         f"{listed(sorted(ranges))}, under "
         f"{threats_and_goals(runs)}."
     ]
-    yield from tasks(runs)
-    yield from narrowings(runs)
+    yield from scoped([list(task_sentences(run)) for run in runs])
+    yield from scoped([list(limits_of(run)) for run in runs])
     yield from cascades(runs)
     yield from races(runs)
 
 
 def limits_of(run: Store) -> Iterator[str]:
-    if not (region := run.threat.region):
+    region = run.threat.region
+    if region is None:
         return
-    if (radii := region.radii) is not None:
+    radii = region.radii
+    if radii is not None:
         free = radii[radii > 0]
         if len(free) < radii.numel():
             yield f"A mask let only {len(free) / radii.numel():.1%} of an image's elements change"
@@ -215,68 +231,80 @@ def limits_of(run: Store) -> Iterator[str]:
         yield f"Examples were kept to {region.levels} evenly spaced levels"
 
 
-def narrowings(runs: Sequence[Store]) -> Iterator[Words]:
-    limits = [list(limits_of(run)) for run in runs]
-    for limit in dict.fromkeys(limit for own in limits for limit in own):
-        yield [f"{limit}{scope([limit in own for own in limits])}."]
+def saw_labels_only(run: Store) -> bool:
+    return any(Note.LABELS_ONLY in record.notes for record in run.records.values())
+
+
+def fallbacks_beside_gradients(run: Store) -> int:
+    return fallbacks(run) if had_gradients(run) and uses(run, "Race", "Closest") else 0
+
+
+def ended_with_queries(run: Store) -> bool:
+    if run.is_random or run.is_graded or not uses(run, "Race"):
+        return False
+    is_partly_hidden = any(facts.visible_share < 1 for facts in run.facts)
+    return bool(run.latest.bridges or run.spec.surrogate or is_partly_hidden)
 
 
 def queries(runs: Sequence[Store]) -> Iterator[Words]:
     """Those that an attack turns to by itself."""
-    if any(found := [any(Note.LABELS_ONLY in r.notes for r in s.records.values()) for s in runs]):
+    labels_only = [saw_labels_only(run) for run in runs]
+    if any(labels_only):
         yield [
-            f"Where the scores never moved{scope(found)}, the last resort was a search after RayS",
-            *(Cite("chen2020rays"), "."),
+            f"Where the scores never moved{scope(labels_only)}, the last resort was a search "
+            "after RayS",
+            Cite("chen2020rays"),
+            ".",
         ]
-    if any(found := [not (had_gradients(run) or fallbacks(run)) for run in runs]):
-        yield [f"The model gave no gradient{scope(found)}, so only random points were tried."]
-    if any(found := [not had_gradients(run) and fallbacks(run) > 0 for run in runs]):
+    blind = [not had_gradients(run) and fallbacks(run) == 0 for run in runs]
+    if any(blind):
+        yield [f"The model gave no gradient{scope(blind)}, so only random points were tried."]
+    queried = [not had_gradients(run) and fallbacks(run) > 0 for run in runs]
+    if any(queried):
         yield [
-            f"The model gave no gradient{scope(found)}, so the search rested on Square Attack",
-            *(SQUARE, ", which needs none and is weaker."),
+            f"The model gave no gradient{scope(queried)}, so the search rested on Square Attack",
+            SQUARE,
+            ", which needs none and is weaker.",
         ]
-    counts = [fallbacks(r) * (had_gradients(r) and uses(r, "Race", "Closest")) for r in runs]
+    counts = [fallbacks_beside_gradients(run) for run in runs]
     if any(counts):
-        budget = f" with up to {Square.queries:,} queries" * all(not r.is_curve for r in runs)
+        has_curve = any(run.is_curve for run in runs)
+        budget = "" if has_curve else f" with up to {Square.queries:,} queries"
         yield [
-            f"On {span(filter(None, counts))} of the images{scope(counts)} the gradients were "
-            "missing or misleading, so Square Attack",
-            *(SQUARE, f"{budget} was the fallback there."),
+            f"On {span(count for count in counts if count)} of the images{scope(counts)} the "
+            "gradients were missing or misleading, so Square Attack",
+            SQUARE,
+            f"{budget} was the fallback there.",
         ]
-    found = [
-        uses(run, "Race")
-        and not (run.is_random or run.is_graded)
-        and bool(
-            run.latest.bridges
-            or run.spec.surrogate
-            or any(facts.visible_share < 1 for facts in run.facts)
-        )
-        for run in runs
-    ]
-    if any(found):
+    ended = [ended_with_queries(run) for run in runs]
+    if any(ended):
         yield [
-            f"As the gradient was not wholly the model's own{scope(found)}, any image that it "
+            f"As the gradient was not wholly the model's own{scope(ended)}, any image that it "
             "left unbroken then got queries in the manner of Square Attack",
-            *(SQUARE, ", from the best point found and while they gained."),
+            SQUARE,
+            ", from the best point found and while they gained.",
         ]
 
 
 def tunings(runs: Sequence[Store]) -> Iterator[Words]:
     """Any worker's, in any invocation."""
-    if any(found := [any(facts.soft_slopes for facts in run.facts) for run in runs]):
+    softened = [any(facts.soft_slopes for facts in run.facts) for run in runs]
+    if any(softened):
         yield [
             "Some steps softened the slopes of piecewise-linear activations in the backward "
-            f"pass{scope(found)}."
+            f"pass{scope(softened)}."
         ]
     used = [{facts.tuning for facts in run.facts} - {"off"} for run in runs]
-    if names := sorted(set[str]().union(*used)):
+    if any(used):
+        names = sorted(set(chain.from_iterable(used)))
         reduced = [name for word, name in PRECISIONS.items() if word in "+".join(names)]
         yield [
             f"The search used a faster copy of the model{scope(used)} (tuning {listed(names)})",
             f", in reduced precision ({listed(reduced)})." if reduced else ".",
         ]
-    if any(found := [any(facts.tf32 for facts in run.facts) for run in runs]):
-        yield [f"The search allowed TF32 arithmetic{scope(found)}."]
+    tf32 = [any(facts.tf32 for facts in run.facts) for run in runs]
+    if any(tf32):
+        yield [f"The search allowed TF32 arithmetic{scope(tf32)}."]
 
 
 def adaptations(runs: Sequence[Store]) -> Iterator[Words]:
@@ -294,39 +322,56 @@ def adaptations(runs: Sequence[Store]) -> Iterator[Words]:
         yield [f"Gradients came from a surrogate model{scope(surrogates)}."]
     yield from queries([r for r in runs if r.latest.access == "gradients"])
     yield from tunings(runs)
-    if any(found := [run.records[0].hits for run in runs]):
+
+
+def judging(runs: Sequence[Store]) -> Iterator[Words]:
+    averaged = [bool(run.records[0].hits) for run in runs]
+    if any(averaged):
         yield [
-            f"The model is random{scope(found)}, so the attack averaged over its noise",
-            *(Cite("athalye2018obfuscated"), ", and accuracies are means over fresh draws."),
+            f"The model is random{scope(averaged)}, so the attack averaged over its noise",
+            Cite("athalye2018obfuscated"),
+            ", and accuracies are means over fresh draws.",
         ]
-    if any(graded := [run.is_graded for run in runs]):
+    graded = [run.is_graded for run in runs]
+    if any(graded):
         yield [
             f"Each image kept its worst point within the threat model{scope(graded)}, and the "
             "figures are those of the unmodified model at these points, at its own precision."
         ]
-    if not all(is_random or run.is_graded for is_random, run in zip(found, runs, strict=True)):
-        which = "Otherwise an" if any(found) or any(graded) else "An"
+    counted = [not (a or g) for a, g in zip(averaged, graded, strict=True)]
+    if any(counted):
         yield [
-            f"{which} image counts as broken only if an example within the threat model fools the "
-            "unmodified model at its own precision."
+            f"{'An' if all(counted) else 'Otherwise an'} image counts as broken only if an example "
+            "within the threat model fools the unmodified model at its own precision."
         ]
 
 
-def evidence(runs: Sequence[Store]) -> Iterator[Words]:
-    def passes(run: Store, kind: str) -> float:
-        total: int = sum(getattr(part, kind) for part in [run.overhead, *run.records.values()])
-        return total / len(run.records)
-
-    forwards, backwards = (span(passes(run, k) for run in runs) for k in ("forwards", "backwards"))
+def cost(runs: Sequence[Store]) -> Words:
+    forwards = []
+    backwards = []
+    for run in runs:
+        passes = run.overhead
+        for record in run.records.values():
+            passes.add(record.forwards, record.backwards)
+        forwards.append(passes.forwards / len(run.records))
+        backwards.append(passes.backwards / len(run.records))
     seeds = sorted({run.spec.seed for run in runs})
-    yield [
-        f"With the seed{'s' * (len(seeds) > 1)} {listed(seeds)}, a run took {forwards} forward and "
-        f"{backwards} backward passes per image."
+    return [
+        f"With the {'seeds' if len(seeds) > 1 else 'seed'} {listed(seeds)}, a run took "
+        f"{span(forwards)} forward and {span(backwards)} backward passes per image."
     ]
+
+
+def doubtful_survivors(run: Store) -> int:
+    masking = {*MASKING, Note.IN_DOUBT}
+    return sum(1 for record in run.records.values() if record.robust and record.notes & masking)
+
+
+def evidence(runs: Sequence[Store]) -> Iterator[Words]:
     audit = audit_of([record for run in runs for record in run.records.values()])
     if audit.audited:
         words: Words = [
-            f"As an audit{' over all runs' * (len(runs) > 1)}, a stronger search on "
+            f"As an audit{' over all runs' if len(runs) > 1 else ''}, a stronger search on "
             f"{audit.audited} of the survivors, chosen at random with a preference for the "
             f"closest, broke {audit.fell or 'none'}"
         ]
@@ -337,9 +382,8 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
                 Cite("clopper1934use"),
             ]
         yield [*words, "."]
-    masking = {*MASKING, Note.IN_DOUBT}
-    doubts = (sum(r.robust and bool(r.notes & masking) for r in s.records.values()) for s in runs)
-    if most := max(doubts):
+    most = max(doubtful_survivors(run) for run in runs)
+    if most:
         yield [f"Gradients were unreliable on up to {most} of the images that a run left robust."]
     if any(run.is_graded for run in runs):
         yield ["A stronger attack may find worse points, so the figures are no certificate."]
@@ -349,6 +393,7 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
 
 def methods_of(runs: Sequence[Store], more: Iterable[str | Words] = ()) -> Paragraph:
     """`more` sentences go last. Give `WILSON` only where those intervals are shown."""
-    sentences: list[Words] = [*what_was_run(runs), *adaptations(runs), *evidence(runs)]
+    sentences: list[Words] = [*what_was_run(runs), *adaptations(runs), *judging(runs)]
+    sentences += [cost(runs), *evidence(runs)]
     sentences += [[sentence] if isinstance(sentence, str) else sentence for sentence in more]
     return Paragraph([word for sentence in sentences for word in [" ", *sentence]][1:])

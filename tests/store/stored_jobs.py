@@ -100,7 +100,8 @@ def write(name, **more):
     """An unfinished job is interrupted shortly before its end."""
     out, model = RELEASED / name, model_of(name)
     if name.startswith("unfinished"):
-        left = int(run(name).forwards.sum()) - 10
+        spare = 400 if name.endswith("random") else 10  # its passes vary with the batch size
+        left = int(run(name).forwards.sum()) - spare
 
         def interrupt(_, inputs):
             nonlocal left
