@@ -19,16 +19,16 @@ from robfast.curves import CurveEvaluator
 from robfast.results.curve import Curve
 
 
-def distance_rows(found: Curve, threats: list[Threat]) -> dict[str, str]:
-    n, beyond = len(found.clean), f"beyond {found.max_eps:g}"
-    beyond = "none found" if math.isinf(found.max_eps) else beyond
-    rows = {"clean accuracy": summaries.share(int(found.clean.sum()), n)}
+def distance_rows(result: Curve, threats: list[Threat]) -> dict[str, str]:
+    n = len(result.clean)
+    rows = {"clean accuracy": summaries.share(int(result.clean.sum()), n)}
     for threat in threats:
-        robust = int((found.distances > threat.eps).sum())
-        rows[f"robust at {threat.radius}"] = summaries.share(robust, n)
-    median = f"{found.median:.4g}" if math.isfinite(found.median) else beyond
-    rows["median distance"] = f"{median} in {NORMS[found.norm]}"
-    if unbroken := int(found.distances.isinf().sum()):
+        rows[f"robust at {threat.radius}"] = str(result._robust_at(threat.eps))
+    beyond = "none found" if math.isinf(result.max_eps) else f"beyond {result.max_eps:g}"
+    median = f"{result.median:.4g}" if math.isfinite(result.median) else beyond
+    rows["median distance"] = f"{median} in {NORMS[result.norm]}"
+    unbroken = int(result.distances.isinf().sum())
+    if unbroken:
         rows[beyond] = summaries.share(unbroken, n)
     return rows
 
@@ -66,12 +66,14 @@ def curve(
 ) -> None:
     """It searches for each image's closest adversarial example. An image counts as robust at every
     radius below that distance."""
-    if (task := task_options.parsed()) and task.limit is None:
+    task = task_options.parsed()
+    if task and task.limit is None:
         raise InputError(f"a curve needs to know a success; give the {task.name} a --threshold")
-    own = data.entry(model, weights, n, norm, task)
-    entry, bounds = own.at(0, norm=norm), own.data.pixel_range
+    named = data.entry(model, weights, n, norm, task)
+    entry = named.at(0, norm=norm)
+    bounds = named.data.pixel_range
     limit = math.inf if max_eps is None else parse_eps(max_eps, bounds, entry.norm)
-    usual = [own.eps] if own.norm == entry.norm and own.eps <= limit else []
+    usual = [named.eps] if named.norm == entry.norm and named.eps <= limit else []
     radii = parse_radii(eps, bounds, entry.norm) if eps else usual
     if max(radii, default=0) > limit:
         raise InputError(f"--eps {max(radii):g} is beyond --max-eps; raise that, or leave it out")
@@ -80,7 +82,8 @@ def curve(
     settings |= search.settings() | entry.settings
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
-    arguments = [*(["--max-eps", max_eps] if max_eps else []), *search.arguments()]
+    arguments = ["--max-eps", max_eps] if max_eps else []
+    arguments += search.arguments()
     recipe = surrogate_options.recipe(entry, weights.trust)
     arguments += surrogate_options.arguments(entry) + goal.arguments() + task_options.arguments()
     settings |= goal.settings(task)
@@ -89,7 +92,7 @@ def curve(
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         network, source = entry.load(place, workers, task)
         guards.check_clean(entry, network, source, place, workers, search.clean_tolerance)
-        found = CurveEvaluator(source, None, limit, device=place, **settings).curve(
+        result = CurveEvaluator(source, None, limit, device=place, **settings).curve(
             network,
             out=out,
             keep_images=not search.no_images,
@@ -98,18 +101,20 @@ def curve(
         )
     if workers.rank > 0:
         return
-    if plot := plot or (out and out / "curve.png"):
+    if out and not plot:
+        plot = out / "curve.png"
+    if plot:
         with writing(plot):
-            found.plot().savefig(plot)
+            result.plot().savefig(plot)
     if as_json:
-        read = [
-            {"eps": radius, "robust_accuracy": found.robust_accuracy(radius)} for radius in radii
+        points = [
+            {"eps": radius, "robust_accuracy": result.robust_accuracy(radius)} for radius in radii
         ]
-        print(json.dumps(found.summary() | {"curve": read}, indent=2))
+        print(json.dumps(result.summary() | {"curve": points}, indent=2))
         return
     rows = {"model": model or summaries.BUNDLED}
-    rows |= distance_rows(found, [replace(entry.threat, eps=radius) for radius in radii])
-    rows |= summaries.cost_rows(found.summary(), verbose)
+    rows |= distance_rows(result, [replace(entry.threat, eps=radius) for radius in radii])
+    rows |= summaries.cost_rows(result.summary(), verbose)
     summaries.print_rows(
         rows | {name: str(path) for name, path in (("results", out), ("plot", plot)) if path}
     )

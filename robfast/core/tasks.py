@@ -84,7 +84,7 @@ class Task(Objective):
         """One sample's measurement as a number."""
         return float(measured)
 
-    def counts(self, measured: Any) -> bool:
+    def is_counted(self, measured: Any) -> bool:
         """Whether a sample with this measurement has any part in the metrics."""
         return True
 
@@ -276,7 +276,7 @@ class Segmentation(Task):
             measurements.append({"counts": counts, **sketch})
         return measurements
 
-    def counts(self, measured: Any) -> bool:
+    def is_counted(self, measured: Any) -> bool:
         return bool(measured["counts"])
 
     def warnings(self, measured: list[Any]) -> list[str]:

@@ -35,9 +35,11 @@ def begun(first: Path) -> list[Path]:
 
 def next_run(first: Path, eps: float, level: int | None) -> tuple[Path, Path | None, int | None]:
     """Its folder, the folder that it goes on from, and its level, which never falls."""
-    if not (folders := begun(first)):
+    folders = begun(first)
+    if not folders:
         return first, None, level
-    before, last = [None, *folders][-2], folders[-1]
+    last = folders[-1]
+    before = folders[-2] if len(folders) > 1 else None
     spec = Folder(last).spec
     reached = level_of(spec.attacks)
     if level is None or reached is None or eps > spec.eps:  # resumed as it is, or refused

@@ -176,7 +176,8 @@ def strongest(rows: list[AttackRow]) -> list[AttackRow]:
         # Two entries may be one model, and so have one identity.
         siblings = [origin for origin in origins if first_of(origin.path) == first_of(row.path)]
         earlier = (siblings or origins)[0]
-        result = replace(row.result, seconds=row.result.seconds + earlier.result.seconds)
+        seconds = row.result.seconds + earlier.result.seconds
+        result = result_of(row.folder, row.result._source, seconds=seconds)
         by_path[row.path] = attack_row(row.folder, result, earlier.entry, earlier.name)
         replaced.add(earlier.path)
     return [row for path, row in by_path.items() if path not in replaced]

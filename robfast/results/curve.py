@@ -11,9 +11,10 @@ from robfast.core.errors import InputError
 from robfast.core.norms import parse_eps
 from robfast.core.threat import LARGEST_EPS, Bounds
 from robfast.results.result import Result
+from robfast.results.summary import Figure, counted_accuracy
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    import matplotlib.figure
 
 OF_ONE_RADIUS = "robust_accuracy", "robust_interval", "broken_by", "audit", "eps", "metrics"
 
@@ -60,7 +61,7 @@ class Curve:
             raise InputError(
                 f"this curve ends at {self.max_eps:g}, short of {radius:g}; raise max_eps"
             )
-        return int((self.distances > radius).sum()) / len(self.distances)
+        return self._robust_at(radius).value
 
     @property
     def median(self) -> float:
@@ -72,7 +73,7 @@ class Curve:
         """A new tensor like the input: the example at each distance, or else the clean image."""
         return self._result.adversarial
 
-    def plot(self) -> "Figure":
+    def plot(self) -> "matplotlib.figure.Figure":
         """Robust accuracy against the radius."""
         from robfast.results.picture import curve_picture  # matplotlib is slow to import
 
@@ -80,18 +81,19 @@ class Curve:
 
     def summary(self) -> dict[str, Any]:
         """The figures and settings, ready for JSON, in which null stands for infinity."""
-        found = self.distances[self.clean & self.distances.isfinite()]
-        figures = {
+        of_examples = self.distances[self.clean & self.distances.isfinite()]
+        radii = {
             "max_eps": self.max_eps,
             "median": self.median,
-            "mean_found": float(found.mean()),
+            "mean_found": float(of_examples.mean()),
         }
-        shared = {k: v for k, v in self._result.summary().items() if k not in OF_ONE_RADIUS}
-        return (
-            shared
-            | {key: value if math.isfinite(value) else None for key, value in figures.items()}
-            | {"unbroken": int(self.distances.isinf().sum())}
-        )
+        at_the_end = self._result.summary()
+        fields = {key: value for key, value in at_the_end.items() if key not in OF_ONE_RADIUS}
+        fields |= {key: value if math.isfinite(value) else None for key, value in radii.items()}
+        return fields | {"unbroken": int(self.distances.isinf().sum())}
+
+    def _robust_at(self, eps: float) -> Figure:
+        return counted_accuracy(int((self.distances > eps).sum()), len(self.distances))
 
     def __repr__(self) -> str:
         return (

@@ -33,6 +33,7 @@ def estimate(hits: Sequence[str]) -> Estimate:
 
 
 def expected_of(records: Sequence[Record]) -> tuple[Estimate, Estimate] | None:
-    if len(hits := [record.hits for record in records if record.hits]) < len(records):
+    hits = [record.hits for record in records if record.hits]
+    if len(hits) < len(records):
         return None
     return estimate([clean for clean, _ in hits]), estimate([attacked for _, attacked in hits])

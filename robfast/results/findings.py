@@ -1,13 +1,13 @@
 """Turns what was noted of single samples into the result's audit and warnings."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from robfast.core.norms import Linf
 from robfast.core.record import Note, Record
 from robfast.core.text import printable
+from robfast.core.threat import Threat
 from robfast.data.vision import ClassFolders
 from robfast.results.expected import expected_of
 from robfast.results.statistics import upper_bound
@@ -36,7 +36,8 @@ class Audit(NamedTuple):
     def verdict(self, robust_accuracy: float) -> str:
         """What was measured."""
         text = f"a stronger search broke {self.fell} of {self.audited} sampled survivors"
-        if (points := self.points(robust_accuracy)) > USEFUL_BOUND:
+        points = self.points(robust_accuracy)
+        if points > USEFUL_BOUND:
             return text
         return (
             f"{text}; on all of them it would lower robust accuracy by at most {points} points, "
@@ -48,23 +49,31 @@ def audit_of(records: Sequence[Record]) -> Audit:
     """Close survivors and the others are drawn at different rates, so each group has a bound of its
     own. They share the 5% risk."""
     given_up = [record for record in records if record.robust or Note.AUDITED in record.notes]
-    groups = [[r for r in given_up if (Note.CLOSE in r.notes) == close] for close in (True, False)]
-    groups, audited, fell, most = [group for group in groups if group], 0, 0, 0.0
+    close = [record for record in given_up if Note.CLOSE in record.notes]
+    others = [record for record in given_up if Note.CLOSE not in record.notes]
+    groups = [group for group in (close, others) if group]
+    audited = 0
+    fell = 0
+    most = 0.0  # that the stronger search would break
     for group in groups:
         drawn = [record for record in group if Note.AUDITED in record.notes]
         # A thin success ends no search, and is as likely to be rounding as a miss.
         broken = sum(Note.AUDIT_SURVIVED not in record.notes for record in drawn)
         most += len(group) * upper_bound(broken, len(drawn), 0.05 / len(groups))
-        audited, fell = audited + len(drawn), fell + broken
+        audited += len(drawn)
+        fell += broken
     return Audit(audited, fell, most / len(given_up) if given_up else 1.0)
 
 
 def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
-    n, classes = len(records), store.latest.classes
-    if expected := expected_of(records):
+    n = len(records)
+    classes = store.latest.classes
+    expected = expected_of(records)
+    if expected:
+        _, robust = expected
         yield (
             "The model is random, so its accuracies are means over fresh draws: robust accuracy "
-            f"is from {expected[1].low:.1%} to {expected[1].high:.1%}, with 95% confidence. If "
+            f"is from {robust.low:.1%} to {robust.high:.1%}, with 95% confidence. If "
             "that is not meant, look for dropout that stays on in eval mode."
         )
     elif store.is_random:
@@ -81,13 +90,15 @@ def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
             "range, the order of the channels, and the numbering of the labels. For an encoder, "
             'use task="embedding".'
         )
-    if faulty := [record for record in records if Note.NONFINITE_OUTPUT in record.notes]:
+    faulty = [record for record in records if Note.NONFINITE_OUTPUT in record.notes]
+    if faulty:
         yield (
             f"The model's output was not finite during the search on {len(faulty)} of {n} "
             f"samples. That is no success and no proof of robustness, and "
             f"{sum(r.robust for r in faulty)} of them are counted as robust."
         )
-    if classes and (tied := [record for record in records if record.margin == 0]):
+    tied = [record for record in records if record.margin == 0]
+    if classes and tied:
         yield (
             f"The label's logit is tied with the highest other on {len(tied)} of {n} samples. The "
             f"first class wins, as in argmax, so {sum(r.robust for r in tied)} of "
@@ -95,17 +106,24 @@ def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
         )
 
 
-def folder_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
+def data_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
     if store.task:
         yield from store.task.warnings([r.measured[0] for r in records if r.measured])
-    if turned := max(facts.turned_pictures for facts in store.facts):
+    turned = max(facts.turned_pictures for facts in store.facts)
+    if turned:
         yield (
             f"{turned} of the pictures have an EXIF rotation. They were read as stored, as "
             "torchvision reads them. If the model expects them upright, rotate the files."
         )
-    if not (fields := next((f.class_folders for f in store.facts if f.class_folders), None)):
-        return
-    (labels, are_named, empty), classes = ClassFolders(**fields), store.latest.classes
+    fields = next((facts.class_folders for facts in store.facts if facts.class_folders), None)
+    if fields:
+        yield from class_folder_warnings(ClassFolders(**fields), store.latest.classes, records)
+
+
+def class_folder_warnings(
+    folders: ClassFolders, classes: int | None, records: Sequence[Record]
+) -> Iterator[str]:
+    labels, are_named, empty = folders
     if are_named and len(labels) != classes:
         yield (
             f"There are {len(labels)} class folders and {classes} logits. Labels follow the "
@@ -127,79 +145,96 @@ def folder_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
         )
 
 
-def lowest(records: Sequence[Record], *doubts: Note) -> str:
+def accuracy_without(records: Sequence[Record], *doubts: Note) -> str:
     """Robust accuracy, were the survivors with one of these notes to fall."""
     return f"{sum(r.robust and r.notes.isdisjoint(doubts) for r in records) / len(records):.1%}"
 
 
-def attack_warnings(records: Sequence[Record], audit: Audit, store: Store) -> Iterator[str]:
+def masking_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
+    masked = [record for record in records if not record.notes.isdisjoint(MASKING)]
+    unmasked_survivors = [r for r in records if r.robust and r.notes.isdisjoint(MASKING)]
     visible = min(facts.visible_share for facts in store.facts)
-    whose, other = ("surrogate's ", "closer ") if store.spec.surrogate else ("", "")
-    counts = Counter(note for record in records for note in record.notes)
     # If every survivor went to Square, the next warning says more.
-    if visible < 1 and (
-        counts.keys().isdisjoint(MASKING)
-        or any(r.robust and r.notes.isdisjoint(MASKING) for r in records)
-    ):
+    if visible < 1 and (unmasked_survivors or not masked):
+        lowest = accuracy_without(records, Note.IN_DOUBT, *MASKING)
         yield (
             f"The model hides a part of its gradient: about {1 - visible:.0%} of how its output "
             "moves is not in it, and no bridge was found. If that part could be used like the "
-            f"rest, robust accuracy would be near {lowest(records, Note.IN_DOUBT, *MASKING)}. Mend "
-            "its backward pass, or give a `surrogate` that has the whole gradient."
+            f"rest, robust accuracy would be near {lowest}. Mend its backward pass, or give a "
+            "`surrogate` that has the whole gradient."
         )
-    for note in filter(counts.__contains__, MASKING):
-        used = {
-            "RayS" if Note.LABELS_ONLY in r.notes else "Square" for r in records if note in r.notes
-        }
-        fallback = " or ".join(sorted(used))
+    gradients = "surrogate's gradients" if store.spec.surrogate else "gradients"
+    remedy = "A closer surrogate" if store.spec.surrogate else "A surrogate"
+    for note, fault in MASKING.items():
+        noted = [record for record in masked if note in record.notes]
+        if not noted:
+            continue
+        fallbacks = {"RayS" if Note.LABELS_ONLY in record.notes else "Square" for record in noted}
         yield (
-            f"Gradient masking on {counts[note]} of {len(records)} samples: the {whose}gradients "
-            f"{MASKING[note]}. They went to a weaker attack that needs no gradient ({fallback}), "
-            f"so robust accuracy may be overstated, and as low as {lowest(records, *MASKING)}. "
-            f"A {other}surrogate may help."
+            f"Gradient masking on {len(noted)} of {len(records)} samples: the {gradients} {fault}. "
+            "They went to a weaker attack that needs no gradient "
+            f"({' or '.join(sorted(fallbacks))}), so robust accuracy may be overstated, and as low "
+            f"as {accuracy_without(records, *MASKING)}. {remedy} may help."
         )
-    if count := counts[Note.LABELS_ONLY]:
+    by_labels = sum(Note.LABELS_ONLY in record.notes for record in records)
+    if by_labels:
         yield (
-            f"The model's scores never moved on {count} samples, so there RayS took Square's "
+            f"The model's scores never moved on {by_labels} samples, so there RayS took Square's "
             "place. It needs only the predicted class, and is weaker still."
         )
-    blind = [r for r in records if r.had_slope is False and r.robust]
+    blind = [record for record in unmasked_survivors if record.had_slope is False]
     if store.task:
-        blind = [r for r in blind if r.measured and store.task.counts(r.measured[0])]
-    if count := sum(record.notes.isdisjoint(MASKING) for record in blind):
+        blind = [r for r in blind if r.measured and store.task.is_counted(r.measured[0])]
+    if blind:
         yield (
-            f"The gradients are zero or not finite on {count} of the samples left robust, so "
+            f"The gradients are zero or not finite on {len(blind)} of the samples left robust, so "
             "gradient attacks prove nothing of them. The default attack sends those to Square."
         )
-    if count := sum(r.robust and Note.CONSTANT_SCORES in r.notes for r in records):
+
+
+def attack_warnings(store: Store, records: Sequence[Record], audit: Audit) -> Iterator[str]:
+    survivors = [record for record in records if record.robust]
+    unmoved = sum(Note.CONSTANT_SCORES in record.notes for record in survivors)
+    if unmoved:
+        lowest = accuracy_without(records, Note.CONSTANT_SCORES)
         yield (
-            f"The model's output never moved under Square on {count} of the samples left robust, "
-            f"so robust accuracy may be as low as {lowest(records, Note.CONSTANT_SCORES)}. Give "
-            "logits in place of one-hot or rounded outputs, or a `surrogate`."
+            f"The model's output never moved under Square on {unmoved} of the samples left robust, "
+            f"so robust accuracy may be as low as {lowest}. "
+            "Give logits in place of one-hot or rounded outputs, or a `surrogate`."
         )
     region = store.threat.region
-    if region and region.levels and (count := sum(r.robust and r.margin < 0 for r in records)):
+    just_outside = sum(record.margin < 0 for record in survivors)
+    if region and region.levels and just_outside:
         yield (
-            f"{count} of the samples left robust fall at a level that float32 puts just outside "
-            f"the ball. To allow it, add {2e-7 * store.threat.bounds.span:.0e} to eps."
+            f"{just_outside} of the samples left robust fall at a level that float32 puts just "
+            f"outside the ball. To allow it, add {2e-7 * store.threat.bounds.span:.0e} to eps."
         )
     if audit.fell:
-        robust = sum(record.robust for record in records) / len(records)
+        verdict = audit.verdict(len(survivors) / len(records))
         yield (
-            f"The race missed some samples. In its audit, {audit.verdict(robust)}. "
+            f"The race missed some samples. In its audit, {verdict}. "
             "Run robfast's `evaluate` with the effort 'thorough', or add 'autoattack' to that."
+        )
+    error = store.latest.gradient_error
+    if error and any(Note.NO_GRADIENT in record.notes for record in records):
+        yield f"The model has no gradient because of this: {printable(error)}"
+
+
+def threat_warnings(threat: Threat) -> Iterator[str]:
+    span = threat.bounds.span
+    if isinstance(threat, Linf) and span >= 10 and 0 < threat.eps < span / 1000:
+        yield (
+            f"eps is in the pixels' units, and {threat.eps:.3g} is a tiny part of {threat.bounds}. "
+            f"Did you mean {threat.eps * span:.3g}?"
         )
 
 
 def warnings_of(store: Store, audit: Audit) -> list[str]:
-    records, eps, (low, high) = list(store.records.values()), store.threat.eps, store.threat.bounds
-    found = [*folder_warnings(store, records), *model_warnings(store, records)]
-    found += attack_warnings(records, audit, store)
-    if (error := store.latest.gradient_error) and any(Note.NO_GRADIENT in r.notes for r in records):
-        found.append(f"The model has no gradient because of this: {printable(error)}")
-    if isinstance(store.threat, Linf) and high - low >= 10 and 0 < eps < (high - low) / 1000:
-        found.append(
-            f"eps is in the pixels' units, and {eps:.3g} is a tiny part of [{low:g}, {high:g}]. "
-            f"Did you mean {eps * (high - low):.3g}?"
-        )
-    return found
+    records = list(store.records.values())
+    return [
+        *data_warnings(store, records),
+        *model_warnings(store, records),
+        *masking_warnings(store, records),
+        *attack_warnings(store, records, audit),
+        *threat_warnings(store.threat),
+    ]

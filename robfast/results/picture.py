@@ -1,7 +1,6 @@
 """A result as a figure: a few examples, and whether the attack had converged."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from textwrap import fill
@@ -19,6 +18,7 @@ from robfast.core.norms import THREATS, axis_label
 from robfast.core.record import Record
 from robfast.core.settings import check_whole
 from robfast.core.text import printable
+from robfast.core.threat import Bounds
 from robfast.data.sources import Source
 
 EXAMPLES, MOST_EXAMPLES = 5, 20
@@ -35,6 +35,16 @@ def show(ax: Axes, image: Tensor) -> None:
     ax.set(xticks=[], yticks=[])
 
 
+def show_image(ax: Axes, image: Tensor, bounds: Bounds) -> None:
+    show(ax, (image - bounds.low) / bounds.span)
+
+
+def show_change(ax: Axes, change: Tensor) -> None:
+    """Stretched to the whole range, with grey for none."""
+    largest = float(change.abs().max())
+    show(ax, 0.5 + change / (2 * largest or 1))
+
+
 def class_name(names: Names, number: int | None) -> str:
     if names is None or number is None:
         return f"class {number}"
@@ -49,16 +59,18 @@ def draw_examples(
 ) -> None:
     named = partial(class_name, names)
     axes = figure.subplots(3, len(examples), squeeze=False)
-    low, high = source.bounds
-    for (top, middle, bottom), (record, found) in zip(axes.T, examples, strict=True):
-        clean, label = source.read([record.id])[0].cpu(), int(source.labels[record.id])
-        example = clean if found is None else found
-        show(top, (clean - low) / (high - low))
-        show(middle, 0.5 + (example - clean) / (2 * (example - clean).abs().max() or 1))
-        show(bottom, (example - low) / (high - low))
+    for (top, middle, bottom), (record, point) in zip(axes.T, examples, strict=True):
+        clean = source.read([record.id])[0].cpu()
+        label = int(source.labels[record.id])
+        example = clean if point is None else point
+        show_image(top, clean, source.bounds)
+        show_change(middle, example - clean)
+        show_image(bottom, example, source.bounds)
         top.set_title(f"sample {record.id}\n{named(label)}", fontsize=10, parse_math=False)
         outcome = "not broken" if record.robust else named(record.target)
-        bottom.set_xlabel(outcome + "\n(when clean)" * (not record.correct), parse_math=False)
+        if not record.correct:
+            outcome += "\n(when clean)"
+        bottom.set_xlabel(outcome, parse_math=False)
     for ax, name in zip(axes[:, 0], ("clean", "change,\nstretched", "adversarial"), strict=True):
         ax.set_ylabel(name)
 
@@ -112,7 +124,7 @@ def draw_convergence(ax: Axes, records: list[Record]) -> None:
 
 def chosen_samples(
     records: list[Record],
-    found: Mapping[int, Tensor],
+    examples: Mapping[int, Tensor],
     source: Callable[[], Source],
     usual: list[int],
     asked: Iterable[int] | None,
@@ -122,16 +134,19 @@ def chosen_samples(
     if asked is not None:
         chosen = [check_whole("a sample", i, 0, len(records) - 1) for i in asked]
         check_limit(len(chosen), MOST_EXAMPLES, "samples in a plot", "make several")
-    # A folder may lack its examples, or its clean images.
-    with suppress(*[InputError] * (asked is None)):
-        if examples := [(records[i], found.get(i)) for i in chosen]:
-            return examples, source()
-    return [], None
+    if not chosen:
+        return [], None
+    try:
+        return [(records[i], examples.get(i)) for i in chosen], source()
+    except InputError:  # a folder may lack its examples, or its clean images
+        if asked is not None:
+            raise
+        return [], None
 
 
 def picture(
     records: list[Record],
-    found: Mapping[int, Tensor],
+    examples: Mapping[int, Tensor],
     source: Callable[[], Source],
     names: Names = None,
     samples: Iterable[int] | None = None,
@@ -139,23 +154,24 @@ def picture(
 ) -> Figure:
     draw_cost = draw_queries if by_queries else draw_convergence
     figure = Figure(figsize=(6, 4.2), layout="constrained")
-    broken = [*islice((index for index in sorted(found) if records[index].broken), EXAMPLES)]
-    examples, clean = chosen_samples(records, found, source, broken, samples)
+    broken = [*islice((index for index in sorted(examples) if records[index].broken), EXAMPLES)]
+    chosen, clean = chosen_samples(records, examples, source, broken, samples)
     if clean is None:
         draw_cost(figure.subplots(), records)
         return figure
-    figure.set_figwidth(sum(widths := (0.4 + 1.25 * len(examples), 5)))
+    widths = 0.4 + 1.25 * len(chosen), 5
+    figure.set_figwidth(sum(widths))
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=widths)[0]
-    draw_examples(left, examples, clean, names)
+    draw_examples(left, chosen, clean, names)
     draw_cost(right.subplots(), records)
     return figure
 
 
 def accuracy_steps(distances: Tensor, end: float) -> tuple[np.typing.NDArray[np.float64], ...]:
     """Radii up to the end, and the robust accuracy in per cent from each."""
-    found = distances[distances.isfinite()].sort().values.numpy()
-    radii = np.unique([0, *found[found < end], end])
-    return radii, 100 - 100 * np.searchsorted(found, radii, "right") / len(distances)
+    finite = distances[distances.isfinite()].sort().values.numpy()
+    radii = np.unique([0, *finite[finite < end], end])
+    return radii, 100 - 100 * np.searchsorted(finite, radii, "right") / len(distances)
 
 
 def curve_picture(distances: Tensor, norm: str, max_eps: float) -> Figure:
@@ -163,7 +179,8 @@ def curve_picture(distances: Tensor, norm: str, max_eps: float) -> Figure:
     ax = figure.subplots()
     furthest = float(distances.nan_to_num(posinf=0).max())
     end = max_eps if max_eps < np.inf else 1.05 * furthest
-    ax.step(*accuracy_steps(distances, end), where="post", clip_on=False)
+    radii, accuracies = accuracy_steps(distances, end)
+    ax.step(radii, accuracies, where="post", clip_on=False)
     ax.set(xlabel=axis_label(norm), ylabel="robust accuracy, %")
     ax.set(xlim=(0, end or 1), ylim=(0, 100))
     ax.locator_params("x", integer=norm in THREATS and THREATS[norm].is_discrete)

@@ -19,10 +19,14 @@ def at_most(count: int, trials: int, share: float) -> float:
 
 def upper_bound(count: int, trials: int, risk: float = 0.05) -> float:
     """Clopper and Pearson's one-sided bound: the share at which so few have that chance."""
-    low, high = 0.0, 1.0
+    low = 0.0
+    high = 1.0
     for _ in range(40):
         middle = (low + high) / 2
-        low, high = (middle, high) if at_most(count, trials, middle) > risk else (low, middle)
+        if at_most(count, trials, middle) > risk:
+            low = middle
+        else:
+            high = middle
     return high
 
 
@@ -34,5 +38,6 @@ def mcnemar(only_first: int, only_second: int) -> float:
 def wilson(count: int, trials: int) -> tuple[float, float]:
     """Wilson's 95% interval for a share."""
     z = NormalDist().inv_cdf(0.975)
-    centre, half = count + z * z / 2, z * math.sqrt(count * (trials - count) / trials + z * z / 4)
+    centre = count + z * z / 2
+    half = z * math.sqrt(count * (trials - count) / trials + z * z / 4)
     return max(centre - half, 0) / (trials + z * z), min((centre + half) / (trials + z * z), 1)

@@ -16,10 +16,18 @@ from robfast.core.record import Record
 from robfast.core.sketches import SKETCHED, shrunk, unpacked
 from robfast.core.tasks import Segmentation, Task
 from robfast.data.sources import Source
-from robfast.results.picture import EXAMPLES, Names, chosen_samples, class_name, show
+from robfast.results.picture import (
+    EXAMPLES,
+    Names,
+    chosen_samples,
+    class_name,
+    show_change,
+    show_image,
+)
 
 PALETTE = np.concatenate([colormaps[f"tab20{kind}"](range(20)) for kind in ("", "b", "c")])
 PALETTE[:20] = np.concatenate([PALETTE[:20:2], PALETTE[1:20:2]])  # the strong colours first
+Samples = list[tuple[Record, Tensor | None]]  # with their worst points
 IN_LEGEND = 12  # classes, the commonest first
 
 
@@ -28,8 +36,8 @@ def maps_of(task: Segmentation, record: Record, source: Source) -> list[NDArray[
     predicted = [unpacked(v["sketch"]) if "sketch" in v else None for v in record.measured or ()]
     if source.annotations is None or not source.annotations.numel():
         return [predicted[0], *predicted]
-    given = source.annotations[record.id]
-    labels = shrunk(given.reshape(given.shape[-2:]).long()).cpu().numpy()
+    label_map = source.annotations[record.id]
+    labels = shrunk(label_map.reshape(label_map.shape[-2:]).long()).cpu().numpy()
     return [np.where(labels == task.ignore, -1, labels), *predicted]
 
 
@@ -51,34 +59,42 @@ def draw_legend(figure: SubFigure, maps: list[NDArray[Any]], names: Names, colum
         text.set_parse_math(False)
 
 
-def draw_samples(
-    figure: SubFigure,
-    task: Task,
-    samples: list[tuple[Record, Tensor | None]],
-    source: Source,
-    names: Names,
-) -> None:
-    rows = ["clean", "change, stretched", "under attack"]
-    if isinstance(task, Segmentation):
-        rows = ["image", "labels", "clean prediction", "under attack"]
-    axes, (low, high) = figure.subplots(len(rows), len(samples), squeeze=False), source.bounds
-    drawn: list[NDArray[Any]] = []
-    for column, (record, found) in zip(axes.T, samples, strict=True):
-        clean = source.read([record.id])[0].cpu()
-        show(column[0], (clean - low) / (high - low))
-        if isinstance(task, Segmentation):
-            for ax, classes in zip(column[1:], maps_of(task, record, source), strict=True):
-                show_map(ax, classes)
-                drawn += [] if classes is None else [classes]
-        else:
-            point = clean if found is None else found
-            show(column[1], 0.5 + (point - clean) / (2 * (point - clean).abs().max() or 1))
-            show(column[2], (point - low) / (high - low))
+def sample_axes(
+    figure: SubFigure, task: Task, samples: Samples, source: Source, row_titles: list[str]
+) -> list[list[Axes]]:
+    """A labelled column for each sample, with its clean image. Returns the axes below those."""
+    axes = figure.subplots(len(row_titles), len(samples), squeeze=False)
+    for column, (record, _) in zip(axes.T, samples, strict=True):
+        show_image(column[0], source.read([record.id])[0].cpu(), source.bounds)
         before, after = map(task.value, record.measured or ())
         column[0].set_title(f"sample {record.id}", fontsize=10)
         column[-1].set_xlabel(f"{task.value_title}\n{before:.3g} → {after:.3g}", fontsize=9)
-    for ax, name in zip(axes[:, 0], rows, strict=True):
-        ax.set_ylabel(name, fontsize=9)
+    for ax, title in zip(axes[:, 0], row_titles, strict=True):
+        ax.set_ylabel(title, fontsize=9)
+    return [list(column[1:]) for column in axes.T]
+
+
+def draw_points(figure: SubFigure, task: Task, samples: Samples, source: Source) -> None:
+    titles = ["clean", "change, stretched", "under attack"]
+    columns = sample_axes(figure, task, samples, source, titles)
+    for (middle, bottom), (record, worst) in zip(columns, samples, strict=True):
+        clean = source.read([record.id])[0].cpu()
+        point = clean if worst is None else worst
+        show_change(middle, point - clean)
+        show_image(bottom, point, source.bounds)
+
+
+def draw_maps(
+    figure: SubFigure, task: Segmentation, samples: Samples, source: Source, names: Names
+) -> None:
+    titles = ["image", "labels", "clean prediction", "under attack"]
+    columns = sample_axes(figure, task, samples, source, titles)
+    drawn = []
+    for column, (record, _) in zip(columns, samples, strict=True):
+        for ax, classes in zip(column, maps_of(task, record, source), strict=True):
+            show_map(ax, classes)
+            if classes is not None:
+                drawn.append(classes)
     if drawn:
         draw_legend(figure, drawn, names, len(samples))
 
@@ -100,20 +116,26 @@ def draw_values(ax: Axes, task: Task, records: list[Record]) -> None:
 def task_picture(
     task: Task,
     records: list[Record],
-    found: Mapping[int, Tensor],
+    examples: Mapping[int, Tensor],
     source: Callable[[], Source],
     names: Names = None,
     samples: Iterable[int] | None = None,
 ) -> Figure:
     figure = Figure(figsize=(6, 4.2), layout="constrained")
-    first = sorted(sorted(found), key=lambda index: not (task.is_graded or records[index].broken))
-    examples, clean = chosen_samples(records, found, source, first[:EXAMPLES], samples)
+    usual = sorted(examples)
+    if not task.is_graded:
+        usual.sort(key=lambda index: not records[index].broken)  # the broken first
+    chosen, clean = chosen_samples(records, examples, source, usual[:EXAMPLES], samples)
     if clean is None:
         draw_values(figure.subplots(), task, records)
         return figure
-    widths = 0.4 + 1.4 * len(examples), 4.5
-    figure.set_size_inches(sum(widths), 6.2 if isinstance(task, Segmentation) else 4.8)
+    widths = 0.4 + 1.4 * len(chosen), 4.5
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=widths)[0]
-    draw_samples(left, task, examples, clean, names)
+    if isinstance(task, Segmentation):
+        figure.set_size_inches(sum(widths), 6.2)
+        draw_maps(left, task, chosen, clean, names)
+    else:
+        figure.set_size_inches(sum(widths), 4.8)
+        draw_points(left, task, chosen, clean)
     draw_values(right.subplots(), task, records)
     return figure

@@ -138,3 +138,11 @@ def test_runs_that_ignore_other_labels_share_no_row_and_no_table(run, street):
         run(f"evaluate {SEGMENT} --attack fgsm --out board/{folder} {option}")
     assert run("report board")[0] == 0
     assert Path("board/table-2.tex").exists()
+
+
+@pytest.mark.slow
+def test_a_higher_effort_replaces_the_row_of_a_task_without_verdicts(run, street):
+    for effort in ("fast", "standard"):
+        assert run(f"leaderboard {SEGMENT} --eps 8/255 --effort {effort}")[0] == 0
+    (row,) = json.loads(Path("leaderboard/report.json").read_text())["models"]
+    assert row["attack"].count("Race") == 2
