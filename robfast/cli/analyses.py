@@ -112,44 +112,43 @@ def transfer_accuracies(
 ) -> list[list[float]]:
     """A row for the clean images, then one for each model's examples; a column per model."""
     threat = entries[0].threat
-    model, source = entries[0].load(device, Workers())
-    models = [
-        on_device(unwrapped(m), device) for m in (model, *(e.model.load() for e in entries[1:]))
-    ]
+    first, source = entries[0].load(device, Workers())
+    loaded = [first, *(entry.model.load() for entry in entries[1:])]
+    models = [on_device(unwrapped(model), device) for model in loaded]
     correct = torch.zeros(1 + len(models), len(models))
     with ExitStack() as stack:
-        pairs = list(zip(models, entries, strict=True))
-        probes = [
-            stack.enter_context(
-                open_model(
-                    m,
-                    source,
-                    device,
-                    e.model.normalisation,
-                    batch=BatchSize(rows),
-                    purpose=Purpose.MEASURE,
-                )
-            ).probe
-            for m, e in pairs
-        ]
+        judges = []
+        for model, entry in zip(models, entries, strict=True):
+            opened = open_model(
+                model,
+                source,
+                device,
+                entry.model.normalisation,
+                batch=BatchSize(rows),
+                purpose=Purpose.MEASURE,
+            )
+            judges.append(stack.enter_context(opened))
         for ids, clean in source.batches(range(len(source)), rows):
-            images, labels = clean.to(device), source.labels[ids]
-            arguments = images, labels, threat.eps, attack, seed + ids[0]
-            points = [
+            images = clean.to(device)
+            labels = source.labels[ids]
+            examples = [
                 perturb(
-                    m,
-                    *arguments,
+                    model,
+                    images,
+                    labels,
+                    threat.eps,
+                    attack,
+                    seed + ids[0],
                     norm=threat.norm,
                     bounds=threat.bounds,
-                    mean=e.model.mean,
-                    std=e.model.std,
+                    mean=entry.model.mean,
+                    std=entry.model.std,
                 )
-                for m, e in pairs
+                for model, entry in zip(models, entries, strict=True)
             ]
-            for row, batch in zip(correct, (images, *points), strict=True):
-                row += torch.stack(
-                    [(p.logits(batch).argmax(1).cpu() == labels).sum() for p in probes]
-                )
+            for row, batch in enumerate([images, *examples]):
+                for column, judge in enumerate(judges):
+                    correct[row, column] += (judge.outputs(batch).argmax(1).cpu() == labels).sum()
     return (correct.double() / len(source)).tolist()
 
 
@@ -180,20 +179,20 @@ def transfer(
             "the models need the same images and threat; give --eps, --resize and --crop"
         )
     with redirect_stdout(sys.stderr):  # a model may print
-        found = transfer_accuracies(
+        clean, *attacked = transfer_accuracies(
             entries, PGD(steps=steps), check_seed(seed), batch_size, options.use_device(device)
         )
     names = [entry.name for entry in entries]
     threat = entries[0].threat
     if as_json:
         heading = {"norm": threat.norm, "eps": threat.eps, "models": names}
-        print_json(heading | {"clean": found[0], "accuracy": found[1:]})
+        print_json(heading | {"clean": clean, "accuracy": attacked})
         return
     numbers = right_aligned(*(str(number) for number in range(1, len(names) + 1)))
     labels = ["(clean)", *(f"{i}. {printable(name)}" for i, name in enumerate(names, 1))]
     rows = (
         [label, *(f"{100 * share:.1f}" for share in row)]
-        for label, row in zip(labels, found, strict=True)
+        for label, row in zip(labels, [clean, *attacked], strict=True)
     )
     print(f"Accuracy in per cent of the model in each column, under PGD-{steps} at {threat}")
     print_table(["examples made on", *numbers], rows)

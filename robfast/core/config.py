@@ -18,6 +18,7 @@ from robfast.core.classification import MarginFunction
 from robfast.core.norms import Norm
 from robfast.core.objective import Objective
 from robfast.core.settings import Numbers
+from robfast.core.tasks import TASKS
 from robfast.core.verdict import Model
 
 P = ParamSpec("P")
@@ -167,8 +168,8 @@ class Config:
     )
     task: str | Objective | None = option(
         None,
-        "What the model does: classification, segmentation, multilabel, regression or "
-        "embedding. Default: classification.",
+        f"What the model does: classification, or one of {', '.join(TASKS)}. "
+        "Default: classification.",
         CURVE,
         PERTURB,
     )

@@ -34,12 +34,12 @@ class Defaults:
     norm: str | None = None
     eps: str | None = None
 
-    def given_keys(self) -> set[str]:
+    def keys_in_command(self) -> set[str]:
         """The keys of a list that would override what the command gave."""
-        given = vars(self.data) | vars(self.model)
-        given["data"] = given["dataset"] = self.data.path
+        values = vars(self.data) | vars(self.model)
+        values |= {"data": self.data.path, "dataset": self.data.path}
         keys = "data", "dataset", "resize", "crop", "layout", "bounds", "mean", "std", "weights_key"
-        return {key for key in keys if given[key]}
+        return {key for key in keys if values[key]}
 
     def entry(self, name: str, weights: str | None = None, base: Path = Path()) -> Entry:
         name = full_name(name, self.data.dataset, base, self.norm)
@@ -90,12 +90,14 @@ def from_folder(folder: Path, defaults: Defaults) -> list[Entry]:
     dataset = defaults.data.dataset
     for pattern in ("*", *(f"{up}{zoo}/*" for zoo in zoos for up in ("", f"{dataset or '*'}/"))):
         files = (path for path in folder.glob(pattern) if not path.name.startswith("."))
-        if found := sorted(path for path in files if path.suffix.lower() in CHECKPOINTS):
+        checkpoints = sorted(path for path in files if path.suffix.lower() in CHECKPOINTS)
+        if checkpoints:
             nested = folder.glob("*/*") if pattern == "*" else ()
-            if below := [path for path in nested if path.suffix.lower() in CHECKPOINTS]:
+            below = [path for path in nested if path.suffix.lower() in CHECKPOINTS]
+            if below:
                 note = f"note: skipped checkpoints in subfolders, such as {min(below)}"
                 print(printable(note), file=sys.stderr)
-            return [entry for path in found for entry in from_checkpoint(path, defaults)]
+            return [entry for path in checkpoints for entry in from_checkpoint(path, defaults)]
     raise InputError(f"{folder} has no checkpoint ({', '.join(CHECKPOINTS)})")
 
 
@@ -121,19 +123,21 @@ def checked(table: Any) -> dict[str, Any]:
 
 
 def from_table(shared: dict[str, Any], table: Any, base: Path, defaults: Defaults) -> list[Entry]:
-    own = checked(table)
-    if own.keys() & {"data", "dataset"}:
+    of_the_model = checked(table)
+    if of_the_model.keys() & {"data", "dataset"}:
         shared = {key: value for key, value in shared.items() if key not in ("data", "dataset")}
-    fields = shared | own
+    fields = shared | of_the_model
     if "model" not in fields:
         raise InputError("it needs a `model`")
     if fields.keys() >= {"data", "dataset"}:
         raise InputError("give data or dataset, not both")
     paths = {key: absolute(fields[key], base) for key in fields if key.endswith(("data", "_dir"))}
-    data, data_dir = defaults.data, paths.get("data_dir", defaults.data_dir)
+    data = defaults.data
+    data_dir = paths.get("data_dir", defaults.data_dir)
+    dataset = fields.get("dataset", data.dataset)
     if "data" in fields:
         data = replace(data, dataset=None, path=paths["data"])
-    elif dataset := fields.get("dataset", data.dataset):
+    elif dataset:
         data = replace(data, dataset=choose("dataset", dataset, DATASETS), path=data_dir)
     data = replace(
         data, **{key: fields[key] for key in (*COUNTS, "grey", "bounds") if key in fields}
@@ -160,20 +164,23 @@ def from_toml(path: Path, defaults: Defaults) -> list[Entry]:
     where = str(path)
     entries = []
     try:
-        given = tomllib.loads(path.read_text("utf-8-sig"))
-        top = {key.lower(): value for key, value in given.items()}
-        if len(top) < len(given):
+        document = tomllib.loads(path.read_text("utf-8-sig"))
+        top = {key.lower(): value for key, value in document.items()}
+        if len(top) < len(document):
             raise InputError("it spells one key in two ways, as in [[models]] and [[Models]]")
-        if (version := top.pop("version", 1)) != 1:
+        version = top.pop("version", 1)
+        if version != 1:
             raise InputError(f"it has format {version!r}; upgrade robfast to read it")
-        if not (isinstance(tables := top.pop("models", None), list) and tables):
+        tables = top.pop("models", None)
+        if not (isinstance(tables, list) and tables):
             raise InputError("it needs a [[models]] table for each model")
         shared = checked(top)
         for number, table in enumerate(tables, 1):
             where = f"{path}, model {number}"
             entries += from_table(shared, table, path.parent, defaults)
-        own = {key for table in tables for key in checked(table)} | shared.keys()
-        if both := ", ".join(sorted(own & defaults.given_keys())):
+        listed = {key for table in tables for key in checked(table)} | shared.keys()
+        both = ", ".join(sorted(listed & defaults.keys_in_command()))
+        if both:
             note = f"note: where {printable(str(path))} sets {both}, the command's own is not used"
             print(note, file=sys.stderr)
     except UnicodeDecodeError:

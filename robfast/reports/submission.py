@@ -17,7 +17,8 @@ from robfast.store.folder import Folder, at_one_radius
 
 def write_submission(folder: Folder, data: DataRecipe) -> list[Path]:
     entry = read_entry(at_one_radius(folder.path).path)
-    if entry is None or (member := entry.model.member) is None:
+    member = entry.model.member if entry else None
+    if entry is None or member is None:
         raise InputError(
             f"{folder.path} is not of a RobustBench model; evaluate one by its name, from "
             "`robfast models`. A new model's own entry needs standard AutoAttack"
@@ -34,7 +35,8 @@ def write_submission(folder: Folder, data: DataRecipe) -> list[Path]:
         )
     source = source_of(folder, data)
     result = result_of(folder, lambda: source)
-    accuracy, best = 100 * result.robust_accuracy, entry.published.best_known
+    accuracy = 100 * result.robust_accuracy
+    best = entry.published.best_known
     fields = {
         "Model id": f"`{member.name}`",
         "Leaderboard": f"{member.dataset}, {member.norm}, eps = {member.eps}",

@@ -238,4 +238,4 @@ def test_the_headline_of_mixed_pairs_is_that_of_the_matching_ones():
     model, images = linear(8)
     task = Embedding(match=torch.arange(40) < 10)
     result = robfast.evaluate(model, images, None, 0.01, "pgd", task=task)
-    assert result._headline.attacked == result.metrics["matching_cosine"].attacked
+    assert result._summary.headline.value == result.metrics["matching_cosine"].attacked
