@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 CHECKS = 17  # forward passes of the checks on a plain model; the clean pass adds PLACES
+MASKING_CHECK = 9  # before any attack that takes gradients, with one backward pass
 CALIBRATION = 90  # and of the race's calibration, without piecewise-linear activations
 RADII = {"Linf": 0.05, "L2": 0.25, "L1": 0.7}  # at which about half of `linear` falls
 

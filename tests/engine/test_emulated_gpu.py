@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import robfast
-from robfast import InputError, bundled, evaluation
+from robfast import InputError, bundled
+from robfast.model import opening
 from robfast.compat import AutoAttack
 from robfast.engine import loop
 from robfast.kernels import dispatch
@@ -81,7 +82,7 @@ def test_the_search_has_the_callers_tf32_and_verdicts_have_none(monkeypatch, all
     (model, *data), before, benchmarks = small_job(), flags(), set()
     for name in list(seen)[:2]:
         monkeypatch.setattr(loop.Engine, name, watching(name))
-    monkeypatch.setattr(evaluation, "callers_tf32", lambda _: allowed)
+    monkeypatch.setattr(opening, "callers_tf32", lambda _: allowed)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     robfast.evaluate(function, *data, tune="off")
     assert seen["launch_search"] == {allowed}
@@ -96,7 +97,7 @@ def test_tf32_is_left_out_where_its_rounding_would_hide_eps(monkeypatch):
     def rounding(x):
         return model(x.half().float() if torch.backends.cudnn.allow_tf32 else x)
 
-    monkeypatch.setattr(evaluation, "callers_tf32", lambda _: Tf32(True))
+    monkeypatch.setattr(opening, "callers_tf32", lambda _: Tf32(True))
     for eps, is_used in ((0.1, True), (1e-6, False)):
         (evaluator := robfast.Evaluator(images, labels, eps))(rounding)
         assert (any(evaluator._tuner.tf32), evaluator._tuner.exact_below > 0) == (is_used, is_used)

@@ -57,7 +57,7 @@ def test_batches_stay_full_while_samples_wait():
     robfast.evaluate(
         lambda x: sizes.append(len(x)) or model(x), images, labels, 0.02, "pgd", batch_size=8
     )
-    assert set(sizes[toys.CHECKS : len(sizes) * 8 // 10]) == {8}
+    assert set(sizes[len(sizes) // 10 : len(sizes) * 8 // 10]) == {8}
 
 
 @pytest.mark.usefixtures("untuned")
@@ -78,8 +78,8 @@ def test_a_rejected_candidates_run_goes_on():
     result = robfast.evaluate(model, [[0.5]], [0], 0.1, attack)
     assert result.adversarial.item() == pytest.approx(0.6)
     assert (result.forwards.item(), result.backwards.item()) == (
-        toys.CHECKS + PLACES + 1 + 5 + 4,
-        1 + 5,
+        toys.CHECKS + PLACES + toys.MASKING_CHECK + 1 + 5 + 4,
+        1 + 1 + 5,
     )
 
 

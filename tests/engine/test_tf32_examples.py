@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import robfast
-from robfast import bundled, evaluation
+from robfast import bundled
+from robfast.model import opening
 from robfast.model.precision import Tf32
 
 
@@ -42,7 +43,7 @@ def test_a_success_that_the_callers_tf32_undoes_is_thin(monkeypatch):
         rows.append(len(x))
         return torch.cat([0.5 + 0.01 * torch.backends.cudnn.allow_tf32 + 0 * x, x], 1)
 
-    monkeypatch.setattr(evaluation, "callers_tf32", lambda _: Tf32(convolutions=True))
+    monkeypatch.setattr(opening, "callers_tf32", lambda _: Tf32(convolutions=True))
     rows, attack = [], robfast.PGD(steps=10)
     result = robfast.evaluate(model, [[0.405], [0.45]], [0, 0], 0.1, attack)
     assert (result.robust.tolist(), result.thin.tolist()) == ([False, False], [True, False])
