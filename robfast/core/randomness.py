@@ -43,16 +43,19 @@ def generators(device: torch.device) -> dict[str, Generator]:
     return found
 
 
-def advanced_by(work: Callable[[], object], device: torch.device) -> set[str]:
-    def states() -> dict[str, bytes]:
-        found = {name: generator.get() for name, generator in generators(device).items()}
-        return {
-            n: pickle.dumps(s.numpy() if isinstance(s, Tensor) else s) for n, s in found.items()
-        }
+def generator_states(device: torch.device) -> dict[str, bytes]:
+    """In a form that can be compared."""
+    states = {}
+    for name, generator in generators(device).items():
+        state = generator.get()
+        states[name] = pickle.dumps(state.numpy() if isinstance(state, Tensor) else state)
+    return states
 
-    before = states()
+
+def advanced_by(work: Callable[[], object], device: torch.device) -> set[str]:
+    before = generator_states(device)
     work()
-    return {name for name, state in states().items() if state != before[name]}
+    return {name for name, state in generator_states(device).items() if state != before[name]}
 
 
 def drawn_by(work: Callable[[], object], device: torch.device = CPU) -> set[str]:

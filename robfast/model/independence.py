@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robfast.core.errors import DependsOnBatch, InputError, RobfastError, first_line
+from robfast.core.randomness import generator_states, generators_kept, seed_generators
 from robfast.core.verdict import rounding, without_masks
 from robfast.model.probing import FAILURES, Probe
 
@@ -165,14 +166,44 @@ class BatchTrial(NamedTuple):
     tolerance: float = LEAK
 
 
+def with_other_replaced(probe: Probe, kept: int) -> Tensor:
+    """The pair, with noise in place of the image that is not kept."""
+    pair = probe.pair
+    noise = torch.rand(pair.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+    low, high = probe.threat.limits(pair[[kept]])
+    mixed = pair.clone()
+    mixed[1 - kept] = low + (high - low) * noise.to(pair.device)
+    return mixed
+
+
+def check_random_rows(probe: Probe) -> None:
+    """Refuses a random model whose rows affect each other when its draws are held fixed."""
+    device = probe.pair.device
+
+    def with_fixed_draws(images: Tensor) -> tuple[Tensor, list[bytes]]:
+        with generators_kept(device, *probe.generators):
+            seed_generators(device, probe.generators, "rows")
+            logits = probe.logits(images)
+            states = generator_states(device)
+        return logits, [states[name] for name in sorted(probe.generators)]
+
+    logits, end_states = with_fixed_draws(probe.pair)
+    beside_noise, other_end_states = with_fixed_draws(with_other_replaced(probe, kept=0))
+    if other_end_states != end_states:  # it draws more numbers for some images than for others
+        return
+    if differ(logits[:1], beside_noise[:1], LEAK):
+        can_fix_draws = not any(
+            differ(logits, with_fixed_draws(probe.pair)[0]) for _ in range(REPEATS)
+        )
+        if can_fix_draws:
+            raise dependence(probe.adapter.model)
+
+
 def batch_trials(probe: Probe, logits: Tensor) -> Iterator[BatchTrial]:
     """`logits` are the pair's. The model runs only as each trial is asked for."""
     pair = probe.pair
-    noise = torch.rand(pair.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
-    for kept, replaced in ((0, 1), (1, 0)):
-        low, high = probe.threat.limits(pair[[kept]])
-        mixed = pair.clone()
-        mixed[replaced] = low + (high - low) * noise.to(pair.device)
+    for kept in (0, 1):
+        mixed = with_other_replaced(probe, kept)
         beside_noise = probe.logits(mixed)[[kept]]
         yield BatchTrial("the others in its batch", mixed, logits[[kept]], beside_noise)
     swapped = probe.logits(pair.flip(0)).flip(0)
@@ -182,7 +213,7 @@ def batch_trials(probe: Probe, logits: Tensor) -> Iterator[BatchTrial]:
 
 
 def is_repeatable(probe: Probe) -> bool:
-    """Refuses a model with state, or whose rows affect each other, unless randomness hides it."""
+    """Refuses a model with state, or whose rows affect each other."""
     pair = probe.pair
     logits = probe.logits(pair)
     # Drawing numbers does not make a model random: some draw and ignore them in eval mode.
@@ -191,6 +222,8 @@ def is_repeatable(probe: Probe) -> bool:
         if not has_drawn:
             refuse_state(probe)
         in_three(probe)  # refuses a model that fails at another batch size
+        if has_drawn:
+            check_random_rows(probe)
         return False
     if has_drawn and varies_elsewhere(probe):
         return False

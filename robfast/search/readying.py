@@ -10,6 +10,7 @@ from torch import Tensor
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model
 from robfast.model.bpda import Bridges
+from robfast.model.independence import differ
 from robfast.model.judge import FIRST_IMAGES, Judge
 from robfast.search.bpda_choice import BridgeChooser
 from robfast.search.calibration import Calibration, calibrate, with_surrogate
@@ -79,7 +80,7 @@ def calibrated(search: SearchModel, threat: Threat, seed: int) -> SearchModel:
 def with_masking_measured(search: SearchModel, threat: Threat) -> SearchModel:
     """Knowing how much of the model's slope its own gradient shows."""
     judge = search.judge
-    can_be_measured = judge.gives_verdicts and judge.gradient.has_slope and not judge.is_random
+    can_be_measured = judge.gives_verdicts and judge.gradient.has_slope
     if not (can_be_measured and search.has_own_gradient):
         return search
 
@@ -95,6 +96,13 @@ def with_masking_measured(search: SearchModel, threat: Threat) -> SearchModel:
 
     def measure(rows: int) -> float:
         model = logits if judge.objective.has_classes else mixture
-        return visible_share(model, judge.first_images(), threat, rows, judge.passes)
+        images = judge.first_images()
+        if judge.is_random:
+            model = judge.with_same_draws(model, seed=0)
+            rows = 1  # each row of a batch has its own draws
+            judge.passes.add(2)
+            if differ(judge.outputs(images[:1], model), judge.outputs(images[:1], model)):
+                return 1.0  # it has a generator of its own, so its slope cannot be measured
+        return visible_share(model, images, threat, rows, judge.passes)
 
     return replace(search, visible_share=judge.batch.fitting(measure, FIRST_IMAGES))

@@ -10,10 +10,10 @@ from torch import nn
 
 import robfast
 from robfast import InputError, bundled
-from robfast.model import opening
 from robfast.compat import AutoAttack
 from robfast.engine import loop
 from robfast.kernels import dispatch
+from robfast.model import opening
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import device_behind
 from robfast.model.precision import Tf32
