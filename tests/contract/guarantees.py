@@ -150,13 +150,15 @@ def finished_samples_survive(entry_point, job, folder, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         job.run(entry_point, model, out=folder / "interrupted", batch_size=4)
     for name in ("interrupted", "killed"):
-        assert saved_records(folder / name) >= saved_records(folder / "whole") // 4
+        assert saved_records(folder / name) >= saved_records(folder / "whole") // 4 > 0
         job.run(entry_point, model, out=folder / name, batch_size=4)
         assert saved_records(folder / name) == saved_records(folder / "whole")
 
 
 def saved_records(folder):
-    return sum(log.read_text().count('"verdict"') for log in folder.glob("records-*"))
+    """Of samples, or of corruptions."""
+    logs = [log.read_text() for log in folder.glob("records-*")]
+    return sum(log.count('"verdict"') + log.count('"severity"') for log in logs)
 
 
 class Rolled(nn.Module):
@@ -175,7 +177,7 @@ def damage(folder):
     """Changes one digit of a record."""
     log = next(folder.glob("records-*"))
     text = log.read_text()
-    place = re.compile(r"\d").search(text, text.index('"verdict"')).start()
+    place = re.search(r'"(?:forwards|severity)": (\d)', text).start(1)
     log.write_text(text[:place] + ("2" if text[place] == "1" else "1") + text[place + 1 :])
 
 

@@ -1,4 +1,4 @@
-"""A small job of every kind. The kinds come from the registries, so a new one cannot be left out."""
+"""A small job of every kind. The kinds come from the registries, so none can be left out."""
 
 import inspect
 from itertools import product
