@@ -135,6 +135,7 @@ class Sample(NamedTuple):
     is_obstructed: bool = False  # the gradient is bridged, a surrogate's, or partly masked
     noise: float | None = None  # how far the margin of a random model's scores varies by itself
     is_graded: bool = False  # how bad its worst point is matters, beyond any success
+    has_counted_scores: bool = False  # shares of pixels, whose gradient promises no exact rise
     eps: float = 1.0
     largest_radius: float = 1.0  # in units of ε: the one that holds every image
     length: int = 1  # its number of elements

@@ -138,7 +138,11 @@ def with_task_checked(judge: Judge, task: Task, purpose: Purpose) -> Judge:
     count = max(min(FIRST_IMAGES, limits.CLASSES // judge.classes), 1)
     first_outputs = shaped_outputs(judge, judge.first_images()[:count])
     labels = judge.annotations
-    if labels is None or not labels.numel():
+    if labels is not None and labels.numel():
+        task = task.settled(first_outputs, labels)
+        labels = task.as_classes(first_outputs, labels)
+    else:
+        task = task.settled(first_outputs, None)
         values = len(judge.source) * task.own_labels(first_outputs[:1]).numel()
         limits.check_limit(values, limits.LOGITS, "outputs kept as labels", "evaluate in parts")
         batches = judge.source.batches(range(len(judge.source)), judge.batch.rows)
@@ -146,4 +150,4 @@ def with_task_checked(judge: Judge, task: Task, purpose: Purpose) -> Judge:
     task.check(first_outputs, labels)
     if purpose is not Purpose.PERTURB:
         task.check_measurable(first_outputs, labels)
-    return replace(judge, annotations=labels)
+    return replace(judge, objective=task, annotations=labels)

@@ -43,7 +43,7 @@ class Invocation:
         self, job: Job, judge: Judge, runtime: Runtime, storage: Storage, started: float
     ) -> None:
         self.stages = Stages(job, judge, runtime)
-        self.job = replace(job, stop_rule=self.stages.job.stop_rule)
+        self.job = replace(job, objective=judge.objective, stop_rule=self.stages.job.stop_rule)
         self.judge = judge
         self.source = judge.source
         self.storage = storage

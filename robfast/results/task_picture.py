@@ -15,6 +15,7 @@ from torch import Tensor
 from robfast.core.record import Record
 from robfast.core.sketches import SKETCHED, shrunk, unpacked
 from robfast.core.tasks import Segmentation, Task
+from robfast.core.tasks.segmentation import WHITE
 from robfast.data.sources import Source
 from robfast.results.picture import (
     EXAMPLES,
@@ -38,6 +39,9 @@ def maps_of(task: Segmentation, record: Record, source: Source) -> list[NDArray[
         return [predicted[0], *predicted]
     label_map = source.annotations[record.id]
     labels = shrunk(label_map.reshape(label_map.shape[-2:]).long()).cpu().numpy()
+    counted = {number for number, *_ in record.measured[0]["counts"]} if record.measured else set()
+    if task.ignore != WHITE and WHITE not in counted:  # a black and white mask
+        labels = np.where(labels == WHITE, 1, labels)
     return [np.where(labels == task.ignore, -1, labels), *predicted]
 
 

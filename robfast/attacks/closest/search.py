@@ -22,7 +22,7 @@ from robfast.attacks.closest.plans import (
 from robfast.attacks.race import Race, masking, sparse
 from robfast.attacks.race.candidates import Candidates
 from robfast.attacks.race.targets import distance, nearest_first, risen, within_reach
-from robfast.attacks.run import Attack, Move, Outcome, Run, Sample, Search
+from robfast.attacks.run import Attack, Move, Note, Outcome, Run, Sample, Search
 from robfast.core.settings import choose
 from robfast.core.verdict import size_of
 
@@ -168,6 +168,8 @@ class Closest(Attack):
         if not masking.kept_promise(outcomes[0], 10, scale):
             trials = masking.diagnose(nearest, scale, first_shelf=1)
             fault = yield from quietly(trials, min(points.radius, sample.typical_radius))
+        if fault is Note.MISLEADING_GRADIENT and sample.has_counted_scores:
+            fault = None
 
         reach = self.budget.reach * distance(sample, nearest)
         near = within_reach(sample, targets, 1, reach)

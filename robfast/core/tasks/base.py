@@ -57,6 +57,14 @@ class Task(Objective):
     def description(self) -> list[str]:
         """Sentences for a methods paragraph, on what was sought and what was measured."""
 
+    def settled(self, outputs: Tensor, labels: Tensor | None) -> "Task":
+        """With the defaults that these first outputs and the labels, if any, call for."""
+        return self
+
+    def as_classes(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The labels, numbered as the model's outputs are."""
+        return labels
+
     @abstractmethod
     def check(self, outputs: Tensor, labels: Tensor) -> None:
         """Refuses what does not fit. It gets the first few outputs, and all the labels."""

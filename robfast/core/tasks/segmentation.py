@@ -1,7 +1,7 @@
 """Semantic segmentation: a class for each pixel."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -21,13 +21,30 @@ HOTTEST = 0.5
 USUAL_TEMPERATURE = 0.15
 COLDEST = 0.03
 
+WHITE = 255
+NO_LABEL = -1  # to ignore, so that every class counts
+
+
+class Undeclared(int):
+    """A default that gives way to what the model and the labels show."""
+
+
+USUAL_IGNORE = Undeclared(WHITE)
+
+
+def has_value(labels: Tensor, value: int) -> bool:
+    return any((label.long() == value).any() for label in labels)
+
 
 @dataclass(frozen=True, eq=False)
 class Segmentation(Task):
     """The attack seeks the most wrong pixels. Pixels labelled `ignore` do not count. With a
-    `threshold`, a sample is robust if at least that share of its pixels stays right."""
+    `threshold`, a sample is robust if at least that share of its pixels stays right.
 
-    ignore: int = 255
+    Unless `ignore` is given, 255 is not ignored where it is a class: in the black and white masks
+    of a two-class model, or for a model with more than 255 classes."""
+
+    ignore: int = USUAL_IGNORE
     threshold: float | None = None
     name = "segmentation"
     headline = "miou"
@@ -55,11 +72,40 @@ class Segmentation(Task):
         }
 
     def description(self) -> list[str]:
+        left_out = "" if self.ignore == NO_LABEL else f", leaving out those labelled {self.ignore}"
         return [
-            "The attack sought the most wrong pixels in each image, leaving out those labelled "
-            f"{self.ignore}. IoU is over the pixels of all images together, and its mean is over "
-            "the classes that are labelled or predicted."
+            f"The attack sought the most wrong pixels in each image{left_out}. IoU is over the "
+            "pixels of all images together, and its mean is over the classes that are labelled or "
+            "predicted."
         ]
+
+    def settled(self, outputs: Tensor, labels: Tensor | None) -> "Segmentation":
+        if not isinstance(self.ignore, Undeclared) or outputs.ndim != 4:
+            return self
+        classes = outputs.shape[1]
+        if classes > WHITE:
+            if labels is not None and has_value(labels, WHITE):
+                raise InputError(
+                    f"the label 255 may be one of the model's {classes} classes, or mark pixels "
+                    "that do not count",
+                    in_python="give Segmentation(ignore=-1) to count it, or ignore=255",
+                    on_command_line="give --ignore -1 to count it, or --ignore 255",
+                )
+            return replace(self, ignore=NO_LABEL)
+        is_two_class_mask = classes <= 2 and labels is not None and self.is_black_and_white(labels)
+        return replace(self, ignore=NO_LABEL) if is_two_class_mask else self
+
+    @staticmethod
+    def is_black_and_white(labels: Tensor) -> bool:
+        has_no_other = all(((label == 0) | (label.long() == WHITE)).all() for label in labels)
+        return has_no_other and has_value(labels, 0) and has_value(labels, WHITE)
+
+    def as_classes(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """With two classes and no label 1, white is class 1 unless it is ignored."""
+        has_two_classes = outputs.ndim == 4 and outputs.shape[1] <= 2
+        if not has_two_classes or self.ignore in (1, WHITE) or has_value(labels, 1):
+            return labels
+        return torch.stack([label.masked_fill(label.long() == WHITE, 1) for label in labels])
 
     def check(self, outputs: Tensor, labels: Tensor) -> None:
         if not self.shapes_fit(outputs.shape[1:], labels[0].squeeze(0).shape):
@@ -76,14 +122,16 @@ class Segmentation(Task):
             strays = values[~is_class & (values != self.ignore)]
             if len(strays):
                 fix = "number them so"
+                flags = "give that value as --ignore, or a folder's numbering as --label-map"
                 if strays[0] == classes:
                     fix += " (if 0 is unlabelled, as in ADE20K, subtract 1 and label those 255)"
+                    flags += " ade20k"
                 raise InputError(
                     f"label map {index} has the value {strays[0]:g}, and the model's classes are 0 "
                     f"to {classes - 1}",
                     fix,
                     in_python="give that value as `ignore`",
-                    on_command_line="give that value as --ignore",
+                    on_command_line=flags,
                 )
 
     @staticmethod
@@ -103,6 +151,13 @@ class Segmentation(Task):
             )
         if all((label.long() == self.ignore).all() for label in labels):
             raise InputError(f"every pixel's label is {self.ignore}, which is ignored")
+        if isinstance(self.ignore, Undeclared) and self.is_black_and_white(labels):
+            raise InputError(
+                f"the label maps have only 0 and 255, and the model has {outputs.shape[1]} classes",
+                "give the white pixels their class's number",
+                in_python="give Segmentation(ignore=255) if they do not count",
+                on_command_line="give --ignore 255 if they do not count",
+            )
 
     def working_elements(self, output_shape: torch.Size, label_shape: torch.Size) -> int:
         return 4 * output_shape[0] * label_shape.numel()
@@ -177,8 +232,7 @@ class Segmentation(Task):
                 all_right += right
         if {number for number, count in pixels.items() if count} == {0}:
             return [
-                f"Every pixel that counts is labelled 0, and the value {self.ignore} is ignored. "
-                "If the masks are black and white, save them with the classes 0 and 1."
+                "Every pixel that counts is labelled 0, so no other class is measured."
             ]
         commonest = max(pixels.values(), default=0)
         if all_right < commonest / 2:
@@ -210,7 +264,9 @@ class Segmentation(Task):
 
     def __str__(self) -> str:
         parts = [self.name]
-        if self.ignore != Segmentation.ignore:
+        if self.ignore == NO_LABEL:
+            parts.append("counting every class")
+        elif self.ignore != USUAL_IGNORE:
             parts.append(f"ignoring {self.ignore}")
         if self.threshold is not None:
             parts.append(f"{self.threshold:.0%} right")
