@@ -24,16 +24,29 @@ def takes_thresholds(commands: Commands) -> NDArray[np.bool_]:
     return np.asarray((commands["norm"] != Norm.LINF) | (commands["move"] >= Move.LINEARISE))
 
 
+def uninitialised_state(
+    slots: int, length: int, shelves: int, device: torch.device | str
+) -> Tensor:
+    """For callers that write each plane before it is read. Unused planes cost nothing on a CPU."""
+    return torch.empty(Plane.SHELF + shelves, slots, length, dtype=torch.float32, device=device)
+
+
 def new_state(
     slots: int, length: int, shelves: int = 1, device: torch.device | str = "cpu"
 ) -> Tensor:
-    """Uninitialised [plane, run slot, element] memory, so unused planes cost nothing on a CPU."""
-    return torch.empty(Plane.SHELF + shelves, slots, length, dtype=torch.float32, device=device)
+    """Zeros, with the axes [plane, run slot, element]."""
+    return uninitialised_state(slots, length, shelves, device).zero_()
+
+
+def float32_at_most(values: ArrayLike) -> NDArray[np.float32]:
+    exact = np.asarray(values, np.float64)
+    rounded = exact.astype(np.float32)
+    return np.where(rounded > exact, np.nextafter(rounded, np.float32(-np.inf)), rounded)
 
 
 def new_commands(count: int, **fields: ArrayLike) -> Commands:
     """A value or an array per field. The run slot (`slot`), the sample slot (`seat`) and the
-    gradient's `row` count from 0 by default."""
+    gradient's `row` count from 0 by default. Limits are rounded inward to float32."""
     defaults: dict[str, ArrayLike] = {
         "slot": np.arange(count),
         "seat": fields.get("slot", np.arange(count)),
@@ -47,7 +60,12 @@ def new_commands(count: int, **fields: ArrayLike) -> Commands:
     }
     commands = np.zeros(count, COMMAND)
     for name, value in (defaults | fields).items():
-        commands[name] = value
+        if name in ("eps", "radius", "shrink", "high"):
+            commands[name] = float32_at_most(value)
+        elif name == "low":
+            commands[name] = 0 - float32_at_most(np.negative(value))
+        else:
+            commands[name] = value
     return commands
 
 

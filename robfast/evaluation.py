@@ -101,7 +101,7 @@ class Evaluator:
         self._device = None if config.device is None else parse_device(config.device)
         self._workers = Workers(config.distributed)
         self._job, self._source = set_up(config, images, labels, self._stop_rule, self._workers)
-        self.free()
+        self.free()  # which also sets the first batch size
 
     def free(self) -> None:
         """Drop the tuned copy and its compiled code. The next call tunes again."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from robfast import _core
 from robfast._core import Boundary as Boundary
-from robfast._core import Judge as Judge
+from robfast._core import Judge as Judge  # how a step looks for success; not model/judge.py's
 from robfast._core import Move as Move
 from robfast._core import Outcome as Outcome
 from robfast._core import Rule as Rule

@@ -1,7 +1,7 @@
 """What narrows an L∞ ball further: a radius or a range for each element, and a grid of levels."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from robfast.core.errors import InputError
 
-# Of the largest pixel. In float32, eight levels can be further apart than 8/255. The ball comes
-# first, so the search may hold a pixel this far off its level.
+# Of the largest pixel. One so near a level counts as on it, since float32 holds few exactly.
 OFF_GRID = 5e-7
+FLOAT32_ROUNDING = 2**-23  # a radius given in float32 may fall short of its levels by this share
+Range: TypeAlias = tuple[float, float]
 COPIES = WeakKeyDictionary["Region", dict[torch.device, list[Tensor | None]]]()
 
 
@@ -49,56 +50,74 @@ class Region:
 
     def parts_on(self, device: torch.device) -> list[Tensor | None]:
         """Kept, since an upload in each engine step would wait for the device."""
-        if device not in (copies := COPIES.setdefault(self, {})):
+        copies = COPIES.setdefault(self, {})
+        if device not in copies:
             parts = self.radii, self.low, self.high
             copies[device] = [None if part is None else part.to(device) for part in parts]
         return copies[device]
 
-    def box(self, clean: Tensor, eps: float, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
-        """The lowest and highest value of each pixel, in float32."""
-        centre, (least, most) = clean.double(), bounds
-        own_radii, lowest, highest = self.parts_on(clean.device)
+    def ball(self, centre: Tensor, eps: float, bounds: Range) -> tuple[Tensor, Tensor]:
+        """The lowest and highest value of each pixel, whatever the levels, in float64."""
+        own_radii, lowest, highest = self.parts_on(centre.device)
         radii = eps if own_radii is None else own_radii
-        low, high = (centre - radii).clamp(min=least), (centre + radii).clamp(max=most)
+        low = (centre - radii).clamp(min=bounds[0])
+        high = (centre + radii).clamp(max=bounds[1])
         if lowest is not None and highest is not None:
-            low, high = low.maximum(lowest.minimum(centre)), high.minimum(highest.maximum(centre))
+            low = low.maximum(lowest.minimum(centre))
+            high = high.minimum(highest.maximum(centre))
+        return low, high
+
+    def outer_levels(self, clean: Tensor, eps: float, bounds: Range) -> tuple[Tensor, Tensor]:
+        """The lowest and highest level of each pixel. From a pixel that is on a level, distance is
+        counted in levels: 4/255 allows four of 256, though in float32 they may be further apart."""
+        assert self.levels
+        least, most = bounds
+        spacing = (most - least) / (self.levels - 1)
+        slack = OFF_GRID * max(map(abs, bounds)) / spacing  # in levels, as all below
+        own_radii, lowest, highest = self.parts_on(clean.device)
+        radii = (eps if own_radii is None else own_radii) / spacing
+
+        centre = (clean.double() - least) / spacing
+        is_on_level = (centre - centre.round()).abs() <= slack
+        centre = centre.round().where(is_on_level, centre)
+        # Between levels, the pixel itself may have been rounded from float64.
+        excess = torch.where(is_on_level, FLOAT32_ROUNDING * radii, centre.new_full((), -slack))
+        reach = radii + excess
+        first = (centre - reach).clamp(min=0)
+        last = (centre + reach).clamp(max=self.levels - 1)
+        if lowest is not None and highest is not None:
+            first = first.maximum(((lowest - least) / spacing - slack).minimum(centre))
+            last = last.minimum(((highest - least) / spacing + slack).maximum(centre))
+        return least + spacing * first.ceil(), least + spacing * last.floor()
+
+    def box(self, clean: Tensor, eps: float, bounds: Range) -> tuple[Tensor, Tensor]:
+        """The lowest and highest value of each pixel, in float32."""
         if self.levels:
-            spacing, slack = (most - least) / (self.levels - 1), OFF_GRID * max(map(abs, bounds))
-            first, last = (
-                ((low - slack - least) / spacing).ceil(),
-                ((high + slack - least) / spacing).floor(),
-            )
-            ends = ((least + spacing * n).float().double().clamp(low, high) for n in (first, last))
-            low, high = ends
+            low, high = self.outer_levels(clean, eps, bounds)
+            low = low.float().double().clamp(*bounds)
+            high = high.float().double().clamp(*bounds)
+        else:
+            low, high = self.ball(clean.double(), eps, bounds)
         return inward(low, torch.inf), inward(high, -torch.inf)
 
-    def on_grid(self, points: Tensor, bounds: tuple[float, float]) -> Tensor:
+    def on_grid(self, points: Tensor, bounds: Range) -> Tensor:
         if not self.levels:
             return points
-        least, per_unit = bounds[0], (self.levels - 1) / (bounds[1] - bounds[0])
-        return ((points - least) * per_unit).round_() / per_unit + least
+        least, most = bounds
+        levels_per_unit = (self.levels - 1) / (most - least)
+        return ((points - least) * levels_per_unit).round_() / levels_per_unit + least
 
-    def safe_from_truncation(
-        self, points: Tensor, lowest: Tensor, bounds: tuple[float, float]
-    ) -> Tensor:
-        """A pixel that the ball holds just below its level goes a whole level down, since writers
-        such as `to_pil_image` truncate and would put it there."""
-        if not self.levels:
-            return points
-        below = self.on_grid(points - (bounds[1] - bounds[0]) / (self.levels - 1), bounds)
-        return below.where((points < self.on_grid(points, bounds)) & (below >= lowest), points)
-
-    def allows(
-        self, points: Tensor, clean: Tensor, eps: float, bounds: tuple[float, float]
-    ) -> Tensor:
-        low, high = self.box(clean, eps, bounds)
-        off = (self.on_grid(points, bounds) - points).abs()
-        is_allowed = (
-            (low <= points) & (points <= high) & (off <= 2 * OFF_GRID * max(map(abs, bounds)))
-        )
+    def allows(self, points: Tensor, clean: Tensor, eps: float, bounds: Range) -> Tensor:
+        low, high = self.ball(clean.double(), eps, bounds)
+        is_allowed = (low <= points) & (points <= high)
+        if self.levels:
+            first, last = self.box(clean, eps, bounds)
+            is_allowed |= (first <= points) & (points <= last)
+            off_grid = (self.on_grid(points, bounds) - points).abs()
+            is_allowed &= off_grid <= 2 * OFF_GRID * max(map(abs, bounds))
         return is_allowed.flatten(1).all(1)
 
-    def check_images(self, clean: Tensor, eps: float, bounds: tuple[float, float]) -> None:
+    def check_images(self, clean: Tensor, eps: float, bounds: Range) -> None:
         if self.low is not None and self.high is not None:
             strays = clean - clean.clamp(self.low.to(clean), self.high.to(clean))
             if strays.abs().max() > 1e-6 * (bounds[1] - bounds[0]):
@@ -115,12 +134,14 @@ class Region:
         return {k: v.tolist() if isinstance(v, Tensor) else v for k, v in vars(self).items()}
 
     def __str__(self) -> str:
-        parts = {"at most": self.radii is not None, "with ranges": self.low is not None}
-        return ", ".join(
-            word
-            for word, holds in (parts | {f"on {self.levels} levels": bool(self.levels)}).items()
-            if holds
-        )
+        words = []
+        if self.radii is not None:
+            words.append("at most")
+        if self.low is not None:
+            words.append("with ranges")
+        if self.levels:
+            words.append(f"on {self.levels} levels")
+        return ", ".join(words)
 
 
 def stored_region(stored: dict[str, Any] | None) -> Region | None:

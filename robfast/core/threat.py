@@ -134,11 +134,10 @@ class Threat(ABC):
 
     def allows(self, points: Tensor, clean: Tensor, distances: Tensor | None = None) -> Tensor:
         """Whether each point is within eps of its clean image, and in the pixel range."""
-        distances = self.distances(points, clean) if distances is None else distances
-        is_allowed = (distances <= self.eps) & self.in_range(points)
         if self.region:
-            is_allowed &= self.region.allows(points, clean, self.eps, self.bounds)
-        return is_allowed
+            return self.region.allows(points, clean, self.eps, self.bounds) & self.in_range(points)
+        distances = self.distances(points, clean) if distances is None else distances
+        return (distances <= self.eps) & self.in_range(points)
 
     def widened(self, by: float) -> Self:
         region = self.region and self.region.widened(by)
@@ -146,7 +145,9 @@ class Threat(ABC):
 
     def less_rounding(self, rounding: float, shape: torch.Size) -> Self:
         """So that examples are within eps of the images as they were given, too."""
-        return self.widened(-self.of_every_pixel(rounding, shape)) if rounding else self
+        if not rounding or (self.region and self.region.levels):  # levels allow for it themselves
+            return self
+        return self.widened(-self.of_every_pixel(rounding, shape))
 
     @classmethod
     def check_eps(cls, eps: float, bounds: Bounds) -> None:

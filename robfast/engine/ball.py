@@ -43,10 +43,6 @@ class Ball:
     def images(self, slots: Tensor, points: Tensor) -> Tensor:
         return points
 
-    def examples(self, slots: Tensor, images: Tensor) -> Tensor:
-        """As they are given to the caller."""
-        return images
-
     def clean_images(self, slots: Tensor, centres: Tensor) -> Tensor:
         return centres
 
@@ -90,9 +86,6 @@ class RescaledBall(Ball):
         change = self.scale[slots] * (points - self.offset[slots])
         images = self.clean[slots].clamp(low, high) + change
         return self.region.on_grid(images, self.threat.bounds).clamp_(low, high)
-
-    def examples(self, slots: Tensor, images: Tensor) -> Tensor:
-        return self.region.safe_from_truncation(images, self.lowest[slots], self.threat.bounds)
 
     def clean_images(self, slots: Tensor, centres: Tensor) -> Tensor:
         return self.clean[slots]

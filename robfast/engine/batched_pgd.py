@@ -8,8 +8,8 @@ from robfast.attacks.pgd import PGD
 from robfast.core.threat import per_row
 from robfast.engine.ball import ball_of
 from robfast.engine.job import Job
-from robfast.kernels import Move, Plane, new_commands, new_state
-from robfast.kernels.table import upload
+from robfast.kernels import Move, Plane, new_commands
+from robfast.kernels.table import uninitialised_state, upload
 from robfast.model.passes import Losses, forward_pass, gradient_pass
 from robfast.search.search_model import SearchModel
 
@@ -23,7 +23,7 @@ def highest_points(job: Job, attack: PGD, search: SearchModel, clean: Tensor) ->
     ball = ball_of(job.threat, count, shape, device, job.backend(None, device, shape))
     model = search.scorer(None, columns, rows, is_exact=False)
     losses = Losses([(job.objective.loss(attack.plan.loss), count)], columns, columns)
-    state = new_state(count, shape.numel(), 1, device)
+    state = uninitialised_state(count, shape.numel(), 1, device)
     state[Plane.CLEAN] = ball.load(rows, clean).flatten(1)
     commands = new_commands(count, norm=ball.norm, eps=ball.eps, low=ball.low, high=ball.high)
     if job.radius_shares is not None:
@@ -53,4 +53,4 @@ def highest_points(job: Job, attack: PGD, search: SearchModel, clean: Tensor) ->
             keep(points, values)
             points = move(Move.ASCEND, gradient.flatten(1).contiguous())
         keep(points, forward_pass(model, points.clone(), losses)[1])
-    return ball.examples(rows, best)
+    return best

@@ -237,7 +237,7 @@ class Engine:
 
     def launch_verification(self, batch: Batch) -> Arrival:
         rows, columns, _, slots, ids = self.uploaded(batch)
-        points = self.pool.examples(slots, rows)
+        points = self.pool.images(slots, rows)
         clean = self.pool.clean_images(slots)
         with torch.no_grad():
             outputs = self.judge.model(points.clone())

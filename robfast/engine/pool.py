@@ -10,8 +10,8 @@ from torch import Tensor
 
 from robfast.engine.ball import ball_of
 from robfast.engine.job import Job
-from robfast.kernels import Plane, new_state
-from robfast.kernels.table import COMMAND, upload
+from robfast.kernels import Plane
+from robfast.kernels.table import COMMAND, uninitialised_state, upload
 
 FAR = 1e30  # beyond any pixel range
 SHELVES_PER_ROW = 32  # an attack with more gets fewer sample slots
@@ -39,7 +39,7 @@ class Pool:
         self, job: Job, size: PoolSize, shape: torch.Size, device: torch.device, backend: str
     ) -> None:
         shelf_planes = math.ceil(size.sample_slots * size.shelves / size.run_slots)
-        self.state = new_state(size.run_slots, shape.numel(), shelf_planes, device)
+        self.state = uninitialised_state(size.run_slots, shape.numel(), shelf_planes, device)
         self.points = self.state.view(-1, *shape)
         self.ball = ball_of(job.threat, size.sample_slots, shape, device, backend)
         self.size = size
@@ -57,9 +57,6 @@ class Pool:
         """A new batch, from these rows of the state, which belong to these sample slots."""
         return self.ball.images(slots, self.points.index_select(0, rows))
 
-    def examples(self, slots: Tensor, rows: Tensor) -> Tensor:
-        return self.ball.examples(slots, self.images(slots, rows))
-
     def clean_images(self, slots: Tensor) -> Tensor:
         return self.ball.clean_images(slots, self.points.index_select(0, slots))
 
@@ -69,7 +66,7 @@ class Pool:
             slot if shelf is None else self.first_shelf_row + shelf * self.size.sample_slots + slot
         )
         slots, rows = upload(np.array([[slot], [row]], np.int64), self.device)
-        return self.examples(slots, rows)[0]
+        return self.images(slots, rows)[0]
 
     def shelve_corners(self, places: NDArray[np.int64], signs: NDArray[np.int8]) -> None:
         """Points beyond the range, which a run's start clips to its ball. A place is a sample slot

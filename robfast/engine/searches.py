@@ -113,6 +113,7 @@ class Searches:
     def sample(self, record: Record) -> Sample:
         job = self.job
         model = self.model
+        # If the model ends in a squash, its scores are followed by those from before that.
         clean_scores = self.clean[record.id].tolist()
         return Sample(
             id=record.id,

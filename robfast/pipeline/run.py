@@ -22,6 +22,7 @@ from robfast.pipeline.progress import progress_bar
 from robfast.pipeline.resume import check_resumable
 from robfast.pipeline.reuse import EarlierResult
 from robfast.pipeline.stages import Runtime, Stage, Stages, through
+from robfast.results.findings import due_for_audit
 from robfast.results.result import Result, result_of
 from robfast.results.stored import source_of
 from robfast.store.facts import Facts
@@ -43,6 +44,7 @@ class Invocation:
         self, job: Job, judge: Judge, runtime: Runtime, storage: Storage, started: float
     ) -> None:
         self.stages = Stages(job, judge, runtime)
+        # As it was asked for, and is stored. `stages.job` is fitted to the model, and is what runs.
         self.job = replace(job, objective=judge.objective, stop_rule=self.stages.job.stop_rule)
         self.judge = judge
         self.source = judge.source
@@ -73,7 +75,11 @@ class Invocation:
             if len(finished) < len(self.source):
                 self.work(finished, writer, shows_progress)
             self.workers.gather(writer.commit)
-        folder = finished_folder(path)
+            folder = finished_folder(path)
+            if due_for_audit(folder.records.values()):
+                self.audit_fully(folder, writer)
+                self.workers.gather(writer.commit)
+                folder = finished_folder(path)
         return result_of(folder, partial(source_of, folder, self.source))
 
     def run_in_memory(self, shows_progress: bool) -> Result:
@@ -81,6 +87,7 @@ class Invocation:
         writer = MemoryWriter(self.spec, self.job.threat, self.job.objective)
         try:
             self.work({}, writer, shows_progress)
+            self.audit_fully(writer.store, writer)
         except BaseException:
             # Neither step may hide the job's own error: the disk may be full.
             with ExitStack() as stack:
@@ -114,6 +121,10 @@ class Invocation:
                     fallen += self.workers.count * sum(not record.robust for record in records)
                 writer.add(records, facts)
                 show(done, fallen)
+
+    def audit_fully(self, store: Store, writer: MemoryWriter | FolderWriter) -> None:
+        for records in self.stages.full_audit(list(store.records.values())):
+            writer.add(records, self.facts())
 
     def facts(self) -> Facts:
         """As they stand now."""

@@ -18,12 +18,23 @@ from robfast.stop_rules import StopRule
 
 
 def check_unambiguous(eps: Any, source: Source) -> None:
-    if is_by_element(eps) and tuple(eps.shape) == (len(source),) == source.shape[-1:]:
-        ones = ", 1" * len(source.shape)
+    """A vector of radii is taken only for the columns of a table."""
+    if not is_by_element(eps) or eps.ndim != 1:
+        return
+    ones = ", 1" * len(source.shape)
+    if len(source.shape) > 1:
+        per_channel = (source.shape[0], *[1] * (len(source.shape) - 1))
         raise InputError(
-            f"eps has {len(eps)} values, which may be one for each sample or for each column; give "
-            f"it the shape (1, {len(eps)}) for columns, or in `perturb` ({len(eps)}{ones}) "
-            "for samples"
+            f"eps has {len(eps)} values, and it is not clear what each is for",
+            "for several radii, use `curve` or evaluate each in turn; for a radius by element, "
+            f"give it a sample's axes, such as {per_channel}; in `perturb`, the shape "
+            f"({len(source)}{ones}) gives one for each sample",
+        )
+    if len(eps) == len(source) == source.shape[0]:
+        raise InputError(
+            f"eps has {len(eps)} values, which may be one for each sample or for each column",
+            f"give it the shape (1, {len(eps)}) for columns, or in `perturb` ({len(eps)}{ones}) "
+            "for samples",
         )
 
 

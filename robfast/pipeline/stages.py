@@ -1,4 +1,4 @@
-"""The two stages that run the model: the clean pass, and the attacks."""
+"""The stages that run the model: the clean pass, the attacks, and any full audit."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robfast.attacks import without_gradients
+from robfast.attacks.race.search import FullAudit, Race
 from robfast.attacks.run import Attack
 from robfast.core.classification import WRONG_CLASS
 from robfast.core.errors import GradientUnavailable, InputError, TooFewClasses
@@ -21,6 +22,7 @@ from robfast.engine.job import Job
 from robfast.engine.loop import Engine
 from robfast.engine.tracer import Trace
 from robfast.model.judge import CleanPass, Judge
+from robfast.results.findings import due_for_audit
 from robfast.search.readying import bridged, calibrated, with_masking_measured
 from robfast.search.search_model import SearchModel
 from robfast.tuning.tuner import Tuner
@@ -143,6 +145,7 @@ class Stages:
         self.forward_seconds = first.seconds
         length = judge.source.shape.numel()
         judge.batch.fit(length, first.layer_bytes, len(judge.source), judge.device)
+        # Every worker needs all the survivors, and each of the others is stored by one worker.
         yield [record for record in by_id.values() if record.correct]
         yield list(self.workers.share([record for record in by_id.values() if not record.correct]))
 
@@ -161,13 +164,15 @@ class Stages:
         return self.job.stop_rule.finish(self.judge, self.job.threat, searched)
 
     def searched(self, waiting: list[Record]) -> Iterator[list[Record]]:
-        typical_threat = self.calibrate(waiting)
+        typical_threat = self.ready_search(waiting)
         self.tune(waiting, typical_threat)
         self.judge.seed_draws(self.job.seed, self.workers.rank, "search")  # whatever tuning drew
-        waiting = sorted(waiting, key=self.is_long, reverse=True)
+        yield from self.run_engine(self.job, sorted(waiting, key=self.is_long, reverse=True))
+
+    def run_engine(self, job: Job, waiting: list[Record]) -> Iterator[list[Record]]:
         places = self.workers.hand_out(range(len(waiting)), self.judge.batch.rows)
         scores = {record.id: self.scores[record.id] for record in waiting}
-        engine = Engine(self.job, self.search, self.backend, scores, (waiting[i] for i in places))
+        engine = Engine(job, self.search, self.backend, scores, (waiting[i] for i in places))
         for records in engine:
             if self.search.visible_share < 1:
                 for record in records:
@@ -175,6 +180,23 @@ class Stages:
             yield records
         if engine.tracer:
             self.trace += engine.tracer.parts
+
+    def full_audit(self, finished: Iterable[Record]) -> Iterator[list[Record]]:
+        """If the race's audit broke a sample, the survivors like it get that search too. Yields
+        records that replace theirs."""
+        races = [attack for attack in self.job.attacks if isinstance(attack, Race)]
+        due = sorted(due_for_audit(finished), key=attrgetter("id"))
+        if not (due and races and races[-1].budget.escalates):
+            return
+        waiting = [replace(record, notes=set(record.notes)) for record in due]
+        if self.search.calibration is None:  # an earlier invocation ran the race
+            self.tune(waiting, self.ready_search([]))
+        form = self.search.unsquashed if self.search.is_squashed else None
+        self.score_clean_images([record.id for record in waiting], form)
+        for record in waiting:
+            record.forwards += 1
+        job = replace(self.job, attacks=(FullAudit(effort=races[-1].effort),), trace=False)
+        yield from self.run_engine(job, waiting)
 
     def is_long(self, record: Record) -> bool:
         """Such searches start first, so that they do not leave the last batches nearly empty."""
@@ -204,8 +226,8 @@ class Stages:
             for record in done:
                 judge.passes.add(record.forwards + 1, record.backwards)
 
-    def calibrate(self, records: list[Record]) -> Threat:
-        """Readies the search model. Returns the threat at an example's usual radius."""
+    def ready_search(self, records: list[Record]) -> Threat:
+        """BPDA and calibration. Returns the threat at an example's usual radius."""
         job = self.job
         shape = self.judge.source.shape
         needs_calibration = any(attack.needs_survey for attack in job.attacks)
@@ -221,7 +243,7 @@ class Stages:
 
         self.search, scores = job.stop_rule.search_start(self.search, records)
         self.scores |= scores
-        if self.search.is_squashed and not scores:
+        if self.search.is_squashed and records and not scores:
             self.score_clean_images([record.id for record in records], self.search.unsquashed)
             for record in records:
                 record.forwards += 1

@@ -116,7 +116,10 @@ def summary_of(store: Store, audit: Audit, warnings: list[str], seconds: float) 
         ranked_by="robust",
         verdict=f"{accuracy.attacked.text} robust",
         caption="Clean and robust accuracy in per cent",
-        legend="Accuracies are in per cent, with 95% Wilson intervals for the choice of images.",
+        legend="Accuracies are in per cent, with 95% Wilson intervals for the choice of images, "
+        "which for a random model are widened to cover its draws."
+        if is_random
+        else "Accuracies are in per cent, with 95% Wilson intervals for the choice of images.",
         cost=cost_of(store, seconds),
         warnings=warnings,
         labels=labels,

@@ -1,7 +1,7 @@
 """Turns what was noted of single samples into the result's audit and warnings."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from robfast.core.norms import Linf
@@ -9,7 +9,6 @@ from robfast.core.record import Note, Record
 from robfast.core.text import printable
 from robfast.core.threat import Threat
 from robfast.data.vision import ClassFolders
-from robfast.results.expected import expected_of
 from robfast.results.statistics import upper_bound
 from robfast.store.store import Store
 
@@ -24,7 +23,7 @@ MASKING = {
 class Audit(NamedTuple):
     audited: int  # samples that the race gave up on, and that got a stronger search
     fell: int
-    bound: float  # with 95% confidence, that search would break at most this share of all given up
+    bound: float  # with 95% confidence, that search would break at most this share of the survivors
 
     def points(self, robust_accuracy: float) -> float:
         """The bound, in points of robust accuracy."""
@@ -45,36 +44,55 @@ class Audit(NamedTuple):
         )
 
 
-def audit_of(records: Sequence[Record]) -> Audit:
-    """Close survivors and the others are drawn at different rates, so each group has a bound of its
-    own. They share the 5% risk."""
+def audit_groups(records: Iterable[Record]) -> tuple[list[Record], list[Record]]:
+    """The samples that the race gave up on narrowly, and the others that it gave up on."""
     given_up = [record for record in records if record.robust or Note.AUDITED in record.notes]
     close = [record for record in given_up if Note.CLOSE in record.notes]
     others = [record for record in given_up if Note.CLOSE not in record.notes]
-    groups = [group for group in (close, others) if group]
+    return close, others
+
+
+def fell_to_audit(record: Record) -> bool:
+    """A thin success ends no search, and is as likely to be rounding as a miss."""
+    return Note.AUDITED in record.notes and Note.AUDIT_SURVIVED not in record.notes
+
+
+def due_for_audit(records: Iterable[Record]) -> list[Record]:
+    """The survivors that have not had the audit's search, though it broke one like them."""
+    close, others = audit_groups(records)
+    suspects = []
+    if any(map(fell_to_audit, others)):  # so closeness says little on this model
+        suspects = close + others
+    elif any(map(fell_to_audit, close)):
+        suspects = close
+    return [record for record in suspects if record.notes.isdisjoint({Note.AUDITED, *MASKING})]
+
+
+def audit_of(records: Sequence[Record]) -> Audit:
+    """Close survivors and the others are drawn at different rates, so each group has a bound of its
+    own. They share the 5% risk."""
+    groups = [group for group in audit_groups(records) if group]
     audited = 0
     fell = 0
-    most = 0.0  # that the stronger search would break
+    most = 0.0  # that the stronger search would still break
     for group in groups:
-        drawn = [record for record in group if Note.AUDITED in record.notes]
-        # A thin success ends no search, and is as likely to be rounding as a miss.
-        broken = sum(Note.AUDIT_SURVIVED not in record.notes for record in drawn)
-        most += len(group) * upper_bound(broken, len(drawn), 0.05 / len(groups))
-        audited += len(drawn)
+        drawn = sum(Note.AUDITED in record.notes for record in group)
+        broken = sum(map(fell_to_audit, group))
+        most_in_group = len(group) * upper_bound(broken, drawn, 0.05 / len(groups))
+        most += min(most_in_group - broken, len(group) - drawn)
+        audited += drawn
         fell += broken
-    return Audit(audited, fell, most / len(given_up) if given_up else 1.0)
+    left = sum(map(len, groups)) - fell
+    return Audit(audited, fell, most / left if left else 1.0)
 
 
 def model_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
     n = len(records)
     classes = store.latest.classes
-    expected = expected_of(records)
-    if expected:
-        _, robust = expected
+    if all(record.hits for record in records):
         yield (
-            "The model is random, so its accuracies are means over fresh draws: robust accuracy "
-            f"is from {robust.low:.1%} to {robust.high:.1%}, with 95% confidence. If "
-            "that is not meant, look for dropout that stays on in eval mode."
+            "The model is random, so its accuracies are means over fresh draws. If that is not "
+            "meant, look for dropout that stays on in eval mode."
         )
     elif store.is_random:
         yield (
@@ -202,18 +220,11 @@ def attack_warnings(store: Store, records: Sequence[Record], audit: Audit) -> It
             f"so robust accuracy may be as low as {lowest}. "
             "Give logits in place of one-hot or rounded outputs, or a `surrogate`."
         )
-    region = store.threat.region
-    just_outside = sum(record.margin < 0 for record in survivors)
-    if region and region.levels and just_outside:
-        yield (
-            f"{just_outside} of the samples left robust fall at a level that float32 puts just "
-            f"outside the ball. To allow it, add {2e-7 * store.threat.bounds.span:.0e} to eps."
-        )
-    if audit.fell:
+    if due_for_audit(records):
         verdict = audit.verdict(len(survivors) / len(records))
         yield (
-            f"The race missed some samples. In its audit, {verdict}. "
-            "Run robfast's `evaluate` with the effort 'thorough', or add 'autoattack' to that."
+            f"The race missed some samples. In its audit, {verdict}. To give that search to the "
+            "others like them, run the job again, with at least the effort 'standard'."
         )
     error = store.latest.gradient_error
     if error and any(Note.NO_GRADIENT in record.notes for record in records):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from robfast.attacks.square import Square
@@ -34,6 +35,8 @@ ATTACKS = {
     "Square": ("Square Attack", "andriushchenko2020square"),
     "UntargetedFAB": ("FAB", "croce2020minimally"),
 }
+
+TELLING_BOUND = 0.1  # of the survivors; the race's audit is not mentioned with a looser one
 
 
 class Cite(NamedTuple):
@@ -368,20 +371,17 @@ def doubtful_survivors(run: Store) -> int:
 
 
 def evidence(runs: Sequence[Store]) -> Iterator[Words]:
-    audit = audit_of([record for run in runs for record in run.records.values()])
-    if audit.audited:
-        words: Words = [
-            f"As an audit{' over all runs' if len(runs) > 1 else ''}, a stronger search on "
-            f"{audit.audited} of the survivors, chosen at random with a preference for the "
-            f"closest, broke {audit.fell or 'none'}"
+    audits = [audit_of(list(run.records.values())) for run in runs]
+    loosest = max(audits, key=attrgetter("bound"))
+    if loosest.audited and loosest.bound <= TELLING_BOUND:
+        yield [
+            f"As a check{' of one run' if len(runs) > 1 else ''}, a stronger search on "
+            f"{loosest.audited} of the survivors, chosen at random with a preference for the "
+            f"closest, broke {loosest.fell or 'none'}; with 95% confidence it would break at most "
+            f"{loosest.bound:.1%} of those that remain",
+            Cite("clopper1934use"),
+            ".",
         ]
-        # Several runs may audit the same image, so their sum has no bound.
-        if len(runs) == 1 and audit.bound <= 0.1:
-            words += [
-                f"; with 95% confidence it would break at most {audit.bound:.1%} of all survivors",
-                Cite("clopper1934use"),
-            ]
-        yield [*words, "."]
     most = max(doubtful_survivors(run) for run in runs)
     if most:
         yield [f"Gradients were unreliable on up to {most} of the images that a run left robust."]

@@ -35,7 +35,7 @@ def mcnemar(only_first: int, only_second: int) -> float:
     return min(2 * at_most(min(only_first, only_second), only_first + only_second, 0.5), 1.0)
 
 
-def wilson(count: int, trials: int) -> tuple[float, float]:
+def wilson(count: float, trials: int) -> tuple[float, float]:
     """Wilson's 95% interval for a share."""
     z = NormalDist().inv_cdf(0.975)
     centre = count + z * z / 2

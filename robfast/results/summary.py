@@ -1,5 +1,6 @@
 """What a job found, in one form for every kind of job. Reports render this, and know no kinds."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,10 +68,15 @@ def counted_accuracy(count: int, total: int) -> Figure:
 
 
 def drawn_accuracy(estimate: Estimate, total: int) -> Figure:
-    """Of a random model."""
-    interval = Interval(*wilson(round(estimate.accuracy * total), total))
-    evidence = f"({Interval(estimate.low, estimate.high)}, on fresh draws)"
-    return Figure(ACCURACY, estimate.accuracy, interval, evidence)
+    """Of a random model. Its interval covers the draws as well as the choice of images."""
+    accuracy = estimate.accuracy
+    low, high = wilson(accuracy * total, total)
+    interval = Interval(
+        low=max(accuracy - math.hypot(accuracy - low, accuracy - estimate.low), 0),
+        high=min(accuracy + math.hypot(high - accuracy, estimate.high - accuracy), 1),
+    )
+    evidence = f"(on fresh draws)  95% interval {interval}, for images and draws"
+    return Figure(ACCURACY, accuracy, interval, evidence)
 
 
 class Pair(NamedTuple):

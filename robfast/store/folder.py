@@ -10,6 +10,7 @@ from msgspec import convert
 
 from robfast.core.errors import InputError, first_line
 from robfast.core.norms import THREATS
+from robfast.core.record import Note, Record
 from robfast.data.sources import Source
 from robfast.store import migrations
 from robfast.store.examples import Place, StoredExamples
@@ -68,6 +69,14 @@ def read_header(path: Path) -> tuple[Header, int]:
         return convert(content, Header), version
 
 
+def replaces(record: Record, known: Record) -> bool:
+    """A full audit searches a survivor again, and where locks fail two jobs may both finish a
+    sample. The worse case stands, or else the one that was audited."""
+    if record.broken != known.broken:
+        return record.broken
+    return Note.AUDITED in record.notes - known.notes
+
+
 class Folder(Store):
     """As it was when it was opened."""
 
@@ -112,9 +121,8 @@ class Folder(Store):
         if stored.id >= self.count:
             raise ValueError(f"there is no sample {stored.id}")
         record = stored.record()
-        # Where locks fail, two jobs may both finish a sample. The worse case stands.
         known = self.records.get(record.id)
-        if known is None or (record.broken and not known.broken):
+        if known is None or replaces(record, known):
             self.records[record.id] = record
             if record.broken or record.has_worst_point:
                 self.examples.places[record.id] = self.place_of(stored, log)

@@ -11,6 +11,7 @@ from robfast import InputError, bundled
 from robfast.attacks.race.efforts import EFFORTS
 from robfast.attacks.run import Attack
 from robfast.core.record import Note, Record
+from robfast.pipeline.stages import Stages
 from robfast.results.findings import Audit, audit_of
 from robfast.results.statistics import upper_bound
 from tests import toys
@@ -98,20 +99,38 @@ def ambush(x):
     return torch.cat([torch.ones_like(away), rivals], 1)
 
 
-def test_the_audit_catches_a_model_built_to_fool_the_pruning(device, capsys):
-    images, labels = torch.full((1500, 16), 0.5, device=device), [0] * 1500
-    result = robfast.evaluate(ambush, images, labels, 0.1)
-    assert result.audit.fell == result.audit.audited == (~result.robust).sum() > 3
-    assert result.audit.bound == 1
-    assert "thorough" in result.warnings[0]
+AMBUSHED = torch.full((800, 16), 0.5), [0] * 800, 0.1
+
+
+def test_a_fall_in_the_audit_gives_its_search_to_the_other_survivors(device):
+    images, labels, eps = AMBUSHED
+    result = robfast.evaluate(ambush, images.to(device), labels, eps)
+    assert result.audit.fell == result.audit.audited == 800
+    assert (result.robust_accuracy, result.warnings) == (0, [])
+    assert (ambush(result.adversarial).argmax(1) != 0).all()
+
+
+def test_fast_effort_only_warns_of_a_fall_in_the_audit(capsys):
+    result = robfast.evaluate(ambush, *AMBUSHED, effort="fast")
+    assert 0 < result.audit.fell == (~result.robust).sum() < 20
+    assert "standard" in result.warnings[0]
     assert result.warnings[0] in capsys.readouterr().err
-    assert robfast.evaluate(ambush, images[:20], labels[:20], 0.1, "apgd-t").robust_accuracy == 0
+
+
+def test_a_job_that_stopped_before_its_full_audit_finishes_it(tmp_path, monkeypatch):
+    whole = robfast.evaluate(ambush, *AMBUSHED)
+    with monkeypatch.context() as patch:
+        patch.setattr(Stages, "full_audit", lambda self, finished: [])
+        assert robfast.evaluate(ambush, *AMBUSHED, out=tmp_path).warnings
+    resumed = robfast.evaluate(ambush, *AMBUSHED, out=tmp_path)
+    assert (resumed.audit, resumed.warnings) == (whole.audit, [])
+    assert torch.equal(resumed.adversarial, whole.adversarial)
 
 
 def test_a_later_stage_does_not_inherit_the_audit(tmp_path):
     model, data = torch.nn.Identity(), (torch.full((800, 16), 0.5), [0] * 800, 0.1)
     model.forward = ambush
-    assert robfast.evaluate(model, *data, out=tmp_path).audit.fell
+    assert robfast.evaluate(model, *data, effort="fast", out=tmp_path).audit.fell
     later = robfast.evaluate(model, *data, robfast.PGD(steps=1), survivors_of=tmp_path)
     assert (later.audit.audited, later.warnings) == (0, [])
 
@@ -154,7 +173,8 @@ def test_the_audits_bound_holds_though_close_survivors_are_drawn_more_often():
                 is_miss = record.id >= 900
                 record.notes |= {Note.AUDITED} if is_miss else {Note.AUDITED, Note.AUDIT_SURVIVED}
                 record.verdict = "broken" if is_miss else "robust"
-        covered += audit_of(records).bound >= 0.1
+        left = [record for record in records if record.robust]
+        covered += audit_of(records).bound >= sum(record.id >= 900 for record in left) / len(left)
     assert covered >= 57
 
 

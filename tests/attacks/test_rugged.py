@@ -71,7 +71,7 @@ def test_true_slopes_leave_more(contested, switch, monkeypatch):
 @pytest.mark.slow
 def test_the_audit_warns_of_a_race_without_its_rounds(contested):
     rows, robust = contested
-    result = evaluate(STANDARD._replace(rounds=(), audited=0.2), rows)
+    result = evaluate(STANDARD._replace(rounds=(), audited=0.2, escalates=False), rows)
     (warning,) = result.warnings
     assert f"broke {result.audit.fell} of {result.audit.audited}" in warning
     missed = (result.robust.sum() - robust) / result.robust.sum()

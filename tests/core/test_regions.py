@@ -45,18 +45,26 @@ def test_the_race_is_exact_and_every_example_is_allowed(case, tmp_path):
         robfast.evaluate(MODEL, images, labels, 0.2, bounds=(-1, 3), out=tmp_path)
 
 
-@pytest.mark.parametrize(("eps", "steps"), [(12 / 255, 12), (0.05, 12), (0.003, 0)])
-def test_examples_on_the_grid_survive_rounding_and_truncation(eps, steps):
-    result = robfast.evaluate(MODEL, IMAGES, LABELS, eps, levels=256)
-    points, exact = result.adversarial, worst(LABELS, *box(IMAGES, steps / 255, None)) > 0
-    assert (points.double() - IMAGES).abs().max() <= eps
-    for saved in ((255 * points).round().byte() / 255, (255 * points).byte() / 255):
-        assert (saved - points).abs().max() < 1e-6
-        assert torch.equal(MODEL(saved).argmax(1) == LABELS, result.robust)
-    missed = int((result.robust & ~exact).sum())
-    assert [w.split()[0] for w in result.warnings if "level" in w] == [str(missed)] * bool(missed)
-    wider = robfast.evaluate(MODEL, IMAGES, LABELS, eps + 2e-7, levels=256)
-    assert torch.equal(wider.robust, exact)
+@pytest.mark.parametrize("images", [IMAGES, (255 * IMAGES).round().double() / 255])
+@pytest.mark.parametrize(
+    ("eps", "steps"),
+    [(12 / 255, 12), (torch.full((1, 6, 6), 11 / 255), 11), (0.04705, 11), (0.05, 12), (0.003, 0)],
+)
+def test_a_radius_is_counted_in_levels(images, eps, steps):
+    result = robfast.evaluate(MODEL, images, LABELS, eps, levels=256)
+    assert torch.equal(result.robust, worst(LABELS, *box(IMAGES, steps / 255, None)) > 0)
+    assert result.warnings == []
+    for points in (result.adversarial, robfast.perturb(MODEL, images, LABELS, eps, levels=256)):
+        truncated = (255 * points).byte()
+        assert torch.equal(truncated / 255, points.float())
+        assert (truncated - (255 * IMAGES).round()).abs().max() == steps
+
+
+def test_a_pixel_between_levels_moves_by_eps_at_most():
+    images = (IMAGES + 0.001).clamp(max=1)
+    result = robfast.evaluate(MODEL, images, LABELS, 12 / 255, levels=256)
+    is_between = images < 1
+    assert 11 / 255 < (result.adversarial.double() - images)[is_between].abs().max() <= 12 / 255
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -88,7 +96,8 @@ def test_the_command_line_takes_levels(run):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"eps": torch.full((5,), 0.1)}, r"each channel is \(1, 1, 1\)"),
+        ({"eps": torch.full((1, 5), 0.1)}, r"each channel is \(1, 1, 1\)"),
+        ({"eps": torch.linspace(0, 0.1, 6)}, "for several radii, use `curve`"),
         ({"eps": -ROWS}, "eps must be from 0"),
         ({"eps": ROWS, "norm": "L2"}, "Linf alone"),
         ({"eps": 0.1, "bounds": (0, SCALES)}, "outside its own bounds"),

@@ -195,3 +195,20 @@ def test_the_first_use_trial_replaces_a_faulty_kernel(monkeypatch, device, field
     monkeypatch.setattr(dispatch, "load", lambda _: faulty)
     with pytest.warns(RobfastWarning, match="Using eager"):
         assert dispatch.checked(name, device, 784) == "eager"
+
+
+@pytest.mark.parametrize("name", ["cpp", "eager"])
+def test_a_radius_that_float32_rounds_up_is_not_passed(name):
+    clean = torch.arange(256.0)[None] / 255
+    state = new_state(slots=1, length=256)
+    state[Plane.CLEAN] = state[Plane.POINT] = clean
+    commands = new_commands(1, move=Move.ASCEND, eps=8 / 255, size=1, low=0.0, high=0.6)
+    step(state, torch.ones(1, 256), commands, backend=name)
+    change = state[Plane.POINT].double() - clean
+    assert 7.99 / 255 < change.max() <= 8 / 255
+    assert state[Plane.POINT].double().max() <= 0.6
+
+
+def test_a_new_state_holds_nothing_of_earlier_memory(monkeypatch):
+    monkeypatch.setattr(torch, "empty", lambda *size, **kind: torch.full(size, torch.nan, **kind))
+    assert not new_state(slots=2, length=8).any()

@@ -110,7 +110,7 @@ def test_a_folder_holds_every_point_and_verify_draws_again(run):
     (row,) = json.loads(Path("out/report.json").read_text())["models"]
     assert row["robust"] == pytest.approx(100 * stored.robust_accuracy, abs=1e-3)
     code.write_text(code.read_text().replace("0.05 *", "0.50 *") + "\n")
-    assert "is not the stored one" in run("verify out --trust")[2]
+    assert "another model" in run("verify out --trust")[2]
 
 
 @pytest.mark.parametrize("generator", [None, torch.Generator().manual_seed(0)])

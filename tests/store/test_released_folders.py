@@ -22,6 +22,9 @@ def assert_as_released(result, name):
     summary, released = now.pop("summary"), then.pop("summary")
     assert now == then
     assert len(summary["warnings"]) == len(released.pop("warnings"))
+    if released.get("expected"):  # a random model's intervals have come to cover its draws
+        for key in ("clean_interval", "robust_interval"):
+            assert summary[key] == pytest.approx(released.pop(key), abs=0.06)
     assert {key: summary[key] for key in released} == released
 
 

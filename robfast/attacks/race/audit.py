@@ -59,8 +59,13 @@ def audit(
         share = effort.audited
     else:
         share = effort.audited * OTHERS_SHARE
-    if not is_drawn(sample.seed, sample.id, share):
-        return
+    if is_drawn(sample.seed, sample.id, share):
+        yield from stronger_search(sample, rivals, roughness, gap, effort)
+
+
+def stronger_search(
+    sample: Sample, rivals: Sequence[int], roughness: float, gap: float, effort: Effort
+) -> Search:
     sample.notes.add(Note.AUDITED)
     yield [Run(plan, shelf=shelf) for shelf, plan in enumerate(UNTARGETED_PLANS)]
     candidates = Candidates(sample)

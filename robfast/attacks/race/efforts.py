@@ -38,6 +38,7 @@ class Effort(NamedTuple):
     usual_gradients: int
     length: float = 1.0  # of the runs on a random model, for a sparse threat or for a graded task
     outlasts_audit: bool = True  # its last round is longer than the audit's, so replaces it
+    escalates: bool = True  # if the audit breaks a sample, all like it get the audit's search
 
 
 OPENING = Annealing(1, soft=0.6, noise=0, start=Move.CLEAN)
@@ -76,6 +77,7 @@ EFFORTS = {
         usual_gradients=6,
         length=0.3,
         outlasts_audit=False,
+        escalates=False,
     ),
     "standard": Effort(
         targets=12,

@@ -207,3 +207,18 @@ class Race(Attack):
         for candidate, outcome in zip(near + newcomers, opened_outcomes, strict=True):
             openings[candidate.target] = outcome
         return openings
+
+
+class FullAudit(Race):
+    """The audit's search, for a sample that the race has given up on and did not draw."""
+
+    name = "race"
+
+    def search(self, sample: Sample) -> Search:
+        rivals = nearest_first(sample)
+        candidates = Candidates(sample)
+        (probe,) = yield from candidates.attempt(candidates.enter(rivals[:1]), [PROBE])
+        roughness = roughness_of(probe) * (1 if sample.has_kinks else UNSMOOTHED)
+        if sample.has_goal:
+            roughness = max(roughness, GOAL_ROUGHNESS)
+        yield from audit.stronger_search(sample, rivals, roughness, math.inf, self.budget)
