@@ -1,10 +1,10 @@
 """The attack for a model that may only be queried."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from robfast.attacks.rays import RayS
-from robfast.attacks.run import Attack, Plan
+from robfast.attacks.run import Attack, Note, Plan, Run, Sample, Search
 from robfast.attacks.square import Square, square_plan
 from robfast.core import losses
 from robfast.core.errors import InputError
@@ -13,6 +13,17 @@ from robfast.core.settings import MOST_STEPS, check_whole, choose
 ACCESS = {name: name for name in ("gradients", "scores", "labels")}
 USUAL_QUERIES = 5000
 RESERVED = {"PacedSquare": 5, "RayS": 2}  # for the clean image, Square's start, and verification
+TRIAL_QUERIES = 20  # that show whether the scores move at all
+TRIAL = square_plan(TRIAL_QUERIES, losses.margin)
+
+
+@cache
+def paced_plan(queries: int) -> Plan:
+    return square_plan(queries, losses.margin, 10_000 / queries)
+
+
+def looks_rounded(scores: list[float]) -> bool:
+    return len(set(scores)) < len(scores) or all(score.is_integer() for score in scores)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +34,21 @@ class PacedSquare(Square):
 
     @cached_property
     def plan(self) -> Plan:
-        return square_plan(self.queries, losses.margin, 10_000 / self.queries)
+        return paced_plan(self.queries)
+
+    def search(self, sample: Sample) -> Search:
+        """Scores that do not move tell no more than the class does, so RayS takes over."""
+        may_be_coarse = sample.norm == "Linf" and looks_rounded(sample.logits)
+        if not may_be_coarse or self.queries < 4 * TRIAL_QUERIES:
+            yield from super().search(sample)
+            return
+        (outcome,) = yield [Run(TRIAL)]
+        left = self.queries - TRIAL_QUERIES - RESERVED["PacedSquare"]
+        if outcome.logits == outcome.last_logits == sample.logits:
+            sample.notes.add(Note.LABELS_ONLY)
+            yield from RayS(queries=left).search(sample)
+        else:
+            yield [Run(paced_plan(left))]
 
 
 def parse_access(access: str) -> str:

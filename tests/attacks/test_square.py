@@ -57,3 +57,17 @@ def test_scores_that_never_move_are_warned_of():
     (warning,) = robfast.evaluate(lambda x: torch.eye(4)[model(x).argmax(1)], *job).warnings
     assert "never moved" in warning
     assert not robfast.evaluate(model, *job).warnings
+
+
+def test_scores_that_never_move_are_attacked_as_labels():
+    model, images, labels, _ = toys.linear(24)
+
+    def one_hot(x):
+        logits = model(x)
+        return torch.nn.functional.one_hot(logits.argmax(1), logits.shape[1]).float()
+
+    by_scores = robfast.evaluate(one_hot, images, labels, 0.08, access="scores", queries=400)
+    by_labels = robfast.evaluate(model, images, labels, 0.08, access="labels", queries=375)
+    assert by_scores.robust.sum() <= by_labels.robust.sum() < 20
+    assert by_scores.forwards[1:].max() <= 400
+    assert any("RayS" in warning for warning in by_scores.warnings)

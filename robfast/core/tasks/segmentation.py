@@ -231,9 +231,7 @@ class Segmentation(Task):
                 pixels[number] += labelled
                 all_right += right
         if {number for number, count in pixels.items() if count} == {0}:
-            return [
-                "Every pixel that counts is labelled 0, so no other class is measured."
-            ]
+            return ["Every pixel that counts is labelled 0, so no other class is measured."]
         commonest = max(pixels.values(), default=0)
         if all_right < commonest / 2:
             return [
