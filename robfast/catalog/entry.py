@@ -17,15 +17,18 @@ from robfast.core.errors import InputError, first_line
 from robfast.core.norms import THREATS, parse_eps
 from robfast.core.objective import Objective
 from robfast.core.settings import Normalisation
+from robfast.core.tasks import Segmentation
 from robfast.core.text import radius_text
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
+from robfast.data.class_folders import fitting_numbering
 from robfast.data.recipe import DataRecipe
 from robfast.data.sources import Source
 from robfast.evaluation import Evaluator
 from robfast.model.independence import differ
 from robfast.model.opening import Purpose, open_model
+from robfast.model.widths import logit_widths
 from robfast.store.writers import write_json
 
 VERSION = 1
@@ -81,7 +84,31 @@ class Entry:
     ) -> tuple[Model, Source]:
         readings = self.data.readings(workers)
         model = workers.first_then_all(self.model.load)  # which may download it
-        return model, fitting_source(readings, model, device, self.model.normalisation, task)
+        source = fitting_source(readings, model, device, self.model.normalisation, task)
+        if self.data.class_names:
+            self.check_class_names(model, source, device, task)
+        return model, source
+
+    def check_class_names(
+        self, model: Model, source: Source, device: torch.device, task: Objective | None
+    ) -> None:
+        """A stray or missing line would shift every later name."""
+        normalisation = self.model.normalisation
+        if task is None:
+            widths = logit_widths(model, source, device, normalisation)
+        elif isinstance(task, Segmentation):
+            with open_model(
+                model, source, device, normalisation, objective=task, purpose=Purpose.INSPECT
+            ) as judge:
+                widths = {max(judge.probe.output_shape[0], 2)}
+        else:
+            raise InputError("--class-names is for classifiers and segmentation; leave it out")
+        count = len(self.data.classes or ())
+        if widths and count not in widths:
+            raise InputError(
+                f"{self.data.class_names} has {count} names and the model {max(widths)} classes; "
+                "--class-names takes one name on each line, and nothing else"
+            )
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -152,8 +179,11 @@ def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
         raise InputError(f"give {model.title}'s test images with --data or --dataset")
     if data.has_pictures and model.is_grey():
         data = replace(data, grey=True)
-    if data.has_pictures != bool(data.dataset) and not data.task:  # class folders, or CIFAR
-        data = replace(data, classes=model.class_names())
+    has_named_classes = data.has_pictures != bool(data.dataset)  # class folders, or CIFAR
+    if data.task == Segmentation.name:
+        data = replace(data, reduces_labels=model.reduces_labels())
+    if data.task == Segmentation.name or (has_named_classes and not data.task):
+        data = replace(data, classes=data.classes or model.class_names())
     if data.has_pictures and not (data.resize or data.crop):
         data = replace(data, **model.sizing()._asdict())
     if member is None:
@@ -179,17 +209,12 @@ def fitting_source(
 
     Among a file's `readings`, the likeliest comes last.
     """
+    if numberings := {name: s.class_folders for name, s in readings.items() if s.class_folders}:
+        first = next(iter(readings.values()))
+        widths = logit_widths(model, first, device, normalisation)
+        return readings[fitting_numbering(numberings, widths)]
     if len(readings) == 1:
         return next(iter(readings.values()))
-    if numberings := {name: s.class_folders for name, s in readings.items() if s.class_folders}:
-        with open_model(
-            model, readings["with pictures"], device, normalisation, purpose=Purpose.INSPECT
-        ) as judge:
-            counts_empty_folders = (
-                numberings["with pictures"].are_named
-                and len(numberings["all"].labels) <= judge.classes
-            )
-        return readings["all" if counts_empty_folders else "with pictures"]
     logits = {}
     for name, source in readings.items():
         try:

@@ -1,6 +1,5 @@
 """Hugging Face's image models, with their normalisation inside. No code of theirs is run."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -91,6 +90,14 @@ def class_names(name: str) -> tuple[str, ...]:
     return tuple(str(names.get(number, "")) for number in range(max(names) + 1))
 
 
+def reduces_labels(name: str) -> bool:
+    """Whether it was trained with 0 ignored and every other label lowered by one. The older key
+    is read from the file, since current processors drop it."""
+    with loading(name) as transformers:
+        settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+    return bool(settings.get("do_reduce_labels") or settings.get("reduce_labels"))
+
+
 def processed(name: str, picture: Image.Image) -> Tensor:
     picture = picture.convert("L") if is_grey(name) else picture
     pixels: Tensor = processor_of(name)(picture, return_tensors="pt")["pixel_values"]
@@ -176,11 +183,5 @@ def load(
         raise InputError(
             f"{name} has no weights for {missing[0]}, so its classes would be random; name a model "
             "that was trained for this task, give --weights, or for an encoder use --task embedding"
-        )
-    if task == "segmentation" and getattr(processor_of(name), "do_reduce_labels", False):
-        print(
-            f"note: {name} was trained with 0 ignored and every other label lowered by one; "
-            "your label maps must be numbered as its classes are",
-            file=sys.stderr,
         )
     return Classifier(normalisation(name), network).eval()

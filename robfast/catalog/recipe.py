@@ -100,6 +100,9 @@ class ModelRecipe:
             return hugging_face.class_names(self.name.removeprefix(HF))
         return None
 
+    def reduces_labels(self) -> bool:
+        return self.name.startswith(HF) and hugging_face.reduces_labels(self.name.removeprefix(HF))
+
     @property
     def is_onnx(self) -> bool:
         return self.name.lower().endswith(onnx_model.SUFFIX)

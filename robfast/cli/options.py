@@ -22,7 +22,11 @@ from robfast.core.norms import parse_bounds, parse_norm
 from robfast.core.objective import Objective
 from robfast.core.settings import check_seed, choose, parse_device, parse_normalisation
 from robfast.core.tasks import Segmentation, Task, name_of, parse_task
+from robfast.data.class_folders import LOGITS
+from robfast.data.label_maps import PALETTES, name_or_file
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
+from robfast.data.text_files import read_class_names
+from robfast.data.vision import INTERPOLATIONS, PREPROCESSINGS, Sizing
 from robfast.reports.model_lists import Defaults, entries_of, on_board
 from robfast.reports.names import distinct
 from robfast.store.folder import Folder
@@ -226,9 +230,59 @@ class SampleOptions:
             min=1, metavar="PIXELS", help="After --resize, keep the central square with this side."
         ),
     ] = None
+    interpolation: Annotated[
+        str | None,
+        data_option(
+            metavar="KIND", help=f"For --resize: {', '.join(INTERPOLATIONS)}. Default: bilinear."
+        ),
+    ] = None
     grey: Annotated[
         bool, data_option("--grey", help="Read pictures as greyscale, with one channel.")
     ] = False
+    logits: Annotated[
+        str | None,
+        data_option(
+            metavar="WHICH",
+            help="For class folders. present: restrict the model to the classes that have folders. "
+            "all: do not. sorted: the folders, in sorted order, are its first classes.",
+        ),
+    ] = None
+    class_names: Annotated[
+        Path | None,
+        data_option(metavar="FILE", help="The model's classes in order, one name on each line."),
+    ] = None
+    split: Annotated[
+        str | None,
+        data_option(
+            metavar="NAME",
+            help="For segmentation, a split of --data, or all. Default: val for Pascal VOC, "
+            "Cityscapes and ADE20K.",
+        ),
+    ] = None
+    label_map: Annotated[
+        str | None,
+        data_option(
+            metavar="MAP",
+            help="For segmentation, the class of each stored value: cityscapes, ade20k, none, or a "
+            "CSV file of `value,class`. Default: the data set's or the model's own.",
+        ),
+    ] = None
+    palette: Annotated[
+        str | None,
+        data_option(
+            metavar="PART", help="Whether the labels in a palette map are its indices or greys."
+        ),
+    ] = None
+
+    def sizing(self) -> Sizing:
+        if self.interpolation is None:
+            return Sizing(self.resize, self.crop)
+        kind = choose("interpolation", self.interpolation, INTERPOLATIONS)
+        if self.resize:
+            return Sizing(self.resize, self.crop, kind)
+        if self.crop or (self.dataset or "").lower() != "imagenet":
+            raise InputError("--interpolation needs --resize")
+        return PREPROCESSINGS["Res256Crop224"]._replace(interpolation=kind)
 
     def recipe(self) -> DataRecipe:
         if self.data and self.dataset:
@@ -239,7 +293,20 @@ class SampleOptions:
         location = self.data_dir if name else self.data
         path = absolute(location) if location else None
         maps = absolute(self.labels) if self.labels else None
-        return DataRecipe(name, path, None, self.resize, self.crop, self.grey, labels=maps)
+        names_file = absolute(self.class_names) if self.class_names else None
+        return DataRecipe(
+            name,
+            path,
+            grey=self.grey,
+            labels=maps,
+            split=self.split,
+            label_map=self.label_map and name_or_file(self.label_map),
+            palette=self.palette and choose("palette", self.palette, PALETTES),
+            logits=self.logits and choose("choice of logits", self.logits, LOGITS),
+            class_names=names_file,
+            classes=read_class_names(Path(names_file)) if names_file else None,
+            **self.sizing()._asdict(),
+        )
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from robfast.results.result import Result
 from robfast.results.summary import Pair, Summary, counted_accuracy
 
 BUNDLED = "bundled Fashion-MNIST ResNet"
+LISTED_CLASSES = 21  # as Pascal VOC has
 
 
 def share(count: int, total: int) -> str:
@@ -63,8 +64,28 @@ def cost_rows(figures: Mapping[str, Any], verbose: bool) -> dict[str, str]:
     return rows
 
 
+def class_rows(result: Result, verbose: bool) -> dict[str, str]:
+    """A segmentation's IoU by class, unless that would fill the screen."""
+    clean, attacked = result.metrics.get("iou", ({}, {}))
+    numbers = sorted({*clean, *attacked})
+    if len(numbers) > LISTED_CLASSES and not verbose:
+        return {"IoU by class": "give --verbose or --json"}
+    names = result._class_names
+    return {
+        f"IoU {number:>2}": (
+            f"{clean.get(number, 0):6.1%} clean, {attacked.get(number, 0):6.1%} under attack  "
+            + names[number].removeprefix(f"class {number}")
+        ).rstrip()
+        for number in numbers
+    }
+
+
 def result_rows(result: Result, verbose: bool) -> dict[str, str]:
-    return summary_rows(result._summary) | cost_rows(result.summary(), verbose)
+    return (
+        summary_rows(result._summary)
+        | class_rows(result, verbose)
+        | cost_rows(result.summary(), verbose)
+    )
 
 
 def published_rows(entry: Entry) -> dict[str, str]:

@@ -1,11 +1,13 @@
 """Data as the command line names it. A results folder keeps this, to find its images again."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from robfast.core.errors import InputError
 from robfast.core.norms import parse_bounds
@@ -13,7 +15,7 @@ from robfast.core.tasks import Embedding, Segmentation
 from robfast.core.text import printable
 from robfast.core.threat import Bounds
 from robfast.core.workers import Workers
-from robfast.data import label_maps, vision
+from robfast.data import class_folders, label_maps, segmentation_sets, vision
 from robfast.data.checks import as_tensor, check_annotations, check_labels
 from robfast.data.files import read_arrays
 from robfast.data.sources import DatasetSource, Source, TensorSource
@@ -25,7 +27,22 @@ NO_LABEL = ()  # so the model's own clean output stands in
 OTHER_LABELS = "to give labels, use an .npz or .pt file of `images` and `labels` as --data"
 
 
+# How folders were read before these were options. A recipe that was stored then lacks them.
+FORMER_READING = {"split": segmentation_sets.EVERY_SPLIT, "label_map": "none", "palette": "indices"}
+
+
 class FolderSource(DatasetSource):
+    numbering = segmentation_sets.Numbering()
+
+    def check_map_classes(self, classes: int) -> None:
+        name, _, most_classes = self.numbering
+        if most_classes and classes > most_classes:
+            raise InputError(
+                f"the model has {classes} classes and {name} evaluates {most_classes}, so its "
+                f"numbering is not known; give --label-map {name} for the usual one, --label-map "
+                "none for the values as stored, or --label-map FILE"
+            )
+
     def facts(self) -> dict[str, Any]:
         folders = self.class_folders and self.class_folders._asdict()
         return {"class_folders": folders, "turned_pictures": int(self.dataset.turned.sum())}
@@ -49,6 +66,18 @@ class DataRecipe:
     classes: tuple[str, ...] | None = None  # the model's own names for its logits
     task: str | None = None  # unless the labels are classes
     labels: str | None = None  # a folder of label maps
+    split: str | None = None
+    label_map: str | None = None  # a name, or a file
+    palette: str | None = None
+    reduces_labels: bool = False  # the model was trained with 0 ignored, and the rest lowered
+    logits: str | None = None  # how class folders relate to them
+    class_names: str | None = None  # the file that `classes` were read from
+
+    @classmethod
+    def stored(cls, fields: Mapping[str, Any]) -> "DataRecipe":
+        recipe = cls(**fields)
+        has_maps = recipe.task == Segmentation.name and recipe.has_pictures
+        return cls(**{**FORMER_READING, **fields}) if has_maps else recipe
 
     def __post_init__(self) -> None:
         if self.bounds is not None:  # from text, or from JSON's list
@@ -77,12 +106,16 @@ class DataRecipe:
         return self.dataset or Path(self.path or "bundled images").name
 
     def arguments(self) -> list[str]:
-        """The options that name it. Another interpolation comes only with a model's name."""
+        """The options that name it. Squashing comes only with a model's name."""
         given: dict[str, Any] = {"--dataset": self.dataset, "-n": self.n, "--layout": self.layout}
         given["--data-dir" if self.dataset else "--data"] = self.path
         given["--labels"] = self.labels
-        if self.interpolation == "bilinear" and not (self.squash or self.floor_crop):
+        given |= {"--split": self.split, "--label-map": self.label_map, "--palette": self.palette}
+        given |= {"--logits": self.logits, "--class-names": self.class_names}
+        if not (self.squash or self.floor_crop):
             given |= {"--resize": self.resize, "--crop": self.crop}
+            if self.resize and self.interpolation != "bilinear":
+                given["--interpolation"] = self.interpolation
         words = [str(word) for pair in given.items() if pair[1] for word in pair]
         words += ["--bounds={},{}".format(*self.bounds)] if self.bounds else []
         return words + ["--grey"] * self.grey
@@ -100,6 +133,7 @@ class DataRecipe:
             raise InputError(
                 f"--labels is for --task segmentation, with a folder as --data; {OTHER_LABELS}"
             )
+        self.check_folder_options()
         if self.task not in (None, Embedding.name) and (name or not self.path):
             raise InputError(f"these images have classes; give the {self.task} data with --data")
         if name == "imagenet":
@@ -110,14 +144,13 @@ class DataRecipe:
             pictures = self.pictures(files, sizing)
             return {"nchw": DatasetSource(pictures, workers, self.pixel_range)}
         if self.has_pictures and self.task == Segmentation.name:
-            maps = Path(self.labels) if self.labels else None
-            return self.for_task(label_maps.paired_files(path, maps), sizing, workers)
+            return {"nchw": self.with_maps(path, workers)}
         if self.has_pictures and self.task:
             if self.task != Embedding.name and workers.rank == 0:
                 print(
                     f"note: a folder gives no {self.task} labels; {OTHER_LABELS}", file=sys.stderr
                 )
-            found = vision.all_pictures(label_maps.without_maps(path))
+            found = vision.all_pictures(segmentation_sets.without_maps(path))
             return self.for_task([(file, NO_LABEL) for file in found], sizing, workers)
         if self.has_pictures:
             return self.folder(path, workers)
@@ -143,6 +176,16 @@ class DataRecipe:
             k: self.arrays(view, labels) for k, view in views.items() if self.layout in (None, k)
         }
 
+    def check_folder_options(self) -> None:
+        is_folder = self.has_pictures and not self.dataset
+        has_maps = is_folder and self.task == Segmentation.name
+        if (self.split or self.palette) and not has_maps:
+            raise InputError("--split and --palette are for --task segmentation, on a folder")
+        if self.label_map and self.task != Segmentation.name:
+            raise InputError("--label-map is for --task segmentation")
+        if self.logits and (self.task or not is_folder):
+            raise InputError("--logits is for a classifier, with class folders as --data")
+
     def check_count(self, count: int) -> None:
         if self.n is not None and self.n > count:
             raise InputError(f"-n is {self.n}, but the data has only {count} images")
@@ -155,7 +198,22 @@ class DataRecipe:
             self.check_count(len(images))
             checked = (check_annotations if self.task else check_labels)(labels, len(images))
             images, labels = images[: self.n], checked[: self.n]
-        return TensorSource(images, labels, self.pixel_range, has_classes=not self.task)
+        if self.task == Segmentation.name and labels is not None:
+            labels = self.renumbered(as_tensor("labels", labels))
+        source = TensorSource(images, labels, self.pixel_range, has_classes=not self.task)
+        source.class_names = self.classes if self.task == Segmentation.name else None
+        return source
+
+    def renumbered(self, maps: Tensor) -> Tensor:
+        label_map = self.label_map or ("ade20k" if self.reduces_labels else "none")
+        table = label_maps.label_table(label_map)
+        if not (table and maps.numel() and maps.ndim):
+            return maps
+        if not self.label_map and (maps == label_maps.VOID).any():
+            raise label_maps.may_be_reduced()
+        return torch.stack(
+            [label_maps.renumbered(one, table, f"label map {i}") for i, one in enumerate(maps)]
+        )
 
     def for_task(
         self, files: Sequence[tuple[Path, Any]], sizing: vision.Sizing, workers: Workers
@@ -163,23 +221,40 @@ class DataRecipe:
         pictures = self.pictures(files, sizing)
         return {"nchw": FolderSource(pictures, workers, self.pixel_range, has_classes=False)}
 
-    def pictures(self, files: Sequence[tuple[Path, Any]], sizing: vision.Sizing) -> vision.Pictures:
+    def pictures(
+        self,
+        files: Sequence[tuple[Path, Any]],
+        sizing: vision.Sizing,
+        read_map: label_maps.MapReader | None = None,
+    ) -> vision.Pictures:
         self.check_count(len(files))
-        has_maps = self.task == Segmentation.name
-        read_map = partial(label_maps.read_map, sizing=sizing) if has_maps else None
         return vision.Pictures(files[: self.n], sizing.transform(self.grey), read_map)
 
+    def with_maps(self, path: Path, workers: Workers) -> Source:
+        maps = Path(self.labels) if self.labels else None
+        pairs = segmentation_sets.paired_files(path, maps, self.split, not self.label_map)
+        numbering = segmentation_sets.numbering_of(pairs, self.label_map, self.reduces_labels)
+        table = label_maps.label_table(numbering.label_map)
+        reader = label_maps.MapReader(self.sizing, self.palette or "indices", table)
+        if not (self.palette or reader.reads_colours):
+            palette = label_maps.palette_meaning([pair.map for pair in pairs])
+            reader = reader._replace(palette=palette)
+        pictures = self.pictures(pairs, self.sizing, reader)
+        source = FolderSource(pictures, workers, self.pixel_range, has_classes=False)
+        source.numbering = numbering
+        source.class_names = self.classes or numbering.names
+        return source
+
     def folder(self, path: Path, workers: Workers) -> dict[str, Source]:
-        pictures, skipped = vision.list_pictures(path)
+        pictures, skipped = class_folders.pictures_by_class(path)
         readings: dict[str, Source] = {}
-        for name, classes in vision.numberings(pictures, self.classes).items():
+        for name, classes in class_folders.numberings(pictures, self.classes, self.logits).items():
             files = [
                 (file, label) for key, label in classes.labels.items() for file in pictures[key]
             ]
-            readings[name] = source = FolderSource(
-                self.pictures(files, self.sizing), workers, self.pixel_range
-            )
+            source = FolderSource(self.pictures(files, self.sizing), workers, self.pixel_range)
             source.class_folders = classes
+            readings[name] = source
         if skipped and workers.rank == 0:
             first = printable(str(skipped[0].relative_to(path)))
             files_text = (

@@ -51,6 +51,7 @@ class Source(ABC):
     bounds: Bounds
     device = torch.device("cpu")
     class_folders: ClassFolders | None = None
+    class_names: tuple[str, ...] | None = None  # of the classes in its label maps
     annotations: Tensor | None = None  # labels that are not classes; `labels` are then all 0
 
     @property
@@ -65,6 +66,14 @@ class Source(ABC):
     def facts(self) -> dict[str, Any]:
         """What a result may need to warn of."""
         return {}
+
+    @property
+    def kept_logits(self) -> tuple[int, ...]:
+        """Those that the model is restricted to, if it is."""
+        return self.class_folders.kept_logits if self.class_folders else ()
+
+    def check_map_classes(self, classes: int) -> None:  # noqa: B027
+        """Refuses a segmentation model that the maps were not numbered for."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -95,6 +104,7 @@ class Source(ABC):
         labels = self.labels.numpy().astype("<i8").tobytes()
         if self.annotations is not None:
             labels = b"".join(digest_of(row.double()) for row in self.annotations.unsqueeze(1))
+        labels += np.array(self.kept_logits, "<i8").tobytes()
         return sha256(b"".join(self.image_digests()) + labels).hexdigest()
 
 

@@ -46,6 +46,8 @@ class Sizing(NamedTuple):
         return steps.Compose([step for step in wanted if step])
 
 
+INTERPOLATIONS = {name: name for name in ("bilinear", "bicubic", "lanczos", "nearest")}
+
 # RobustBench's names
 PREPROCESSINGS = {
     "Res256Crop224": Sizing(256, 224),
@@ -134,6 +136,7 @@ class ClassFolders(NamedTuple):
     labels: dict[str, int]
     are_named: bool  # False if the names are class numbers, WordNet ids or the model's own
     empty: list[str]  # those that have no picture
+    kept_logits: tuple[int, ...] = ()  # if the model is restricted to these, which `labels` index
 
 
 def is_hidden(path: Path) -> bool:
@@ -176,18 +179,6 @@ def list_pictures(folder: Path) -> tuple[dict[str, list[Path]], list[Path]]:
     return pictures, skipped
 
 
-def numbered(names: list[str], empty: list[str]) -> ClassFolders:
-    """Numbers and WordNet ids keep their meaning in a subset."""
-    if all(name.isdecimal() for name in names):
-        return ClassFolders({name: int(name) for name in names}, False, empty)
-    if len(names) < 1000 and all(re.fullmatch(r"n\d{8}", name) for name in names):
-        classes = imagenet_classes()
-        if unknown := set(names) - set(classes):
-            raise InputError(f"{min(unknown)} is not an ImageNet class; number the folders instead")
-        return ClassFolders({name: classes[name] for name in names}, False, empty)
-    return ClassFolders({name: number for number, name in enumerate(names)}, True, empty)
-
-
 def by_model_names(names: list[str], classes: tuple[str, ...] | None) -> dict[str, int] | None:
     """Each name's logit. None if the model's names leave the usual numbering as it is."""
 
@@ -207,17 +198,6 @@ def by_model_names(names: list[str], classes: tuple[str, ...] | None) -> dict[st
     if is_in_order or all(name.isdecimal() for name in names):
         return None
     raise InputError(
-        f"the class {unknown[0]!r} is not one of the model's own (id2label), or is several; name "
+        f"the class {unknown[0]!r} is not one of the model's own, or is several; name "
         "each class's folder as the model does, or by its number"
     )
-
-
-def numberings(
-    pictures: dict[str, list[Path]], classes: tuple[str, ...] | None = None
-) -> dict[str, ClassFolders]:
-    """Labels without and with the empty subfolders, which may be clutter or real classes."""
-    if own := by_model_names([name for name in pictures if pictures[name]], classes):
-        return {"with pictures": ClassFolders(own, False, [])}
-    empty = [name for name in pictures if not pictures[name]]
-    found = {"with pictures": numbered([name for name in pictures if pictures[name]], [])}
-    return found | ({"all": numbered(list(pictures), empty)} if empty else {})

@@ -39,6 +39,7 @@ class Head(NamedTuple):
     lone: Literal["logit", "probability"] | None = None  # class 1's, from a binary classifier
     has_classes: bool = True  # if not, the output may have any shape, and is flattened
     classes: int = 0  # if it has any, only the chosen class is seen, as a one-hot row
+    kept: Tensor | None = None  # the only logits that count, if the model is restricted
 
     def select(self, output: Any) -> Any:
         if self.place is None:
@@ -65,6 +66,8 @@ class Head(NamedTuple):
         part = self.part(output)
         if not self.has_classes:
             return part.reshape(len(part), -1) if isinstance(part, Tensor) and part.ndim else part
+        if self.kept is not None:
+            return part.index_select(1, self.kept.to(part.device))
         if self.lone:  # a tie goes to class 0, as under `p > 0.5`
             class_0 = 1 - part if self.lone == "probability" else part.new_zeros(part.shape)
             return torch.cat([class_0, part], 1)

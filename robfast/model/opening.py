@@ -147,6 +147,8 @@ def with_task_checked(judge: Judge, task: Task, purpose: Purpose) -> Judge:
         limits.check_limit(values, limits.LOGITS, "outputs kept as labels", "evaluate in parts")
         batches = judge.source.batches(range(len(judge.source)), judge.batch.rows)
         labels = torch.cat([task.own_labels(shaped_outputs(judge, x)) for _, x in batches])
+    if first_outputs.ndim == 4:
+        judge.source.check_map_classes(first_outputs.shape[1])
     task.check(first_outputs, labels)
     if purpose is not Purpose.PERTURB:
         task.check_measurable(first_outputs, labels)

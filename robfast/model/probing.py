@@ -153,6 +153,11 @@ def among_several(probe: Probe, output: object, rows: int) -> Head:
 
 
 def read_class_numbers(probe: Probe, output: object, objective: Objective) -> None:
+    if probe.source.kept_logits:
+        raise InputError(
+            "a model that returns class numbers cannot be restricted to the folders' classes; "
+            "return logits, or give --logits all"
+        )
     # The last column stands for every class beyond those that the job names.
     highest = max(int(probe.source.labels.max()), objective.highest_class)
     head = Head(classes=highest + 2)
@@ -161,9 +166,27 @@ def read_class_numbers(probe: Probe, output: object, objective: Objective) -> No
     check_classes(probe.output_shape[0], probe.source, is_binary=False)
 
 
+def restricted(heads: list[Head], probe: Probe, output: object) -> list[Head]:
+    """Those that have the logits which the data keeps, with those alone."""
+    kept = probe.source.kept_logits
+    if not kept:
+        return heads
+    columns = torch.tensor(kept, device=probe.pair.device)
+    parts = [(head, head.part(output)) for head in heads]
+    wide = [
+        head for head, part in parts if getattr(part, "ndim", 0) == 2 and part.shape[1] > max(kept)
+    ]
+    if not wide:
+        raise InputError(
+            f"the folders name class {max(kept)}, for which the model has no logit; if it has one "
+            "for each folder, give --logits sorted"
+        )
+    return [head._replace(kept=columns) for head in wide]
+
+
 def read_logits(probe: Probe, output: object, rows: int, has_labels: bool) -> None:
     finder = HeadFinder(probe.output, probe.source, probe.threat, rows)
-    all_heads = heads_of(output, rows)
+    all_heads = restricted(heads_of(output, rows), probe, output)
     heads = finder.candidates(all_heads, output)
     head = finder.best(heads) if len(heads) > 1 and has_labels else heads[0]
     probe.adapter.head = head

@@ -103,6 +103,7 @@ class Stages:
         smoothed = self.search.exact.surrogate or self.search.exact
         return judge.source.facts() | {
             "classes": judge.classes if judge.objective.has_classes else None,
+            "class_names": judge.source.class_names,
             "random_model": judge.is_random,
             "own_labels": labels is not None and not labels.numel(),
             "output": judge.probe.choice,

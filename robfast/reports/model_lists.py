@@ -14,11 +14,24 @@ from robfast.core.errors import InputError
 from robfast.core.norms import parse_norm
 from robfast.core.settings import check_whole, choose
 from robfast.core.text import printable
+from robfast.data.class_folders import LOGITS
+from robfast.data.label_maps import name_or_file
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
+from robfast.data.vision import INTERPOLATIONS
 
 CHECKPOINTS = (".pt", ".pth", ".safetensors", ".ckpt", ".tar")
 PATHS = ("weights", "data", "data_dir", "model_dir")
-TEXTS = ("name", "model", "weights_key", "dataset", "norm", *PATHS)
+TEXTS = (
+    "name",
+    "model",
+    "weights_key",
+    "dataset",
+    "norm",
+    "interpolation",
+    "logits",
+    "label_map",
+    *PATHS,
+)
 COUNTS = ("n", "resize", "crop")
 KEYS = (*TEXTS, *COUNTS, "grey", "layout", "eps", "mean", "std", "bounds", *Published._fields)
 
@@ -144,6 +157,15 @@ def from_table(shared: dict[str, Any], table: Any, base: Path, defaults: Default
     )
     if "layout" in fields:
         data = replace(data, layout=choose("layout", fields["layout"], LAYOUTS))
+    if "interpolation" in fields:
+        kind = choose("interpolation", fields["interpolation"], INTERPOLATIONS)
+        if not data.resize:
+            raise InputError("interpolation needs resize")
+        data = replace(data, interpolation=kind)
+    if "logits" in fields:
+        data = replace(data, logits=choose("choice of logits", fields["logits"], LOGITS))
+    if "label_map" in fields:
+        data = replace(data, label_map=name_or_file(fields["label_map"], base))
     model = replace(defaults.model, model_dir=paths.get("model_dir", defaults.model.model_dir))
     model = replace(
         model, **{key: fields[key] for key in ("mean", "std", "weights_key") if key in fields}

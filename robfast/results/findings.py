@@ -141,7 +141,7 @@ def data_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
 def class_folder_warnings(
     folders: ClassFolders, classes: int | None, records: Sequence[Record]
 ) -> Iterator[str]:
-    labels, are_named, empty = folders
+    labels, are_named, empty, _ = folders
     if are_named and len(labels) != classes:
         yield (
             f"There are {len(labels)} class folders and {classes} logits. Labels follow the "
@@ -158,8 +158,8 @@ def class_folder_warnings(
     if fitting > 1.5 * sum(record.correct for record in records) + 2:
         yield (
             f"Clean accuracy would be {fitting / len(records):.1%} with the folders numbered in "
-            "sorted order, as ImageFolder numbers them. If the model was trained so, put the same "
-            "letter before every folder's name."
+            "sorted order, as ImageFolder numbers them. If the model was trained so, give "
+            "--logits sorted."
         )
 
 

@@ -182,6 +182,14 @@ class Result:
         intervals = [WILSON] if self._has_verdicts else []
         return methods_of([self._store], intervals).text()
 
+    @property
+    def _class_names(self) -> dict[int, str]:
+        """Of each class in a segmentation's figures: its name, or else its number."""
+        names = dict(enumerate(self._store.latest.class_names or ()))
+        by_class = self.metrics.get("iou", ({}, {}))
+        numbers = sorted(set(names).union(*by_class))
+        return {number: names.get(number) or f"class {number}" for number in numbers}
+
     def plot(
         self,
         class_names: Sequence[str] | Mapping[int, str] | None = None,
@@ -191,7 +199,7 @@ class Result:
         than classification: a few worst points, or predicted maps, and every sample's measurement.
 
         Args:
-            class_names: By class number.
+            class_names: By class number. By default, those that the command line found.
             samples: The positions of up to 20 samples to show. By default, the first five broken.
         """
         from robfast.results.picture import picture  # matplotlib is slow to import
@@ -199,9 +207,8 @@ class Result:
 
         records = self._records
         if self._task:
-            return task_picture(
-                self._task, records, self._examples, self._source, class_names, samples
-            )
+            names = self._class_names if class_names is None else class_names
+            return task_picture(self._task, records, self._examples, self._source, names, samples)
         by_queries = self._store.latest.access != "gradients"
         return picture(records, self._examples, self._source, class_names, samples, by_queries)
 
@@ -258,6 +265,7 @@ def settings_of(store: Store) -> dict[str, Any]:
         "goal": spec.goal,
         "classes": facts.classes,
         "output": facts.output,
+        **({"class_names": list(facts.class_names)} if facts.class_names else {}),
         "device": facts.device,
         "backend": facts.backend,
         "batch_size": facts.batch_size,

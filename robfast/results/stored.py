@@ -18,13 +18,16 @@ from robfast.results.result import Result, result_of
 from robfast.store.corruptions import holds_corruptions
 from robfast.store.folder import Folder, finished_folder
 
+# The fields that say how a folder is labelled. They hold wherever it has moved.
+READING = "split", "label_map", "palette", "reduces_labels", "logits", "classes"
+
 
 def stored_recipe(folder: Folder) -> DataRecipe | None:
     """None if Python made the folder. Any `data` in it is then the caller's own provenance."""
     if folder.origin.data is None:
         return None
     try:
-        return DataRecipe(**folder.origin.data)
+        return DataRecipe.stored(folder.origin.data)
     except TypeError:
         return None
 
@@ -32,15 +35,19 @@ def stored_recipe(folder: Folder) -> DataRecipe | None:
 def recipe_of(folder: Folder, named: DataRecipe) -> DataRecipe:
     """What the folder's command named, read from the place that is `named` now, if there is one."""
     stored = stored_recipe(folder)
+    before = stored or DataRecipe()
+    reading = {name: getattr(named, name) or getattr(before, name) for name in READING}
     if named.path:
-        stored = stored or DataRecipe()
+        stored = before
+        named = replace(named, **reading)
+        if not named.has_pictures:
+            named = replace(named, split=None, palette=None, logits=None)
         if named.has_pictures and not (named.resize or named.crop):
             named = replace(named, grey=named.grey or stored.grey, **stored.sizing._asdict())
         return replace(
             named,
             n=folder.count,
             bounds=folder.threat.bounds if folder.spec.bounds else None,
-            classes=stored.classes,
             task=name_of(folder.objective),
         )
     if stored is None:
@@ -54,7 +61,7 @@ def recipe_of(folder: Folder, named: DataRecipe) -> DataRecipe:
             f"{folder.path}'s clean images are no longer at {stored.path}; "
             f"give their new place with {option}, or give them to robfast.load"
         )
-    return replace(stored, labels=named.labels or stored.labels)
+    return replace(stored, labels=named.labels or stored.labels, **reading)
 
 
 def source_of(folder: Folder, data: Source | DataRecipe | None) -> Source:

@@ -57,6 +57,8 @@ def show_map(ax: Axes, classes: NDArray[Any] | None) -> None:
 def draw_legend(figure: SubFigure, maps: list[NDArray[Any]], names: Names, columns: int) -> None:
     numbers, counts = np.unique(np.concatenate([m[m >= 0] for m in maps]), return_counts=True)
     common = sorted(numbers[np.argsort(-counts)[:IN_LEGEND]].tolist())
+    if isinstance(names, Mapping):  # a class may be predicted only where pixels are ignored
+        names = {k: f"class {k}" for k in common} | dict(names)
     patches = [Patch(color=PALETTE[k % len(PALETTE)], label=class_name(names, k)) for k in common]
     legend = figure.legend(handles=patches, loc="outside lower center", ncols=columns, fontsize=8)
     for text in legend.get_texts():

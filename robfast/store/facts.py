@@ -44,6 +44,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     # The data
     own_labels: bool = False  # the model's clean outputs served as the labels
     class_folders: dict[str, Any] | None = None  # the fields of a `ClassFolders`
+    class_names: tuple[str, ...] | None = None  # of the classes in label maps
     turned_pictures: int = 0
 
 

@@ -4,9 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
+import robfast
+from robfast.data import vision
+from robfast.data.class_folders import fitting_numbering, numberings
 from tests import toys
 
 _, IMAGES, LABELS, _ = toys.linear()
@@ -41,9 +45,26 @@ def test_clutter_renumbers_nothing_and_is_counted(run, names):
     assert (status, "skipped 3 files" in err) == (0, True)
 
 
-def test_a_missing_class_is_warned_of_and_an_empty_folder_holds_its_place(run):
+@pytest.mark.parametrize("missing", range(4))
+def test_a_missing_class_is_refused_until_the_classes_are_named(run, missing):
+    write([None if number == missing else name for number, name in enumerate("dcba")])
+    for command in (JOB, JOB.replace("evaluate", "curve")):
+        status, _, err = run(command)
+        assert (status, "3 class folders and the model has 4 logits" in err) == (1, True)
+    Path("names.txt").write_text("D\nC\nB\nA\n")
+    assert found(run, "--class-names names.txt --out out")[0] == 1
+    assert run("verify out --trust")[0] == 0
+    Path("names.txt").write_text("Classes\nD\nC\nB\nA\n")
+    assert "5 names and the model 4 classes" in run(f"{JOB} --class-names names.txt")[2]
+
+
+def test_sorted_folders_may_be_declared_the_first_classes(run):
+    write(["a", "b", "c", None])
+    assert found(run, "--logits sorted") == (1, "")
+
+
+def test_an_empty_folder_holds_its_place(run):
     write(["a", None, "c", "d"])
-    assert "3 class folders and 4 logits" in found(run)[1]
     Path("pictures/b").mkdir()
     accuracy, warning = found(run)
     assert (accuracy, "holds the place of class 1" in warning) == (1, True)
@@ -73,3 +94,83 @@ def test_moved_data_is_asked_for(run):
     for command in ("verify out --trust", "export out"):
         assert "new place with --data," in run(command)[2]
         assert run(f"{command} --data elsewhere")[0] == 0
+
+
+WORDNET = "n01440764", "n01484850", "n01494475", "n01498041"
+WIDE = """
+import torch, mine
+class Wide(torch.nn.Module):
+    def __init__(self, places, width):
+        super().__init__()
+        self.narrow, self.places, self.width = mine.build(), places, width
+        self.narrow.load_state_dict(torch.load("w.pt"))
+    def forward(self, x):
+        logits = torch.full((len(x), self.width), 1e3)  # so an absent class always wins
+        return logits.index_copy(1, torch.tensor(self.places), self.narrow(x))
+def build(): return Wide(%s, %d)
+"""
+WIDE_JOB = JOB.replace("mine.py:build --weights w.pt", "wide.py:build")
+
+
+def figures(run, line):
+    status, out, err = run(line)
+    assert status == 0, err
+    return json.loads(out)["clean_accuracy"], json.loads(out)["robust_accuracy"]
+
+
+def write_wide(names, width=1000):
+    classes = vision.imagenet_classes()
+    Path("wide.py").write_text(WIDE % ([classes[name] for name in names], width))
+
+
+def test_wordnet_folders_fit_a_model_of_their_own_or_a_restricted_one(run):
+    write(WORDNET)
+    expected = figures(run, JOB)
+    assert expected[0] == 1 > expected[1]
+    write_wide(WORDNET)
+    assert figures(run, WIDE_JOB) == (0, 0)
+    assert figures(run, f"{WIDE_JOB} --logits present --out out") == expected
+    assert run("verify out --trust")[0] == run("verify out --trust --data pictures")[0] == 0
+    assert "another job" in run(f"{WIDE_JOB} --out out")[2]
+    write_wide(WORDNET, 1001)
+    assert "the model has 1001 logits" in run(WIDE_JOB)[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("letter", "ar")
+def test_imagenet_a_and_r_restrict_the_model(tmp_path, letter):
+    timm = pytest.importorskip("timm")
+    names = (Path(timm.__file__).parent / f"data/_info/imagenet_{letter}_synsets.txt").read_text()
+    pictures = {name: [tmp_path] for name in sorted(names.split())}
+    candidates = numberings(pictures, None, None)
+    indices = (Path(timm.__file__).parent / f"data/_info/imagenet_{letter}_indices.txt").read_text()
+    folders = candidates[fitting_numbering(candidates, {1000})]
+    assert list(folders.kept_logits) == sorted(map(int, indices.split()))
+    assert list(folders.labels.values()) == list(range(200))
+    assert candidates[fitting_numbering(candidates, {200})].kept_logits == ()
+
+
+def test_tiny_imagenets_validation_set_is_labelled_by_its_table(run):
+    write(WORDNET)
+    files = sorted(Path("pictures").glob("*/*.png"))
+    Path("val/images").mkdir(parents=True)
+    rows = [f"{file.name}\t{file.parent.name}\t0\t0\t3\t3" for file in files]
+    Path("val/val_annotations.txt").write_text("\n".join(rows))
+    for file in files:
+        shutil.copy(file, "val/images")
+    assert figures(run, JOB.replace("pictures", "val")) == figures(run, JOB)
+
+
+def test_bicubic_resizing_is_pillows_and_part_of_the_job(run):
+    write("0123")
+    side = IMAGES.shape[-1]
+    for path in Path("pictures").glob("*/*.png"):
+        Image.open(path).resize((2 * side + 1, 2 * side + 1), Image.Resampling.NEAREST).save(path)
+    found(run, f"--resize {side} --interpolation bicubic --out out")
+    first = Image.open(min(Path("pictures/0").iterdir()))
+    expected = np.array(first.resize((side, side), Image.Resampling.BICUBIC))
+    clean = robfast.load("out")._source().read([0])[0, 0]
+    assert np.array_equal((255 * clean).round(), expected)
+    assert run("verify out --trust")[0] == run("verify out --trust --data pictures")[0] == 0
+    assert "another job" in run(f"{JOB} --resize {side} --out out")[2]
+    assert "needs --resize" in run(f"{JOB} --interpolation bicubic")[2]

@@ -122,7 +122,7 @@ class Segmentation(Task):
             strays = values[~is_class & (values != self.ignore)]
             if len(strays):
                 fix = "number them so"
-                flags = "give that value as --ignore, or a folder's numbering as --label-map"
+                flags = "give that value as --ignore, or the maps' numbering as --label-map"
                 if strays[0] == classes:
                     fix += " (if 0 is unlabelled, as in ADE20K, subtract 1 and label those 255)"
                     flags += " ade20k"
