@@ -135,11 +135,11 @@ class Sample(NamedTuple):
     is_obstructed: bool = False  # the gradient is bridged, a surrogate's, or partly masked
     noise: float | None = None  # how far the margin of a random model's scores varies by itself
     is_graded: bool = False  # how bad its worst point is matters, beyond any success
-    has_counted_scores: bool = False  # shares of pixels, whose gradient promises no exact rise
     eps: float = 1.0
     largest_radius: float = 1.0  # in units of ε: the one that holds every image
     length: int = 1  # its number of elements
     size: tuple[int, int] = (1, 1)  # its height and width
+    has_counted_scores: bool = False  # shares of pixels, whose gradient promises no exact rise
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
         """The wrong classes, highest logit first, without those that are masked with −∞."""

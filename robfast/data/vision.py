@@ -198,6 +198,7 @@ def by_model_names(names: list[str], classes: tuple[str, ...] | None) -> dict[st
     if is_in_order or all(name.isdecimal() for name in names):
         return None
     raise InputError(
-        f"the class {unknown[0]!r} is not one of the model's own, or is several; name "
-        "each class's folder as the model does, or by its number"
+        f"the class {unknown[0]!r} is not one of the model's own (id2label or "
+        "--class-names), or is several; name each class's folder as the model does, or by its "
+        "number"
     )

@@ -112,10 +112,10 @@ def test_what_does_not_fit_is_refused(run, street, line, words):
     assert words in err
 
 
-def test_black_and_white_masks_get_a_warning(run, street):
+def test_black_and_white_masks_are_refused_for_three_classes(run, street):
     for number, classes in enumerate(street):
         Image.fromarray(255 * (classes > 0).astype(np.uint8)).save(f"street/masks/{number}.png")
-    assert "classes 0 and 1" in run(f"evaluate {SEGMENT} --eps 0")[2]
+    assert "--ignore 255" in run(f"evaluate {SEGMENT} --eps 0")[2]
 
 
 def test_another_task_leaves_the_label_maps_out(run, street):

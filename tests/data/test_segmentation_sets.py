@@ -127,7 +127,11 @@ def test_colours_may_be_mapped(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["7,0\n8,1", "\ufeffMy map\r\nClass;Value;name\r\n;;\r\n0;7;road\r\n1;8;side walk", "7  0\n8\t1"],
+    [
+        "7,0\n8,1",
+        "\ufeffMy map\r\nClass;Value;name\r\n;;\r\n0;7;road\r\n1;8;side walk",
+        "7  0\n8\t1",
+    ],
 )
 def test_a_table_is_read_as_it_is_typed(tmp_path, text):
     (tmp_path / "map").write_text(text, "utf-8")
