@@ -128,7 +128,7 @@ class Searches:
             typical_radius=model.calibrated_radius(job.threat),
             has_goal=job.objective is not WRONG_CLASS,
             is_obstructed=not model.has_own_gradient or model.visible_share < 1,
-            is_graded=job.objective.is_graded and job.stop_rule.keeps_worst_point,
+            is_graded=job.objective.is_graded,
             has_counted_scores=job.objective.takes_widths,
             eps=job.threat.eps,
             largest_radius=self.largest_radius,

@@ -4,7 +4,7 @@ quiet, so a success ends nothing. Only the last run offers its points for verifi
 from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 from robfast.attacks.closest.candidates import ClosestPoint, ClosestPoints, fools
@@ -19,7 +19,7 @@ from robfast.attacks.closest.plans import (
     Effort,
     tracking_plan,
 )
-from robfast.attacks.race import Race, masking, sparse
+from robfast.attacks.race import Race, graded, masking, radii, sparse
 from robfast.attacks.race.candidates import Candidates
 from robfast.attacks.race.targets import distance, nearest_first, risen, within_reach
 from robfast.attacks.run import Attack, Move, Note, Outcome, Run, Sample, Search
@@ -27,20 +27,20 @@ from robfast.core.settings import choose
 from robfast.core.verdict import size_of
 
 T = TypeVar("T")
-REVISION = 3  # change it whenever the same settings give other results
-CHALLENGES = 4
+REVISION = 4  # change it whenever the same settings give other results
+CHALLENGES = 20
+FURTHEST_INSIDE = 0.5  # the share of the best distance that one challenge may take off
 NEWCOMERS = 2  # targets that may join from beyond the reach, since the opening raised them
 FIRST_SEARCHES, FAR = 4, 10  # a search that changed the radius by this factor is repeated
 BEYOND = 1.04  # times max_eps: from further, a last round is unlikely to come within it
 
 
-def quietly(
-    search: Generator[list[Run], list[Outcome], T], radius: float
-) -> Generator[list[Run], list[Outcome], T]:
+def quietly(search: radii.Steps[T], radius: float) -> radii.Steps[T]:
+    search = radii.in_ball(search, radius)
     try:
         runs = next(search)
         while True:
-            changed = [run._replace(plan=run.plan.quietly, radius=radius) for run in runs]
+            changed = [run._replace(plan=run.plan.quietly) for run in runs]
             runs = search.send((yield changed))
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
@@ -65,7 +65,7 @@ def first_success(
             for run, outcome in zip(runs, outcomes, strict=True):
                 if fools(sample, outcome) and outcome.loss >= run.beat:
                     target = sample.rivals(outcome.logits)[0]
-                    return ClosestPoint(target, run.shelf, radius, radius, fools=True)
+                    return ClosestPoint(target, run.shelf, run.radius, run.radius, fools=True)
             runs = search.send(outcomes)
     return None
 
@@ -109,24 +109,37 @@ class Closest(Attack):
         opened = min(self.budget.targets + NEWCOMERS, classes - 1)
         return 2 + max(opened, len(masking.TRIALS), most)
 
+    def race_inside(self, sample: Sample) -> Search:
+        """What `evaluate` runs, without its audit and its fallback to queries."""
+        if sample.is_graded:
+            yield from graded.search(sample, self.race.budget)
+            return
+        race = partial(self.race.race, targets=nearest_first(sample))
+        candidates = Candidates(sample)
+        yield from race(candidates)
+        yield from radii.descend(race, candidates)
+
     def challenge(self, points: ClosestPoints) -> Search:
         """Runs the race just inside the closest point, so that a curve finds what `evaluate` would.
-        Each success is then followed to the boundary."""
-        sample, first_shelf = points.sample, self.own_shelves(len(points.sample.logits))
-        unnoted = sample._replace(notes=set())
+        Each success is then followed to the boundary. A series of them shows that this gains
+        little, so the race then goes further inside each time."""
+        sample = points.sample
+        first_shelf = self.own_shelves(len(sample.logits))
+        least = self.budget.inside
+        successes = 0  # in a row
         for _ in range(CHALLENGES):
-            radius = min(points.ranking[0].distance * (1 - self.budget.inside), 1)
-            if radius <= 0 or not (
-                found := (
-                    yield from first_success(
-                        self.race.race(Candidates(unnoted), nearest_first(sample)),
-                        sample,
-                        radius,
-                        first_shelf,
-                    )
-                )
-            ):
+            inside = min(least * max(successes, 1), FURTHEST_INSIDE)
+            radius = min(points.ranking[0].distance * (1 - inside), 1)
+            if radius <= 0:
                 return
+            search = self.race_inside(radii.at_radius(sample, radius))
+            found = yield from first_success(search, sample, radius, first_shelf)
+            if found is None:
+                if inside == least:
+                    return
+                successes = 0
+                continue
+            successes += 1
             yield from points.adopt(found)
             for schedule in (FIRST_SEARCH._replace(start=Move.SHELF, size=1), ANNEAL):
                 yield from points.attempt(points.ranking[:1], [schedule])

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from robfast.attacks.race.annealing import Annealing, annealing_plan
 from robfast.attacks.race.efforts import Round
-from robfast.attacks.run import Outcome, Plan, Run, Sample, Search
+from robfast.attacks.run import Move, Outcome, Plan, Run, Sample, Search
 
 Outcomes: TypeAlias = Generator[list[Run], list[Outcome], list[Outcome]]
 
@@ -39,6 +39,7 @@ class Candidates:
     sample: Sample
     remaining: list[Candidate] = field(default_factory=list)
     lowest_margin: float = math.inf
+    promised_share: float = 0.0  # of a margin: the most that a step from the clean image promised
 
     def free_shelves(self) -> Iterator[int]:
         taken = {candidate.shelf for candidate in self.remaining}
@@ -93,6 +94,8 @@ class Candidates:
         outcomes = yield runs
         for (candidate, _), run, outcome in zip(pairs, runs, outcomes, strict=True):
             self.lowest_margin = min(self.lowest_margin, outcome.margin)
+            if run.plan.start == Move.CLEAN and candidate.margin > 0:
+                self.promised_share = max(self.promised_share, outcome.promised / candidate.margin)
             if outcome.loss > candidate.loss:
                 candidate.loss = outcome.loss
                 candidate.shelf = run.shelf

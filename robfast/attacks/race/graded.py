@@ -2,7 +2,9 @@
 settled early, so each gets about the same passes."""
 
 from collections.abc import Generator, Sequence
+from functools import partial
 
+from robfast.attacks.race import radii
 from robfast.attacks.race.annealing import Annealing
 from robfast.attacks.race.candidates import Candidates
 from robfast.attacks.race.efforts import LONG_WIDE, POLISH, RESTARTS, VERTEX, Effort
@@ -58,8 +60,8 @@ def main_runs(sample: Sample, effort: Effort) -> list[Annealing]:
     return [schedule._replace(steps=steps, finish=0)] * count
 
 
-def search(sample: Sample, effort: Effort) -> Search:
-    candidates = Candidates(sample)
+def race(candidates: Candidates, effort: Effort) -> Search:
+    sample = candidates.sample
     yield from open_targets(candidates, sample.rivals(sample.scores), wave_size=effort.targets)
     if len(candidates.remaining) > 1:
         candidates.keep_best(KEPT)
@@ -68,3 +70,9 @@ def search(sample: Sample, effort: Effort) -> Search:
     yield from candidates.attempt(candidates.remaining, main_runs(sample, effort))
     if 0 <= candidates.gap < NEAR:
         yield from candidates.attempt(candidates.remaining, RESTARTS)
+
+
+def search(sample: Sample, effort: Effort) -> Search:
+    candidates = Candidates(sample)
+    yield from race(candidates, effort)
+    yield from radii.descend(partial(race, effort=effort), candidates)

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Generator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from operator import attrgetter
 
-from robfast.attacks.race import audit, eot, graded, masking, queries, sparse
+from robfast.attacks.race import audit, eot, graded, masking, queries, radii, sparse
 from robfast.attacks.race.annealing import Annealing
 from robfast.attacks.race.candidates import Candidate, Candidates, shelves_for
 from robfast.attacks.race.efforts import (
@@ -29,7 +29,7 @@ from robfast.core.settings import choose
 from robfast.core.verdict import size_of
 
 # Change this whenever tests/attacks/pinned.json does.
-REVISION = 3
+REVISION = 4
 NEWCOMERS = 3  # targets that may join from beyond the nearest, since the opening raised them
 LINEAR = 1e-4  # below this roughness there are no other local maxima for restarts to find
 ROUGHEST = 15.0  # at this, the opening says too little to leave out any target
@@ -101,9 +101,6 @@ class Race(Attack):
         return max(self.shelves(classes), sparse.NORMS.get(norm, 0))
 
     def search(self, sample: Sample) -> Search:
-        if sample.is_graded:
-            yield from graded.search(sample, self.budget)
-            return
         rivals = nearest_first(sample)
         targets = rivals[: self.budget.targets]
         if sample.noise is not None:
@@ -112,8 +109,12 @@ class Race(Attack):
         if sample.norm in sparse.NORMS:
             yield from sparse.search(sample, targets, self.budget)
             return
+        if sample.is_graded:
+            yield from graded.search(sample, self.budget)
+            return
         candidates = Candidates(sample)
         roughness, fault = yield from self.race(candidates, targets)
+        yield from radii.descend(partial(self.race, targets=targets), candidates)
         if fault:
             yield from masking.fall_back(sample)
         elif candidates.lowest_margin > 0:  # else it has a thin success, and was not given up on
