@@ -1,12 +1,13 @@
 """`corruptions`: accuracy under noise, blur, weather and compression, with no attack."""
 
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from robfast.core.config import FolderName
-from robfast.core.errors import RobfastWarning
+from robfast.core.errors import InputError, RobfastWarning
 from robfast.core.randomness import CPU
 from robfast.core.settings import (
     Normalisation,
@@ -16,11 +17,13 @@ from robfast.core.settings import (
     parse_normalisation,
 )
 from robfast.core.verdict import Model
-from robfast.data.corrupted import Corrupted, open_corrupted
+from robfast.data.corrupted import Choice, Corrupted, open_corrupted
+from robfast.data.own_corrupted import open_own
 from robfast.evaluation import as_folder
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import device_of
 from robfast.model.opening import Purpose, open_model
+from robfast.model.widths import logit_widths
 from robfast.pipeline.corruptions import in_memory, into_folder, with_full_batch_checked
 from robfast.results.corruptions import Corruptions, corruptions_of
 
@@ -37,6 +40,7 @@ def measure(
     batch = None
     if batch_size is not None:
         batch = BatchSize(check_whole("batch_size", batch_size, 1, 10**9))
+    data = data.for_model(lambda source: logit_widths(model, source, device, normalisation))
     kind, severity = data.suite.parts[0]
     source = data.source(kind, severity)
     with open_model(
@@ -58,6 +62,9 @@ def corruptions(
     *,
     n: int | None = None,
     three_d: bool = False,
+    data: FolderName | None = None,
+    kinds: Iterable[str] | str | None = None,
+    severities: Iterable[int] | int | None = None,
     mean: Numbers = None,
     std: Numbers = None,
     batch_size: int | None = None,
@@ -73,6 +80,10 @@ def corruptions(
         data_dir: The folder that holds CIFAR-10-C, CIFAR-100-C, ImageNet-C or ImageNet-3DCC.
         n: Only the first n images of each kind and severity.
         three_d: Use ImageNet-3DCC in place of ImageNet-C.
+        data: The folder of a set of your own, in place of `dataset`. It is laid out as CIFAR-10-C
+            or as ImageNet-C.
+        kinds: Only these kinds, such as ["fog", "snow"].
+        severities: Only these severities.
         mean: For a model that expects (pixels − mean) / std: one value, or one per channel.
         std: The standard deviation that goes with the mean.
         batch_size: Default: what suits the images and the device.
@@ -84,5 +95,11 @@ def corruptions(
     normalisation = parse_normalisation(mean, std)
     place = (device_of(model) or CPU) if device is None else parse_device(device)
     folder = as_folder("out", out)
-    data = open_corrupted(dataset, Path(data_dir).expanduser(), n, three_d)
-    return measure(model, data, place, normalisation, batch_size, progress, folder)
+    choice = Choice(kinds, severities)
+    if data is None:
+        images = open_corrupted(dataset, Path(data_dir).expanduser(), n, three_d, choice)
+    elif three_d or (dataset, data_dir) != ("cifar10", "data"):
+        raise InputError("data is a set of your own; leave out dataset, data_dir and three_d")
+    else:
+        images = open_own(Path(data).expanduser(), n, choice)
+    return measure(model, images, place, normalisation, batch_size, progress, folder)

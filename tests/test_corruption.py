@@ -20,6 +20,7 @@ from robfast.compat import benchmark
 from robfast.data import vision
 from robfast.data.corrupted import KINDS, KINDS_3D, SEVERITIES, open_corrupted
 from robfast.pipeline import corruptions as stages
+from robfast.reports.tables import read_report
 
 # Most models here are at chance.
 pytestmark = pytest.mark.filterwarnings("ignore::robfast.RobfastWarning")
@@ -350,3 +351,67 @@ def test_a_random_model_is_named_as_one_and_repeats(data, tmp_path):
 def test_the_sets_own_folder_is_taken_and_chance_gets_a_warning(data):
     with pytest.warns(robfast.RobfastWarning, match="chance is 10.0%"):
         robfast.corruptions(tiny(), "cifar10", data / "CIFAR-10-C", n=200)
+
+
+def test_chosen_parts_have_the_figures_of_the_whole(data, tmp_path):
+    whole = robfast.corruptions(tiny(), "cifar10", data, n=40)
+    options = {"n": 40, "out": tmp_path}
+    few = robfast.corruptions(
+        tiny(), "cifar10", data, kinds=["Fog", "shot-noise"], severities=[5, 2], **options
+    )
+    kinds = "shot_noise", "fog"
+    assert few.accuracies == {k: {s: whole.accuracies[k][s] for s in (2, 5)} for k in kinds}
+    assert robfast.load(tmp_path) == few
+    with pytest.raises(robfast.InputError, match="kinds shot_noise, fog there, all here"):
+        robfast.corruptions(tiny(), "cifar10", data, **options)
+    with pytest.raises(robfast.InputError, match="no severity '6'"):
+        robfast.corruptions(tiny(), "cifar10", data, severities=6)
+
+
+def write_own_set(folder, as_pictures, seed=0):
+    """Returns the accuracies of `tiny`."""
+    random, accuracies = np.random.default_rng(seed), {}
+    labels = np.arange(20) // 2
+    folder.mkdir(parents=True)
+    for kind in ("dust", "rain"):
+        images = random.integers(256, size=(3, 20, 1, 2, 3), dtype=np.uint8)
+        accuracies[kind] = {}
+        for severity, batch in enumerate(images, 1):
+            chosen = tiny()(torch.from_numpy(batch).permute(0, 3, 1, 2) / 255).argmax(1).numpy()
+            accuracies[kind][severity] = int((chosen == labels).sum()) / 20
+            for number, image in enumerate(batch if as_pictures else ()):
+                path = folder / f"{kind}/{severity}/class{labels[number]}/{number}.png"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(image).save(path)
+        if not as_pictures:
+            np.save(folder / f"{kind}.npy", np.concatenate(images))
+            np.save(folder / "labels.npy", labels)
+    return accuracies
+
+
+@pytest.mark.parametrize("as_pictures", [False, True])
+def test_a_set_of_ones_own(tmp_path, as_pictures):
+    expected = write_own_set(tmp_path / "mine", as_pictures)
+    result = robfast.corruptions(tiny(), data=tmp_path / "mine", out=tmp_path / "out")
+    assert (result.data, result.accuracies, result.mce) == ("mine", expected, None)
+    assert robfast.load(tmp_path / "out") == result
+    if as_pictures:
+        for folder in list(tmp_path.glob("mine/*/*/class3")):
+            shutil.rmtree(folder)
+    else:
+        np.save(tmp_path / "mine/labels.npy", np.tile(np.arange(20) // 2, 3))
+    with pytest.raises(robfast.InputError, match=r"9 class folders|does not show the severities"):
+        robfast.corruptions(tiny(), data=tmp_path / "mine")
+
+
+def test_unlike_choices_and_sets_share_no_table(run, data):
+    Path("nets.py").write_text(MODEL)
+    board = "leaderboard nets.py:build --norm corruptions --out board -n 20"
+    standard = f"--dataset cifar10 --data-dir {data} --kinds fog"
+    write_own_set(Path("a/mine"), as_pictures=False)
+    write_own_set(Path("b/mine"), as_pictures=False, seed=1)
+    for options in (standard, f"{standard} --severities 1,2", "--data a/mine"):
+        status, _, err = run(f"{board} {options}")
+        assert status == 0, err
+    assert run("corruptions nets.py:other --data b/mine --out board/other")[0] == 0
+    assert [len(table.rows) for table in read_report(Path("board")).tables] == [1, 1, 1, 1]

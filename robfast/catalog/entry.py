@@ -210,8 +210,7 @@ def fitting_source(
     Among a file's `readings`, the likeliest comes last.
     """
     if numberings := {name: s.class_folders for name, s in readings.items() if s.class_folders}:
-        first = next(iter(readings.values()))
-        widths = logit_widths(model, first, device, normalisation)
+        widths = logit_widths(model, next(iter(readings.values())), device, normalisation)
         return readings[fitting_numbering(numberings, widths)]
     if len(readings) == 1:
         return next(iter(readings.values()))

@@ -15,7 +15,8 @@ from robfast.cli import options
 from robfast.cli.summaries import print_json, print_rows
 from robfast.core.config import HELP, HELP_NORMS
 from robfast.core.errors import InputError
-from robfast.data.corrupted import SEVERITIES
+from robfast.core.text import printable
+from robfast.data.corrupted import Choice
 from robfast.reports.board_jobs import CorruptionJob
 from robfast.reports.corruptions import CorruptionRow, corruption_row
 from robfast.reports.terminal import TIGHT, print_table, right_aligned
@@ -35,17 +36,28 @@ NormOrCorruptions = Annotated[
         "images. Default: a RobustBench model's own, or else Linf.",
     ),
 ]
+Kinds = Annotated[
+    str | None,
+    options.data_option(metavar="NAMES", help="Only these kinds of corruption, such as fog,snow."),
+]
+Severities = Annotated[
+    str | None,
+    options.data_option(
+        metavar="NUMBERS", help="Only these severities of corruption, such as 3,5."
+    ),
+]
 
 
 def print_row(row: CorruptionRow) -> None:
     def cells(name: str, shares: list[float]) -> list[str]:
-        return [name, *(f"{100 * share:.2f}" for share in [*shares, fmean(shares)])]
+        return [printable(name), *(f"{100 * share:.2f}" for share in [*shares, fmean(shares)])]
 
     accuracies = row.result.accuracies
     grid = [cells(kind, list(shares.values())) for kind, shares in accuracies.items()]
-    means = [fmean(shares[severity] for shares in accuracies.values()) for severity in SEVERITIES]
+    severities = row.result.severities
+    means = [fmean(shares[severity] for shares in accuracies.values()) for severity in severities]
     grid.append(cells("mean", means))
-    print_table(["accuracy, % by severity", *right_aligned(*map(str, SEVERITIES), "mean")], grid)
+    print_table(["accuracy, % by severity", *right_aligned(*map(str, severities), "mean")], grid)
     print()
     figures = {heading: figure.text for heading, figure in row.summary.columns.items()}
     for heading, number in row.published.values():
@@ -72,6 +84,16 @@ def corruptions(
     three_d: Annotated[
         bool, options.data_option("--3d", help="Use ImageNet-3DCC instead of ImageNet-C.")
     ] = False,
+    own_set: Annotated[
+        Path | None,
+        options.data_option(
+            "--data", metavar="DIR", help="A set of your own, laid out as CIFAR-10-C or ImageNet-C."
+        ),
+    ] = None,
+    kinds: Kinds = None,
+    severities: Severities = None,
+    logits: options.Logits = None,
+    class_names: options.ClassNames = None,
     mean: Annotated[str | None, options.data_option(help=HELP["mean"])] = None,
     std: Annotated[str | None, options.data_option(help=HELP["std"])] = None,
     n: options.Count = None,
@@ -88,11 +110,22 @@ def corruptions(
 ) -> None:
     """It reads the corrupted copies of a standard test set, as RobustBench does, and runs no
     attack."""
-    if not (dataset or weights.recipe(model, norm=CORRUPTIONS).member):
-        raise InputError("name the model's data set with --dataset: cifar10, cifar100 or imagenet")
-    data = options.DataOptions(dataset=dataset, data_dir=data_dir, mean=mean, std=std)
+    if not (dataset or own_set or weights.recipe(model, norm=CORRUPTIONS).member):
+        raise InputError(
+            "name the model's data set with --dataset: cifar10, cifar100 or imagenet; or give a "
+            "set of your own with --data"
+        )
+    data = options.DataOptions(
+        data=own_set,
+        dataset=dataset,
+        data_dir=data_dir,
+        logits=logits,
+        class_names=class_names,
+        mean=mean,
+        std=std,
+    )
     entry = data.entry(model, weights, n, CORRUPTIONS)
-    job = CorruptionJob(three_d, options.use_device(device), batch_size)
+    job = CorruptionJob(three_d, options.use_device(device), batch_size, Choice(kinds, severities))
     with redirect_stdout(sys.stderr):  # the user's model may print
         result = job.measure(entry, out)
     if out:

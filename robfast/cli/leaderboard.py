@@ -11,11 +11,12 @@ from typer import Argument, Option
 
 from robfast.catalog import published
 from robfast.cli import options
-from robfast.cli.corruptions import NormOrCorruptions, list_members, parse_board
+from robfast.cli.corruptions import Kinds, NormOrCorruptions, Severities, list_members, parse_board
 from robfast.cli.summaries import print_json
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.settings import choose
 from robfast.core.workers import launched_workers
+from robfast.data.corrupted import Choice
 from robfast.data.recipe import DATASETS
 from robfast.reports.board_jobs import AttackJob, BoardJob, CorruptionJob
 from robfast.reports.leaderboard import Leaderboard, entries_in
@@ -75,12 +76,16 @@ def leaderboard(
     device: options.Device = None,
     data: options.DataOptions,
     n: options.Count = None,
+    kinds: Kinds = None,
+    severities: Severities = None,
 ) -> None:
     """It compares each model with its published figures, if it has any, and writes the same files
     as `robfast report`."""
     three_d = norm == published.CORRUPTIONS_3D
     if three_d:
         norm = published.CORRUPTIONS
+    if (kinds or severities) and norm != published.CORRUPTIONS:
+        raise InputError("--kinds and --severities are for --norm corruptions")
     task = task_options.parsed()
     entries = data.entries(models, weights, eps, norm, n, task)
     stored = entries_in(out)
@@ -93,7 +98,7 @@ def leaderboard(
                 raise InputError(
                     "corruptions take no --attack, --effort, --task, --resize or --crop"
                 )
-            job = CorruptionJob(three_d, place, search.batch_size)
+            job = CorruptionJob(three_d, place, search.batch_size, Choice(kinds, severities))
             for entry in entries:  # a missing file is named before any model runs
                 job.open(entry.data)
         else:

@@ -109,6 +109,18 @@ Plot = Annotated[
 Dataset = Annotated[
     str | None, data_option(metavar="NAME", help=f"A standard test set: {', '.join(DATASETS)}.")
 ]
+Logits = Annotated[
+    str | None,
+    data_option(
+        metavar="WHICH",
+        help="For class folders. present: restrict the model to the classes that have folders. "
+        "all: do not. sorted: the folders, in sorted order, are its first classes.",
+    ),
+]
+ClassNames = Annotated[
+    Path | None,
+    data_option(metavar="FILE", help="The model's classes in order, one name on each line."),
+]
 Count = Annotated[int | None, data_option("-n", min=1, help="Use only the first N images.")]
 Trust = Annotated[
     bool,
@@ -239,18 +251,8 @@ class SampleOptions:
     grey: Annotated[
         bool, data_option("--grey", help="Read pictures as greyscale, with one channel.")
     ] = False
-    logits: Annotated[
-        str | None,
-        data_option(
-            metavar="WHICH",
-            help="For class folders. present: restrict the model to the classes that have folders. "
-            "all: do not. sorted: the folders, in sorted order, are its first classes.",
-        ),
-    ] = None
-    class_names: Annotated[
-        Path | None,
-        data_option(metavar="FILE", help="The model's classes in order, one name on each line."),
-    ] = None
+    logits: Logits = None
+    class_names: ClassNames = None
     split: Annotated[
         str | None,
         data_option(

@@ -1,11 +1,12 @@
 """CIFAR-10-C, CIFAR-100-C, ImageNet-C and ImageNet-3DCC, as their authors lay them out."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from hashlib import sha256
 from itertools import islice, product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from robfast.core.workers import Workers
 from robfast.data import vision
 from robfast.data.checks import as_pixels
 from robfast.data.sources import DatasetSource, Source, TensorSource
+
+T = TypeVar("T")
 
 SEVERITIES = range(1, 6)
 CIFAR_IMAGES = 10_000  # of each severity, one severity after another in a kind's file
@@ -57,25 +60,92 @@ KINDS_3D = {
 }
 
 
+# The authors' kinds for validation, which no published mean includes.
+EXTRA_KINDS = "speckle_noise", "gaussian_blur", "spatter", "saturate"
+ALEXNET_ERRORS = KINDS | KINDS_3D
+
+
+class Choice(NamedTuple):
+    """Some of a set's kinds and severities, as they were given. None is all."""
+
+    kinds: Iterable[str] | str | None = None
+    severities: Iterable[int] | int | str | None = None
+
+
+EVERYTHING = Choice()
+
+
+def plain(name: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip()).casefold()
+
+
+def chosen(what: str, given: object, available: Sequence[T]) -> tuple[T, ...]:
+    """In the set's own order, so that one choice is one job however it was written."""
+    if isinstance(given, str):
+        given = re.split(r"[,;]", given)
+    parts = given if isinstance(given, Iterable) else [given]
+    names = {plain(part.item() if isinstance(part, Tensor) else part) for part in parts} - {""}
+    unknown = names - set(map(plain, available))
+    if unknown or not names:
+        cause = f"this set has no {what} {min(unknown)!r}" if unknown else f"no {what} is chosen"
+        raise InputError(f"{cause}; choose among {', '.join(map(str, available))}")
+    return tuple(option for option in available if plain(option) in names)
+
+
 class Suite(NamedTuple):
     name: str  # which is its folder's too
-    kinds: Mapping[str, float]
-    origin: str
+    kinds: tuple[str, ...]
+    severities: tuple[int, ...] = tuple(SEVERITIES)
+    origin: str = ""
     has_mce: bool = False
+    extra_kinds: tuple[str, ...] = ()
+    is_own: bool = False
 
     @property
     def parts(self) -> list[tuple[str, int]]:
         """Each kind with each severity."""
-        return list(product(self.kinds, SEVERITIES))
+        return list(product(self.kinds, self.severities))
+
+    @property
+    def is_published(self) -> bool:
+        """Whether it is a standard set, whole."""
+        return self in SUITES_BY_NAME.values()
+
+    def narrowed(self, choice: Choice) -> "Suite":
+        suite = self
+        if choice.kinds is not None:
+            kinds = chosen("kind", choice.kinds, self.kinds + self.extra_kinds)
+            suite = suite._replace(kinds=kinds)
+        if choice.severities is not None:
+            severities = chosen("severity", choice.severities, self.severities)
+            suite = suite._replace(severities=severities)
+        return suite
+
+    @property
+    def scope(self) -> str:
+        """Its kinds and severities in words, unless they are those of a standard set."""
+        if self.is_published:
+            return ""
+        whole = None if self.is_own else SUITES_BY_NAME[self.name]
+        kinds = "each kind" if whole and self.kinds == whole.kinds else ", ".join(self.kinds)
+        return f"{kinds} at severity {', '.join(map(str, self.severities))}"
+
+
+def common_corruptions(name: str, record: int, has_mce: bool = False) -> Suite:
+    origin = f"https://zenodo.org/records/{record}"
+    return Suite(name, tuple(KINDS), origin=origin, has_mce=has_mce, extra_kinds=EXTRA_KINDS)
 
 
 SUITES = {
-    "cifar10": Suite("CIFAR-10-C", KINDS, "https://zenodo.org/records/2535967"),
-    "cifar100": Suite("CIFAR-100-C", KINDS, "https://zenodo.org/records/3555552"),
-    "imagenet": Suite("ImageNet-C", KINDS, "https://zenodo.org/records/2235448", has_mce=True),
+    "cifar10": common_corruptions("CIFAR-10-C", 2535967),
+    "cifar100": common_corruptions("CIFAR-100-C", 3555552),
+    "imagenet": common_corruptions("ImageNet-C", 2235448, has_mce=True),
 }
 SUITE_3D = Suite(
-    "ImageNet-3DCC", KINDS_3D, "https://github.com/EPFL-VILAB/3DCommonCorruptions", has_mce=True
+    "ImageNet-3DCC",
+    tuple(KINDS_3D),
+    origin="https://github.com/EPFL-VILAB/3DCommonCorruptions",
+    has_mce=True,
 )
 SUITES_BY_NAME = {suite.name: suite for suite in (*SUITES.values(), SUITE_3D)}
 
@@ -93,11 +163,14 @@ class Corrupted(ABC):
 
     labels: Tensor
 
-    def __init__(self, suite: Suite, data_dir: Path) -> None:
-        is_itself = data_dir.name == suite.name and not (data_dir / suite.name).is_dir()
+    def __init__(self, suite: Suite, folder: Path) -> None:
         self.suite = suite
-        self.folder = data_dir if is_itself else data_dir / suite.name
+        self.folder = folder
         self.digests: dict[tuple[str, int], str] = {}
+
+    def for_model(self, logit_widths: Callable[[Source], Collection[int]]) -> "Corrupted":
+        """With its labels numbered for a model, if they depend on how many logits that has."""
+        return self
 
     @abstractmethod
     def source(self, kind: str, severity: int) -> Source: ...
@@ -121,9 +194,14 @@ class Corrupted(ABC):
         )
 
 
+def folder_of(suite: Suite, data_dir: Path) -> Path:
+    is_itself = data_dir.name == suite.name and not (data_dir / suite.name).is_dir()
+    return data_dir if is_itself else data_dir / suite.name
+
+
 class CorruptedCifar(Corrupted):
     def __init__(self, suite: Suite, data_dir: Path, n: int) -> None:
-        super().__init__(suite, data_dir)
+        super().__init__(suite, folder_of(suite, data_dir))
         self.labels = torch.from_numpy(self.mapped("labels")[:n].astype(np.int64))
         for kind in suite.kinds:
             self.mapped(kind)
@@ -159,7 +237,7 @@ class CorruptedCifar(Corrupted):
 
 class CorruptedImageNet(Corrupted):
     def __init__(self, suite: Suite, data_dir: Path, n: int) -> None:
-        super().__init__(suite, data_dir)
+        super().__init__(suite, folder_of(suite, data_dir))
         self.names = vision.robustbench_file("imagenet_test_image_ids.txt").split()[:n]
         classes = vision.imagenet_classes()
         labels = [classes[name.partition("/")[0]] for name in self.names]
@@ -185,12 +263,14 @@ class CorruptedImageNet(Corrupted):
         return source
 
 
-def open_corrupted(dataset: str, data_dir: Path, n: int | None, three_d: bool) -> Corrupted:
+def open_corrupted(
+    dataset: str, data_dir: Path, n: int | None, three_d: bool, choice: Choice = EVERYTHING
+) -> Corrupted:
     suite = choose("dataset", dataset, SUITES)
     if suite is SUITES["imagenet"]:
         n = check_whole("n", IMAGENET_IMAGES if n is None else n, 1, IMAGENET_IMAGES)
-        return CorruptedImageNet(SUITE_3D if three_d else suite, data_dir, n)
+        return CorruptedImageNet((SUITE_3D if three_d else suite).narrowed(choice), data_dir, n)
     if three_d:
         raise InputError(f"{dataset} has no 3D corruptions; they are for imagenet alone")
     n = check_whole("n", CIFAR_IMAGES if n is None else n, 1, CIFAR_IMAGES)
-    return CorruptedCifar(suite, data_dir, n)
+    return CorruptedCifar(suite.narrowed(choice), data_dir, n)

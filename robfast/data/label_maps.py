@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -148,9 +149,10 @@ def palette_meaning(maps: Sequence[Path]) -> str:
     return "indices"
 
 
-class MapReader(NamedTuple):
+@dataclass(frozen=True)
+class MapReader:
     sizing: Sizing
-    palette: str
+    palette: str | None  # None if the table is of colours
     table: Mapping[Any, int]
 
     @property

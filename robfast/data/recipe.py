@@ -235,10 +235,10 @@ class DataRecipe:
         pairs = segmentation_sets.paired_files(path, maps, self.split, not self.label_map)
         numbering = segmentation_sets.numbering_of(pairs, self.label_map, self.reduces_labels)
         table = label_maps.label_table(numbering.label_map)
-        reader = label_maps.MapReader(self.sizing, self.palette or "indices", table)
-        if not (self.palette or reader.reads_colours):
+        palette = self.palette
+        if not (palette or label_maps.has_colours(table)):
             palette = label_maps.palette_meaning([pair.map for pair in pairs])
-            reader = reader._replace(palette=palette)
+        reader = label_maps.MapReader(self.sizing, palette, table)
         pictures = self.pictures(pairs, self.sizing, reader)
         source = FolderSource(pictures, workers, self.pixel_range, has_classes=False)
         source.numbering = numbering

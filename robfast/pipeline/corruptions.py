@@ -41,6 +41,8 @@ def count_correct(judge: Judge, source: Source, title: str) -> int:
     """A tie goes to the first class, as in RobustBench."""
     correct = 0
     for ids, images in source.batches(range(len(source)), judge.batch.rows):
+        if images.shape[1:] != judge.source.shape:
+            raise InputError(f"the images of {title} have another size than the first kind's")
         outputs = judge.outputs(images)
         if not outputs.amax(1).isfinite().all():
             raise InputError(
@@ -53,12 +55,16 @@ def count_correct(judge: Judge, source: Source, title: str) -> int:
 
 def header_of(judge: Judge, data: Corrupted) -> CorruptionHeader:
     mean, std = judge.normalisation or (None, None)
+    suite = data.suite
     spec = CorruptionSpec(
-        data=data.suite.name,
+        data=suite.name,
         n=len(data.labels),
         weights=weights_digest(judge.user_model),
         mean=mean,
         std=std,
+        kinds=None if suite.is_published else suite.kinds,
+        severities=None if suite.is_published else suite.severities,
+        own_set=suite.is_own,
     )
     fingerprint = fingerprint_of(judge, judge.probe.threat)
     return CorruptionHeader(spec, judge.classes, judge.is_random, fingerprint)
@@ -92,6 +98,9 @@ def differences(ours: CorruptionSpec, theirs: CorruptionSpec) -> str:
                 continue  # a function has none to compare
             here = here[:SHOWN_OF_A_DIGEST]
             there = there[:SHOWN_OF_A_DIGEST]
+        if name in ("kinds", "severities"):
+            here = ", ".join(map(str, here or ["all"]))
+            there = ", ".join(map(str, there or ["all"]))
         if here != there:
             changes.append(f"{name} {there} there, {here} here")
     return "; ".join(changes)

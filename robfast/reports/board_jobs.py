@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from robfast.core.workers import Workers
 from robfast.corruption import measure
 from robfast.curves import CurveEvaluator
 from robfast.data import vision
-from robfast.data.corrupted import Corrupted, open_corrupted
+from robfast.data.corrupted import EVERYTHING, Choice, Corrupted, open_corrupted
+from robfast.data.own_corrupted import open_own
 from robfast.data.recipe import DataRecipe
 from robfast.data.sources import Source
 from robfast.model.onnx_model import implied_access
@@ -100,18 +102,27 @@ class CorruptionJob(BoardJob):
     three_d: bool
     device: torch.device
     batch_size: int | None
+    choice: Choice = EVERYTHING
     sets: dict[DataRecipe, Corrupted] = field(default_factory=dict)  # the models share them
 
     def open(self, recipe: DataRecipe) -> Corrupted:
         """It checks all the set's files."""
         if recipe in self.sets:
             return self.sets[recipe]
-        if not (recipe.dataset and recipe.path):
-            raise InputError("corruptions are of a data set; name one with --dataset")
+        if not recipe.path:
+            raise InputError("name a corrupted set with --dataset, or your own with --data")
         if recipe.bounds or recipe.grey or recipe.layout:
             raise InputError("corruptions take no --bounds, --grey or --layout; leave them out")
-        data = open_corrupted(recipe.dataset, Path(recipe.path), recipe.n, self.three_d)
-        if recipe.classes:  # only the clean set names the classes
+        folder = Path(recipe.path)
+        if not recipe.dataset:
+            if self.three_d:
+                raise InputError("the 3D corruptions are of --dataset imagenet; leave out --data")
+            own = open_own(folder, recipe.n, self.choice, recipe.classes, recipe.logits)
+            return self.sets.setdefault(recipe, own)
+        if recipe.logits:
+            raise InputError("--logits is for class folders as --data; leave it out")
+        data = open_corrupted(recipe.dataset, folder, recipe.n, self.three_d, self.choice)
+        if recipe.classes and recipe.dataset != "imagenet":  # only the clean set names the classes
             names = vision.cifar(recipe.dataset, Path(recipe.path)).classes
             numbers = vision.by_model_names(names, recipe.classes)
             if numbers:
@@ -120,12 +131,19 @@ class CorruptionJob(BoardJob):
         return data
 
     def folder_name(self, entry: Entry) -> str:
-        return folder_name(entry, self.open(entry.data).suite.name)
+        suite = self.open(entry.data).suite
+        if suite.is_published:
+            return folder_name(entry, suite.name)
+        digest = sha256(f"{suite.name} {suite.scope}".encode()).hexdigest()[:8]
+        return folder_name(entry, f"{'own' if suite.is_own else suite.name}-{digest}")
 
     def measure(self, entry: Entry, out: Path | None) -> Corruptions:
         data = self.open(entry.data)
+        model = entry.model.load()
+        if entry.data.class_names:
+            entry.check_class_names(model, data.source(*data.suite.parts[0]), self.device, None)
         return measure(
-            entry.model.load(),
+            model,
             data,
             self.device,
             entry.model.normalisation,

@@ -36,7 +36,7 @@ class CorruptionRow(Row):
 
     def shares(self) -> dict[str, Any]:
         """With every kind and severity, and with figures from 0 to 1."""
-        row = self.result.summary() | {"model": self.name}
+        row = self.result.summary() | {"model": self.name, "scope": self.result.scope}
         for name in ("published_accuracy", "published_mce"):
             theirs = self.published.get(name)
             row[name] = round(theirs.number / 100, 4) if theirs else None
@@ -48,9 +48,9 @@ def corruption_row(result: Corruptions, entry: Entry | None, path: Path) -> Corr
         name=entry.name if entry else path.resolve().name,
         path=path,
         data=result.data,
-        samples="",
+        samples=result._own_images,
         summary=result._summary,
-        published=published_figures(entry, result.data),
+        published={} if result.scope else published_figures(entry, result.data),
         result=result,
     )
 

@@ -49,6 +49,7 @@ CORRUPTION_COLUMNS = (
     "published_accuracy",
     "mce",
     "published_mce",
+    "scope",
 )
 
 

@@ -1,13 +1,14 @@
 """What a model did on a corrupted test set."""
 
 from dataclasses import dataclass, field
+from hashlib import sha256
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from robfast.core.errors import InputError
 from robfast.core.quantities import ACCURACY, Quantity
-from robfast.data.corrupted import SUITES_BY_NAME
+from robfast.data.corrupted import ALEXNET_ERRORS
 from robfast.results.summary import Conditions, Cost, Figure, Summary
 from robfast.store.corruptions import CorruptionStore, read_corruptions
 
@@ -21,10 +22,12 @@ class Corruptions:
     Attributes:
         data: The set's name, such as "CIFAR-10-C".
         n: The images of each kind and severity.
-        accuracies: By kind, then by severity from 1 to 5, as in `accuracies["fog"][5]`.
-        mce: On ImageNet, the mean over kinds of the error as a share of AlexNet's. Otherwise None.
+        accuracies: By kind, then by severity, as in `accuracies["fog"][5]`.
+        mce: On a whole ImageNet set, the mean over kinds of the error as a share of AlexNet's.
+            Otherwise None.
         warnings: Reasons to doubt the figures.
         seconds: Wall time, or None if a stored result does not have it.
+        scope: The kinds and severities in words. Empty for a standard set that is taken whole.
     """
 
     data: str
@@ -33,6 +36,12 @@ class Corruptions:
     mce: float | None
     warnings: list[str] = field(default_factory=list)
     seconds: float | None = field(default=None, compare=False)
+    scope: str = ""
+    _own_images: str = field(default="", compare=False, repr=False)  # their digest, if stored
+
+    @property
+    def severities(self) -> list[int]:
+        return list(next(iter(self.accuracies.values())))
 
     @property
     def accuracy(self) -> float:
@@ -48,7 +57,7 @@ class Corruptions:
         passes = sum(map(len, self.accuracies.values()))
         return Summary(
             n=self.n,
-            conditions=Conditions("under each kind and severity of corruption"),
+            conditions=Conditions(f"under {self.scope or 'each kind and severity of corruption'}"),
             columns=columns,
             ranked_by="accuracy",
             verdict=accuracy.text,
@@ -59,13 +68,14 @@ class Corruptions:
         )
 
     def summary(self) -> dict[str, Any]:
-        """For JSON. Each kind has a list, from severity 1 to 5."""
+        """For JSON. Each kind has a list, in the order of `severities`."""
         return {
             "version": 1,
             "data": self.data,
             "n": self.n,
             "accuracy": self.accuracy,
             "mce": self.mce,
+            "severities": self.severities,
             "accuracies": {kind: list(row.values()) for kind, row in self.accuracies.items()},
             "warnings": self.warnings,
         }
@@ -90,28 +100,32 @@ def warnings_of(store: CorruptionStore) -> list[str]:
 
 def corruptions_of(store: CorruptionStore) -> Corruptions:
     spec = store.header.identity
-    suite = SUITES_BY_NAME[spec.data]
+    suite = spec.suite()
     correct = {(record.kind, record.severity): record.correct for record in store.records}
     accuracies: dict[str, dict[int, float]] = {kind: {} for kind in suite.kinds}
     for kind, severity in suite.parts:
         accuracies[kind][severity] = correct[kind, severity] / spec.n
-    mce = fmean(
-        (1 - fmean(accuracies[kind].values())) / alexnet for kind, alexnet in suite.kinds.items()
-    )
+    mce = None
+    if suite.has_mce and suite.is_published:
+        errors = {kind: 1 - fmean(row.values()) for kind, row in accuracies.items()}
+        mce = fmean(error / ALEXNET_ERRORS[kind] for kind, error in errors.items())
+    digests = "".join(record.digest for record in store.records)
     times = [record.seconds for record in store.records if record.seconds is not None]
     return Corruptions(
         data=spec.data,
         n=spec.n,
         accuracies=accuracies,
-        mce=mce if suite.has_mce else None,
+        mce=mce,
         warnings=warnings_of(store),
         seconds=sum(times) if times else None,
+        scope=suite.scope,
+        _own_images=sha256(digests.encode()).hexdigest() if suite.is_own else "",
     )
 
 
 def load_corruptions(path: Path) -> Corruptions:
     store = read_corruptions(path)
-    parts = SUITES_BY_NAME[store.header.identity.data].parts
+    parts = store.header.identity.suite().parts
     if len(store.records) < len(parts):
         raise InputError(
             f"{path} has only {len(store.records)} of {len(parts)} kinds and severities; "

@@ -186,8 +186,7 @@ class Result:
     def _class_names(self) -> dict[int, str]:
         """Of each class in a segmentation's figures: its name, or else its number."""
         names = dict(enumerate(self._store.latest.class_names or ()))
-        by_class = self.metrics.get("iou", ({}, {}))
-        numbers = sorted(set(names).union(*by_class))
+        numbers = sorted(set(names).union(*self.metrics.get("iou", ())))
         return {number: names.get(number) or f"class {number}" for number in numbers}
 
     def plot(

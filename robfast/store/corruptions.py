@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct, convert, to_builtins
 
 from robfast.core.errors import InputError
+from robfast.data.corrupted import SUITES_BY_NAME, Choice, Suite
 from robfast.model.fingerprint import Fingerprint
 from robfast.store import migrations
 from robfast.store.folder import HEADER_FIX, read_header_content
@@ -17,7 +18,7 @@ from robfast.store.writers import write_json
 RECORDS = "records-corruptions.json"
 
 
-class CorruptionSpec(Struct, frozen=True):
+class CorruptionSpec(Struct, frozen=True, omit_defaults=True):
     """What job this is. Each record has the digest of its own images."""
 
     data: str  # the set's name
@@ -25,6 +26,15 @@ class CorruptionSpec(Struct, frozen=True):
     weights: str | None  # None for a function
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
+    # A standard set that is taken whole has none of these.
+    kinds: tuple[str, ...] | None = None
+    severities: tuple[int, ...] | None = None
+    own_set: bool = False
+
+    def suite(self) -> Suite:
+        if self.own_set:
+            return Suite(self.data, self.kinds or (), self.severities or (), is_own=True)
+        return SUITES_BY_NAME[self.data].narrowed(Choice(self.kinds, self.severities))
 
 
 class CorruptionHeader(Struct, frozen=True, tag_field="kind", tag=CORRUPTIONS):
