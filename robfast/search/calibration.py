@@ -1,6 +1,7 @@
 """Measures a model under the threat's noise, on the job's first images: how far each activation's
 input moves, whether the outputs are squashed, and how far each class moves."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -43,14 +44,53 @@ class Calibration(NamedTuple):
         return found
 
 
+class Movement:
+    """How far noise moves each channel of an activation's input."""
+
+    def __init__(self) -> None:
+        self.squares: Tensor | None = None  # summed over rows
+        self.rows = 0
+        self.is_measurable = True  # its rows are images, with the same channels in every call
+
+    def add(self, squares: Tensor) -> None:
+        """The mean square change of each channel, with a row for each image."""
+        if self.squares is None:
+            self.squares = squares.new_zeros(squares.shape[1], dtype=torch.float64)
+        if len(self.squares) != squares.shape[1]:
+            self.is_measurable = False
+            return
+        self.squares += squares.sum(0, dtype=torch.float64)
+        self.rows += len(squares)
+
+    def scale(self) -> Tensor | None:
+        if self.squares is None or not self.is_measurable:
+            return None
+        # Rounded, to forget the order of the sum, which follows the batch size.
+        return (self.squares / self.rows).sqrt().nan_to_num(0, 0).bfloat16().float()
+
+
 class Calibrator:
-    def __init__(self, model: Model, classes: int, image: Tensor, scores: Scores | None) -> None:
-        self.model, self.classes, self.scores, self.passes = model, classes, scores, Passes()
-        activations: list[None] = []
-        taps = self.watch(image[None], lambda _: activations.append(None))[1].taps()
-        self.taps = [] if scores else taps
-        # For each activation, the mean square change of each image's channels, if it has any.
-        self.squares: list[list[Tensor] | None] = [[] for _ in activations]
+    """It fills its tables in place: small tensors kept between large ones fragment the heap."""
+
+    def __init__(
+        self,
+        model: Model,
+        classes: int,
+        image: Tensor,
+        scores: Scores | None,
+        *,
+        images: int,
+        copies: int,
+    ) -> None:
+        self.model = model
+        self.classes = classes
+        self.scores = scores
+        self.passes = Passes()
+        self.movements: list[Movement] = []  # of each activation
+        _, tapping = self.watch(image[None], lambda _: self.movements.append(Movement()))
+        self.taps = [] if scores else tapping.taps()  # those met in every pass so far
+        self.table_shape = (1 + copies, images)  # the clean images, and then each noisy copy
+        self.tables: Outputs = {}
 
     def watch(
         self, images: Tensor, take: Callable[[Tensor], None], rotated: Tap | None = None
@@ -59,14 +99,23 @@ class Calibrator:
         with torch.no_grad(), ActivationInputs(take), Tapping(self.classes, rotated) as tapping:
             return self.model(images.clone()), tapping
 
-    def outputs_of(self, ids: list[int], images: Tensor, take: Callable[[Tensor], None]) -> Outputs:
+    def record(
+        self, copy: int, ids: list[int], images: Tensor, take: Callable[[Tensor], None]
+    ) -> None:
         outputs, tapping = self.watch(images, take)
-        outputs = self.scores(outputs, ids).detach() if self.scores else outputs
-        found = [*((tap, tapping.at(tap, len(images))) for tap in self.taps), (None, outputs)]
-        return {tap: rows.to("cpu", copy=True) for tap, rows in found if rows is not None}
+        found: Outputs = {None: self.scores(outputs, ids).detach() if self.scores else outputs}
+        for tap in self.taps:
+            tapped = tapping.at(tap, len(images))
+            if tapped is not None:
+                found[tap] = tapped
+        self.taps = [tap for tap in self.taps if tap in found]
+        for place, rows in found.items():
+            if place not in self.tables:
+                self.tables[place] = rows.new_empty(*self.table_shape, rows.shape[1], device="cpu")
+            self.tables[place][copy, ids] = rows.cpu()
 
-    def compare(self, ids: list[int], clean: Tensor, probes: Iterable[Tensor]) -> list[Outputs]:
-        """Of a batch, and of each noisy copy of it. Notes how the activations' inputs move."""
+    def compare(self, ids: list[int], clean: Tensor, probes: Iterable[Tensor]) -> None:
+        """Records the outputs of a batch and of each noisy copy, and how the activations move."""
         inputs: list[Tensor] = []
         squares: list[Tensor | None] = []
 
@@ -77,26 +126,26 @@ class Calibrator:
             else:
                 squares.append((x.float() - before).square_()[..., None].flatten(2).mean(2))
 
-        found = [self.outputs_of(ids, clean, lambda x: inputs.append(x.clone()))]
-        for noisy in probes:
-            found.append(self.outputs_of(ids, noisy, measure))
-            for activation, known in enumerate(self.squares):
-                parts = [
-                    part for part in squares[activation :: len(self.squares)] if part is not None
-                ]
-                has_rows = parts and len(clean) in (1, sum(map(len, parts)))
-                self.squares[activation] = known + parts if has_rows and known is not None else None
+        self.record(0, ids, clean, lambda x: inputs.append(x.clone()))
+        for copy, noisy in enumerate(probes, 1):
+            self.record(copy, ids, noisy, measure)
+            for number, movement in enumerate(self.movements):
+                # A model that works through its batch in parts meets an activation in each.
+                calls = squares[number :: len(self.movements)]
+                parts = [part for part in calls if part is not None]
+                if not (parts and len(clean) in (1, sum(map(len, parts)))):
+                    movement.is_measurable = False
+                    continue
+                for part in parts:
+                    movement.add(part)
             squares.clear()
-        return found
+
+    def seen(self) -> Outputs:
+        """The clean images' rows come first."""
+        return {place: self.tables[place].flatten(0, 1) for place in (*self.taps, None)}
 
     def scales(self) -> Scales:
-        def scale(parts: list[Tensor] | None) -> Tensor | None:
-            if not parts or len({part.shape[1] for part in parts}) > 1:
-                return None
-            # Rounded, to forget the order of the sum, which follows the batch size.
-            return torch.cat(parts).double().mean(0).sqrt().nan_to_num(0, 0).bfloat16().float()
-
-        scales = list(map(scale, self.squares))
+        scales = [movement.scale() for movement in self.movements]
         return scales if any(scale is not None for scale in scales) else ()
 
     def follows(self, tap: Tap, batches: Iterable[Tensor], outputs: Tensor) -> bool:
@@ -144,14 +193,15 @@ def calibrate(
     scores: Scores | None = None,
 ) -> Calibration:
     """Outputs that are not logits are measured by their `scores`."""
-    shape, count = source.shape, min(len(source), FIRST_IMAGES)
-    copies, generator = -(-PROBES // count), torch.Generator().manual_seed(seed)
+    shape = source.shape
+    count = min(len(source), FIRST_IMAGES)
+    copies = math.ceil(PROBES / count)
+    generator = torch.Generator().manual_seed(seed)
     # As bits, so that only one batch of probes exists at a time.
-    draws = (
-        torch.randint(2, shape, generator=generator, dtype=torch.int8, device="cpu")
-        for _ in range(copies * count)
-    )
-    bits = np.stack([np.packbits(draw.numpy()) for draw in draws]).reshape(copies, count, -1)
+    bits = np.empty((copies, count, math.ceil(shape.numel() / 8)), np.uint8)
+    for copy, index in np.ndindex(copies, count):
+        draw = torch.randint(2, shape, generator=generator, dtype=torch.int8, device="cpu")
+        bits[copy, index] = np.packbits(draw.numpy())
 
     def batches() -> Iterator[tuple[list[int], Tensor]]:
         return ((ids, clean.to(device)) for ids, clean in source.batches(range(count), rows))
@@ -162,11 +212,10 @@ def calibrate(
             yield threat.probes(clean, 2 * ones.to(device, torch.int8) - 1)
 
     first = source.read([0]).to(device)
-    calibrator = Calibrator(model, classes, first[0], scores)
-    by_batch = (calibrator.compare(*batch, probes(*batch)) for batch in batches())
-    found = [outputs for same_copy in zip(*by_batch, strict=True) for outputs in same_copy]
-    always = [tap for tap in found[0] if all(tap in outputs for outputs in found)]
-    seen = {tap: torch.cat([outputs[tap] for outputs in found]) for tap in always}
+    calibrator = Calibrator(model, classes, first[0], scores, images=count, copies=copies)
+    for ids, clean in batches():
+        calibrator.compare(ids, clean, probes(ids, clean))
+    seen = calibrator.seen()
 
     tap = calibrator.unsquashed(seen, lambda: (clean for _, clean in batches()))
     logits = seen[tap].float()
