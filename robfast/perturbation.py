@@ -21,7 +21,7 @@ from robfast.core.errors import GradientUnavailable, InputError, RobfastWarning
 from robfast.core.norms import is_by_element, parse_elements
 from robfast.core.objective import Objective
 from robfast.core.randomness import seed_from, seed_generators
-from robfast.core.record import Record
+from robfast.core.record import Note, Record
 from robfast.core.settings import check_function, check_seed, parse_normalisation
 from robfast.core.tasks import Task, parse_task
 from robfast.core.threat import left_the_ball
@@ -150,6 +150,23 @@ def check_gradient(judge: Judge) -> None:
         warnings.warn(message + "only the attack 'race' sees through that.", RobfastWarning, 4)
 
 
+def was_held_up(job: Job, record: Record) -> bool:
+    if job.radius_shares is not None and job.radius_shares[record.id] == NO_RADIUS:
+        return False
+    had_other_attack = not record.notes.isdisjoint({Note.NO_GRADIENT, Note.NONFINITE_GRADIENT})
+    has_no_slope = record.had_slope is False and not had_other_attack
+    return has_no_slope or Note.NONFINITE_OUTPUT in record.notes
+
+
+def warn_of_nan(held_up: int, images: int) -> None:
+    if held_up:
+        message = (
+            f"The loss or its gradient is NaN or flat on {held_up} of {images} images, so they may "
+            "not have been attacked. Look for a log, root or quotient of 0 or a negative number."
+        )
+        warnings.warn(message, RobfastWarning, 5)
+
+
 def labelled_by_predictions(judge: Judge, clean: Tensor) -> Judge:
     predictions = judge.outputs(clean).argmax(1)
     if judge.annotations is not None:
@@ -168,7 +185,9 @@ def worst_points(job: Job, judge: Judge, clean: Tensor, tuner: Tuner) -> Tensor:
         job = fitted(job, judge)
         passes = len(clean) * attack.steps * attack.runs
         search = tuner.tuned_once(SearchModel.plain(judge), job.threat, passes)
-        return highest_points(job, attack, search, clean)
+        points, is_held_up = highest_points(job, attack, search, clean)
+        warn_of_nan(int(is_held_up.sum()), len(clean))
+        return points
     backend = job.backend(None, judge.device, clean.shape[1:])
     stages = Stages(job, judge, Runtime(backend, tuner, Workers()))
     records = [Record(index, label) for index, label in enumerate(judge.source.labels.tolist())]
@@ -177,6 +196,7 @@ def worst_points(job: Job, judge: Judge, clean: Tensor, tuner: Tuner) -> Tensor:
         for record in done:
             if record.adversarial is not None:
                 points[record.id] = record.adversarial
+    warn_of_nan(sum(was_held_up(job, record) for record in records), len(clean))
     return points
 
 

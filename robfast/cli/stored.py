@@ -17,6 +17,7 @@ from robfast.core.verdict import Model
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import unwrapped
 from robfast.model.fingerprint import weights_digest
+from robfast.model.judge import Judge
 from robfast.model.opening import Purpose, open_model
 from robfast.reports.submission import write_submission
 from robfast.reports.terminal import say
@@ -51,11 +52,13 @@ def model_of(
         recipe = weights.recipe(name, dataset or stored_dataset, folder.threat.norm)
     else:
         recipe = named_model(folder, weights)
-    model = unwrapped(replace(recipe, task=name_of(folder.objective)).load())
-    digest = weights_digest(model)
+    return unwrapped(replace(recipe, task=name_of(folder.objective)).load())
+
+
+def check_weights(folder: Folder, judge: Judge) -> None:
+    digest = weights_digest(judge)
     if digest and folder.spec.weights and digest != folder.spec.weights:
         raise InputError(f"these are not the weights that {folder.path} was made with")
-    return model
 
 
 def compare(
@@ -183,5 +186,6 @@ def export(
             access=folder.latest.access,
         )
         with borrowing as judge, writing(path):
+            check_weights(folder, judge)
             fooling = write_pictures(path, judge, folder.examples, folder.threat)
         say(f"wrote {len(folder.examples)} pictures to {path}; {fooling} still fool the model")

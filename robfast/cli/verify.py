@@ -13,7 +13,7 @@ from torch import Tensor
 from typer import Argument
 
 from robfast.cli import options, summaries
-from robfast.cli.stored import model_of
+from robfast.cli.stored import check_weights, model_of
 from robfast.core.classification import parse_objective
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.norms import NORMS
@@ -124,6 +124,8 @@ def check(claim: Claim, device: torch.device, tolerance: float) -> Verification:
         batch=BatchSize(min(BATCH, folder.latest.batch_size) if folder else BATCH),
         access=folder.latest.access if folder else None,
     ) as opened:
+        if folder:
+            check_weights(folder, opened)
         judge = checked_on_clean_images(opened)
         if folder:
             if folder.is_random:  # it may be so too seldom for the checks to have seen it

@@ -15,6 +15,7 @@ Model: TypeAlias = Callable[[Tensor], Tensor]
 ROUNDING = 1e-5
 # A class is masked if its logit is negative, this large, and so many times the two highest.
 LEAST_MASK, MASK_RATIO = 1000, 100
+STEEP_RATIO = 10
 
 
 def without_masks(logits: Tensor) -> Tensor:
@@ -28,6 +29,17 @@ def size_of(logits: Sequence[float]) -> float:
     """The largest magnitude in one row, masks aside."""
     limit = max(LEAST_MASK, *(MASK_RATIO * abs(z) for z in nlargest(2, logits) if z > -math.inf))
     return max(abs(z) for z in logits if z > -limit)
+
+
+def with_infinite_masks(scores: list[float], spreads: Sequence[float]) -> list[float]:
+    """With −∞ for each mask, so that no attack aims at it. `spreads` say how far noise moves each
+    class: one that is far steeper than the others is no mask, however low it lies."""
+    if min(scores) > -LEAST_MASK:
+        return scores
+    size = size_of(scores)
+    classes = list(zip(scores, spreads, strict=True))
+    steep = STEEP_RATIO * min(spread for score, spread in classes if score >= -size)
+    return [-math.inf if score < -size and spread <= steep else score for score, spread in classes]
 
 
 def rounding(dtype: torch.dtype) -> float:

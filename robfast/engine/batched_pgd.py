@@ -14,7 +14,10 @@ from robfast.model.passes import Losses, forward_pass, gradient_pass
 from robfast.search.search_model import SearchModel
 
 
-def highest_points(job: Job, attack: PGD, search: SearchModel, clean: Tensor) -> Tensor:
+def highest_points(
+    job: Job, attack: PGD, search: SearchModel, clean: Tensor
+) -> tuple[Tensor, Tensor]:
+    """And for each image, whether NaN in its loss or its gradient held the attack up."""
     count = len(clean)
     shape = clean.shape[1:]
     device = clean.device
@@ -53,4 +56,5 @@ def highest_points(job: Job, attack: PGD, search: SearchModel, clean: Tensor) ->
             keep(points, values)
             points = move(Move.ASCEND, gradient.flatten(1).contiguous())
         keep(points, forward_pass(model, points.clone(), losses)[1])
-    return best
+    has_nan_gradient = gradient.flatten(1).sum(1).isnan()  # the last: such a point stays put
+    return best, has_nan_gradient | (highest == -torch.inf)

@@ -17,6 +17,7 @@ from robfast.core.classification import WRONG_CLASS
 from robfast.core.errors import InputError
 from robfast.core.losses import Loss
 from robfast.core.record import Note, Record
+from robfast.core.verdict import with_infinite_masks
 from robfast.engine.job import Job
 from robfast.engine.pool import Pool
 from robfast.model.passes import on_columns
@@ -115,14 +116,18 @@ class Searches:
         model = self.model
         # If the model ends in a squash, its scores are followed by those from before that.
         clean_scores = self.clean[record.id].tolist()
+        scores = clean_scores[-self.columns :]
+        spreads = self.spreads(record.label) if self.spreads else [1.0] * self.columns
+        if job.objective.has_classes:
+            scores = with_infinite_masks(scores, spreads)
         return Sample(
             id=record.id,
             label=record.label,
             logits=clean_scores[: self.columns],
             seed=job.seed,
             notes=record.notes,
-            scores=clean_scores[-self.columns :],
-            spreads=self.spreads(record.label) if self.spreads else [1.0] * self.columns,
+            scores=scores,
+            spreads=spreads,
             has_kinks=model.has_soft_slopes or job.objective.takes_widths,
             norm=job.threat.norm,
             typical_radius=model.calibrated_radius(job.threat),

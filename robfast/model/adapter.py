@@ -42,6 +42,7 @@ class Adapter(nn.Module):
         self.copies_input = False  # the model writes to it
         self.pairs_lone_images = False  # the model drops the axis of a batch of one
         self.detaches = False  # the model has no gradient, and may fail if it is asked for one
+        self.enables_grad = False  # the model takes gradients in its forward pass
         self.bridges: Bridges = {}
 
     def with_bridges(self, bridges: Bridges) -> "Adapter":
@@ -54,16 +55,22 @@ class Adapter(nn.Module):
             x = self.normalise(x)
         return x.to(self.dtype, copy=self.copies_input)
 
+    def call(self, model_input: Tensor) -> object:
+        if not self.enables_grad:
+            return self.model(model_input)
+        with torch.enable_grad():
+            return self.model(model_input)
+
     def output(self, x: Tensor, may_detach: bool = True) -> object:
         if self.detaches and may_detach:
             with torch.no_grad():
-                return self.model(self.prepared(x.detach()))
+                return self.call(self.prepared(x.detach()))
         if not (self.workarounds and x.requires_grad):
-            return self.model(self.prepared(x))
+            return self.call(self.prepared(x))
         with ExitStack() as stack:
             for workaround in self.workarounds:
                 stack.enter_context(workaround())
-            return self.model(self.prepared(x))
+            return self.call(self.prepared(x))
 
     def logits(self, x: Tensor, may_detach: bool = True) -> Tensor:
         if self.pairs_lone_images and len(x) == 1:

@@ -30,6 +30,11 @@ def tensors_of(model: object) -> Iterator[Tensor]:
     return chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else iter(())
 
 
+def named_tensors(model: object) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(model, nn.Module):
+        yield from chain(model.named_parameters(), model.named_buffers())
+
+
 def device_of(model: Model) -> torch.device | None:
     """To run it on. Apple's GPUs lack the float64 that distances are checked in."""
     device = next((tensor.device for tensor in tensors_of(model)), None)
@@ -64,6 +69,19 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
                 with suppress(NotImplementedError):
                     module.train(mode)
                 module.training = mode
+
+
+@contextmanager
+def gradients_set_aside(model: nn.Module) -> Iterator[None]:
+    """A model that calls `backward` or `zero_grad` in its forward pass would change them."""
+    gradients = {weight: weight.grad for weight in model.parameters() if weight.is_leaf}
+    try:
+        for weight in gradients:
+            weight.grad = None
+        yield
+    finally:
+        for weight, gradient in gradients.items():
+            weight.grad = gradient
 
 
 @contextmanager
@@ -111,6 +129,7 @@ def callees_in_eval_mode(until: ExitStack) -> Iterator[None]:
         if module not in seen and threading.get_ident() == thread:
             seen.update(module.modules())
             until.enter_context(eval_mode(module))
+            until.enter_context(gradients_set_aside(module))
 
     with nn.modules.module.register_module_forward_pre_hook(borrow), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*global hooks")  # from a compiled module
@@ -144,6 +163,7 @@ def borrowed(
         owner = getattr(model, "__self__", model)  # the model may be a module's method
         if isinstance(owner, nn.Module):
             undo.enter_context(eval_mode(owner))
+            undo.enter_context(gradients_set_aside(owner))
             undo.enter_context(observers_off(owner, for_verdicts))
             yield nullcontext
         else:

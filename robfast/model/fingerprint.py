@@ -1,7 +1,7 @@
 """Tells one model, surrogate or margin from another by what it does, whatever its code."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from hashlib import sha256, shake_128
@@ -17,7 +17,7 @@ from robfast.core.objective import lowest_margins
 from robfast.core.randomness import generators_kept, seed_generators
 from robfast.core.threat import Threat
 from robfast.core.verdict import rounding
-from robfast.model.borrowing import tensors_of
+from robfast.model.borrowing import named_tensors
 from robfast.model.judge import Judge
 from robfast.model.probing import thinned
 
@@ -70,15 +70,39 @@ class Fingerprints(Struct, frozen=True, omit_defaults=True):
     surrogate: Fingerprint | None = None
 
 
-def weights_digest(model: object) -> str | None:
-    """None for a function. It misses tensors that are neither parameters nor buffers."""
-    if not isinstance(model, nn.Module):
-        return None
+def digest_of(tensors: Iterable[Tensor]) -> str:
     digest = sha256()
-    for tensor in tensors_of(model):
+    for tensor in tensors:
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def changing_tensors(judge: Judge) -> set[str]:
+    """The names of those that a call changes, such as a counter. They are no weights."""
+    model = judge.probe.adapter.model  # the user's, or its copy on the device
+
+    def digests() -> dict[str, str]:
+        untrained = (pair for pair in named_tensors(model) if not pair[1].requires_grad)
+        return {name: digest_of([tensor]) for name, tensor in untrained}
+
+    before = digests()
+    if not before:
+        return set()
+    threat = judge.probe.threat
+    *_, noisiest = inputs(judge, threat, radius_kept_to(threat))  # unlike any image it has seen
+    with separate_draws(judge):
+        judge.outputs(noisiest)
+    return {name for name, digest in digests().items() if before.get(name) != digest}
+
+
+def weights_digest(judge: Judge) -> str | None:
+    """None for a function. It misses tensors that are neither parameters nor buffers."""
+    if not isinstance(judge.user_model, nn.Module):
+        return None
+    changing = changing_tensors(judge)
+    tensors = named_tensors(judge.user_model)
+    return digest_of(tensor for name, tensor in tensors if name not in changing)
 
 
 def fixed_noise(key: int, *shape: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Finds the logits in what a model returns."""
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain, combinations
+from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,9 +12,12 @@ from robfast.core.errors import InputError
 from robfast.core.threat import Threat
 from robfast.core.verdict import keeps_order
 from robfast.data.sources import Source
+from robfast.model.origins import Origin, Origins
 
 Place = int | str | None  # in the output: an index, a key or an attribute, or None for all of it
 
+FAILURES = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)  # on a wrong input
+LOGIT_NAMES = ("logits", "logits_per_image")
 OUTPUT_NAMES = ("logits", "out", "image_embeds", "pooler_output")
 ENCODER_NAMES = {
     "image_embeds",
@@ -27,9 +30,35 @@ VOTERS = 32  # the fewest images that may settle a vote early
 # Leads that settle a vote, in standard deviations of a sign test.
 CLEAR_EARLY = 4
 CLEAR_AT_THE_END = 2
-# On so many images of each kind, a logit would surely have left [0, 1].
-PROBABILITY_SAMPLES = 128
-NOISE_IMAGES = 8
+# Outputs of unknown origin are looked at on so many images. Noise makes up for missing data.
+SAMPLED_IMAGES = 136
+LEAST_NOISE_IMAGES = 8
+
+
+def holds_numbers(output: object) -> bool:
+    """Whether it is a list, or a list of lists, of plain numbers."""
+    if not (isinstance(output, list | tuple) and output):
+        return False
+    return all(np.isscalar(item) or holds_numbers(item) for item in output)
+
+
+def as_one_tensor(output: Any) -> Any:
+    """From an array, a list of numbers, or a list with a row for each image. Anything else is
+    returned as it is."""
+    if isinstance(output, np.ndarray | np.generic) or holds_numbers(output):
+        array = np.array(output)  # a copy, since torch takes no negative strides
+        if array.dtype.kind not in "biuf":
+            raise InputError(
+                f"the model returns {str(array.flat[0])!r}, which is no number; return its scores, "
+                "or the number of its class"
+            )
+        return torch.from_numpy(array)
+    if isinstance(output, list | tuple):
+        rows = [as_one_tensor(item) for item in output]
+        are_rows = all(isinstance(row, Tensor) and row.ndim <= 1 for row in rows)
+        if are_rows and len({(row.shape, row.dtype) for row in rows}) == 1:
+            return torch.stack(rows)
+    return output
 
 
 class Head(NamedTuple):
@@ -51,14 +80,22 @@ class Head(NamedTuple):
     def part(self, output: Any) -> Any:
         """What is at its place. A classifier's (N,) or (N, C, 1, 1) becomes (N, 1) or (N, C)."""
         part = self.select(output)
-        if isinstance(part, np.ndarray):
-            part = torch.as_tensor(part, device="cpu")
+        if not isinstance(part, Tensor):
+            part = as_one_tensor(part)
+        elif part.requires_grad and not torch.is_grad_enabled():
+            part = part.detach()  # the model switched gradients on for itself
         if self.has_classes and isinstance(part, Tensor) and part.ndim not in (0, 2):
             row_shape = part.shape[1:]
             is_vector = row_shape.numel() == max(row_shape, default=1)
             if is_vector:
                 return part.reshape(len(part), row_shape.numel())
         return part
+
+    def gives_scores(self, output: Any, rows: int) -> bool:
+        try:
+            return is_scores(self.part(output), rows)
+        except (IndexError, ValueError):  # no such place at this batch size, or no table of numbers
+            return False
 
     def logits(self, output: Any) -> Any:
         if self.classes:
@@ -75,7 +112,7 @@ class Head(NamedTuple):
 
     def one_hot(self, rows: Tensor) -> Tensor:
         """From scores or class numbers. The last column takes any number that is out of range."""
-        chosen = rows.argmax(1) if rows.shape[1] > 1 else rows.flatten().long()
+        chosen = rows.argmax(1) if rows.shape[1] > 1 else rows.flatten().float().round().long()
         is_in_range = (chosen >= 0) & (chosen < self.classes)
         chosen = chosen.where(is_in_range, self.classes - 1)
         return torch.nn.functional.one_hot(chosen, self.classes).float()
@@ -101,9 +138,10 @@ def places_in(output: Mapping[str, Any] | tuple[Any, ...] | list[Any]) -> list[P
 
 def heads_of(output: Any, rows: int) -> list[Head]:
     """Every part of a classifier's output that may be its logits."""
-    if has_field(output, "logits"):
-        return [Head("logits")]
-    if not isinstance(output, Mapping | tuple | list):
+    for name in LOGIT_NAMES:
+        if has_field(output, name):
+            return [Head(name)]
+    if holds_numbers(output) or not isinstance(output, Mapping | tuple | list):
         return [Head()]
     if isinstance(output, Mapping) and set(output) <= ENCODER_NAMES:
         raise InputError(
@@ -114,12 +152,12 @@ def heads_of(output: Any, rows: int) -> list[Head]:
     if isinstance(output, Mapping) and getattr(output.get("out"), "ndim", 0) == 4:
         return [Head("out")]  # torchvision's segmentation
     heads = [Head(place) for place in places_in(output)]
-    return [head for head in heads if is_scores(head.part(output), rows)] or [Head()]
+    return [head for head in heads if head.gives_scores(output, rows)] or [Head()]
 
 
 def plain_head(output: Any) -> Head | None:
     """Of a model that is no classifier. None if it has several outputs."""
-    if isinstance(output, Tensor | np.ndarray):
+    if isinstance(output, Tensor | np.ndarray) or holds_numbers(output):
         return Head(has_classes=False)
     for name in OUTPUT_NAMES:
         if has_field(output, name):
@@ -197,7 +235,8 @@ class HeadFinder(NamedTuple):
     run: Callable[[Tensor], object]
     source: Source
     threat: Threat
-    rows: int
+    rows: int  # of the first output
+    other_rows: int  # another batch size that the model may be given
 
     def outputs(self, count: int) -> Iterator[tuple[object, Tensor]]:
         """With their labels. The images are in no order, since data is often sorted by class."""
@@ -206,22 +245,64 @@ class HeadFinder(NamedTuple):
         for ids, images in self.source.batches(order[:count].tolist(), self.rows):
             yield self.run(images), self.source.labels[ids]
 
+    def sampled(self, head: Head) -> Iterator[Tensor]:
+        """Its values on the data and then on noise, a batch at a time."""
+        count = min(len(self.source), SAMPLED_IMAGES - LEAST_NOISE_IMAGES)
+        for output, _ in self.outputs(count):
+            yield head.part(output)
+        low, high = self.threat.limits(self.source.read([0]).cpu())
+        generator = torch.Generator().manual_seed(0)
+        for _ in range(count, SAMPLED_IMAGES, self.rows):
+            noise = torch.rand(self.rows, *self.source.shape, generator=generator, device="cpu")
+            yield head.part(self.run(torch.where(noise > 0.5, high, low)))
+
+    def origin(self, head: Head) -> Origin:
+        images = self.source.read([0] * self.rows)
+        origins = Origins()
+        with origins:
+            part = head.part(self.run(images))
+        return origins.of(part)
+
+    def gives_probabilities(self, head: Head) -> bool:
+        """Its last operations tell. Where they are hidden, as in an ONNX file, its values do."""
+        origin = self.origin(head)
+        if origin is not Origin.UNKNOWN:
+            return origin is Origin.SQUASH
+        return all(((values >= 0) & (values <= 1)).all() for values in self.sampled(head))
+
+    def whole_numbers(self, head: Head) -> set[float]:
+        """The values that it takes, if all are whole. Otherwise none."""
+        if self.origin(head) is not Origin.UNKNOWN:  # as behind a saturated sigmoid
+            return set()
+        numbers: set[float] = set()
+        for values in self.sampled(head):
+            if values.frac().any():
+                return set()
+            numbers.update(values.flatten().tolist())
+        return numbers
+
     def reading(self, head: Head, output: object) -> Head:
         """If the head has one number for each image, says if that is a logit or a probability."""
         part = head.part(output)
         if not is_scores(part, self.rows) or part.shape[1] > 1:
             return head
-        low, high = self.threat.limits(self.source.read([0]).cpu())
-        generator = torch.Generator().manual_seed(0)
-        noise = torch.rand(NOISE_IMAGES, *self.source.shape, generator=generator, device="cpu")
-        noise_images = torch.where(noise > 0.5, high, low)
-        on_data = (batch_output for batch_output, _ in self.outputs(PROBABILITY_SAMPLES))
-        on_noise = (self.run(batch) for batch in torch.split(noise_images, self.rows))
-        for batch_output in chain(on_data, on_noise):
-            values = head.part(batch_output)
-            if not ((values >= 0) & (values <= 1)).all():
-                return head._replace(lone="logit")
-        return head._replace(lone="probability")
+        return head._replace(lone="probability" if self.gives_probabilities(head) else "logit")
+
+    def heads(self, output: object) -> list[Head]:
+        """The parts that have a row for each image. At one batch size, a part with a row for each
+        class or prompt may look the same, so a second size tells them apart."""
+        heads = heads_of(output, self.rows)
+        if heads[0].place in (None, *LOGIT_NAMES) or self.other_rows == self.rows:
+            return heads
+        try:
+            other = self.run(self.source.read([0] * self.other_rows))
+        except FAILURES:  # the checks of the batch will say why
+            return heads
+        rows = self.other_rows
+        fitting = [head for head in heads if head.gives_scores(other, rows)]
+        if not fitting and Head().gives_scores(other, rows):
+            return [Head()]  # a list with a row for each image
+        return fitting or heads
 
     def candidates(self, heads: list[Head], output: object) -> list[Head]:
         """Those with a logit for every label, or else the first. Lone numbers come last."""

@@ -1,5 +1,6 @@
 """Tests what every attack assumes: that an image's output depends on that image alone."""
 
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ BISECTIONS = 10
 REPEATS = 16  # a coin flip in the model goes unseen once in 65,536 times
 # Of the logits' spread. An ODE solver chooses its steps for the whole batch, and stays below it.
 LEAK = 3e-3
+SEED_CALLS = 1000  # for which a seed of the model's own must stay the same
+SEED_SECONDS = 1  # and for this long, since a clock's seconds are a common seed
 LEAK_BETWEEN_SIZES = 0.05  # other kernels round otherwise, which a quantised model magnifies
 
 
@@ -212,13 +215,40 @@ def batch_trials(probe: Probe, logits: Tensor) -> Iterator[BatchTrial]:
     yield BatchTrial(cause, pair, logits, in_three(probe), tolerance=LEAK_BETWEEN_SIZES)
 
 
+def seeds_itself(probe: Probe) -> bool:
+    """Of a model that draws noise: whether two calls leave the global generators the same."""
+    end_states = []
+    for _ in range(2):
+        probe.logits(probe.pair)
+        end_states.append(generator_states(probe.pair.device))
+    return end_states[0] == end_states[1]
+
+
+def check_seed_is_fixed(probe: Probe, logits: Tensor) -> None:
+    """A seed from a clock or a counter may last for a whole job, and its examples no longer."""
+    next_tick = time.monotonic() + SEED_SECONDS
+    has_changed = varies(probe, probe.pair, logits, SEED_CALLS)
+    if not has_changed:
+        time.sleep(max(next_tick - time.monotonic(), 0))
+        has_changed = varies(probe, probe.pair, logits, repeats=1)
+    if has_changed:
+        raise InputError(
+            "the model seeds its own random noise, and the seed changes only now and then, so an "
+            "example would fool it only for a while",
+            "draw fresh noise in every call without seeding, or use one fixed seed",
+        )
+
+
 def is_repeatable(probe: Probe) -> bool:
     """Refuses a model with state, or whose rows affect each other."""
     pair = probe.pair
     logits = probe.logits(pair)
     # Drawing numbers does not make a model random: some draw and ignore them in eval mode.
     has_drawn = bool(probe.generators)
-    if varies(probe, pair, logits, repeats=REPEATS if has_drawn else 1):
+    repeats = REPEATS if has_drawn else 1
+    if not has_drawn and probe.first_logits is not None and not differ(logits, probe.first_logits):
+        repeats = 0  # it has just repeated its first call
+    if varies(probe, pair, logits, repeats):
         if not has_drawn:
             refuse_state(probe)
         in_three(probe)  # refuses a model that fails at another batch size
@@ -235,4 +265,21 @@ def is_repeatable(probe: Probe) -> bool:
             if varies(probe, trial.images, probe.logits(trial.images), REPEATS):
                 return False
             raise dependence(probe.adapter.model, trial.cause)
+    if probe.may_draw_noise and seeds_itself(probe):
+        check_seed_is_fixed(probe, logits)
+    probe.steady_logits = logits
+    probe.passes.add(len(pair))  # for `check_still_steady`, which runs after the last count
     return True
+
+
+def check_still_steady(probe: Probe) -> None:
+    """At the end of a job. Slow randomness and slow state pass every check at its start."""
+    if probe.steady_logits is None:
+        return
+    logits = probe.logits(probe.pair)
+    if differ(probe.steady_logits, logits, LEAK):
+        raise InputError(
+            "the model's outputs for the same images changed during the job, so no figure of it "
+            "holds: it keeps state between calls, or draws random noise that it seldom renews",
+            "reset that state in `forward`, or draw fresh noise in every call without seeding",
+        )

@@ -97,6 +97,7 @@ class Judge:
     def as_random(self) -> "Judge":
         if not self.probe.generators:  # it is not known which it draws from, so all are put back
             self.probe.generators.update(generators(self.device))
+        self.probe.steady_logits = None
         return replace(self, is_random=True)
 
     def with_surrogate(self, surrogate: "Judge") -> "Judge":
@@ -236,8 +237,14 @@ class Judge:
         verdicts = verdicts.cpu()
         invalid = (verdicts == Verdict.INVALID).nonzero()
         if len(invalid):
+            row = int(invalid[0])
+            if outputs[row].isfinite().all():
+                raise InputError(
+                    f"your loss or margin is NaN or infinite on clean image {ids[row]}, where the "
+                    "model's outputs are finite; look for a log, root or quotient of logits"
+                )
             raise InputError(
-                f"the model's logits are NaN or infinite on clean image {ids[int(invalid[0])]}; "
+                f"the model's logits are NaN or infinite on clean image {ids[row]}; "
                 "check its weights and normalisation"
             )
         return verdicts <= Verdict.TIED, lowest_margins(scores, columns).abs().cpu()

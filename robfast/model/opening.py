@@ -23,7 +23,7 @@ from robfast.model.adapter import Adapter, Normalise
 from robfast.model.batching import BatchSize, first_batch_size
 from robfast.model.borrowing import BORROWING, borrowed, on_device, unwrapped
 from robfast.model.gradients import GradientCheck, check_gradient, in_float32
-from robfast.model.independence import is_repeatable
+from robfast.model.independence import check_still_steady, is_repeatable
 from robfast.model.judge import FIRST_IMAGES, Judge
 from robfast.model.onnx_model import implied_access
 from robfast.model.precision import NO_TF32, callers_tf32
@@ -93,6 +93,7 @@ def open_model(
         if isinstance(objective, Task):
             judge = with_task_checked(judge, objective, purpose)
         yield checked(judge, purpose)
+        check_still_steady(probe)
 
 
 def check_arguments(model: Model, source: Source, normalisation: Normalisation | None) -> None:
@@ -132,6 +133,14 @@ def shaped_outputs(judge: Judge, images: Tensor) -> Tensor:
     return judge.outputs(images).view(-1, *judge.probe.output_shape)
 
 
+@torch.no_grad()
+def check_reading(probe: Probe, task: Task) -> None:
+    """Refuses probabilities that the task would read as logits."""
+    refusal = task.refusal_of_probabilities(probe.output_shape)
+    if refusal and probe.finder().gives_probabilities(probe.adapter.head):
+        raise refusal
+
+
 def with_task_checked(judge: Judge, task: Task, purpose: Purpose) -> Judge:
     """Makes the labels if there are none, and checks them against the first outputs."""
     judge.batch.hold(max(judge.objective_bytes, 4 * judge.classes))
@@ -150,6 +159,7 @@ def with_task_checked(judge: Judge, task: Task, purpose: Purpose) -> Judge:
     if first_outputs.ndim == 4:
         judge.source.check_map_classes(first_outputs.shape[1])
     task.check(first_outputs, labels)
+    check_reading(judge.probe, task)
     if purpose is not Purpose.PERTURB:
         task.check_measurable(first_outputs, labels)
     return replace(judge, objective=task, annotations=labels)

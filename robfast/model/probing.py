@@ -8,15 +8,16 @@ from torch import Tensor
 from robfast.core import limits
 from robfast.core.errors import InputError, first_line
 from robfast.core.objective import Objective
-from robfast.core.randomness import drawn_by
+from robfast.core.randomness import drawn_by, generator_states
 from robfast.core.record import Passes
 from robfast.core.threat import Threat
 from robfast.data.sources import Source, TensorSource
 from robfast.model.adapter import Adapter
 from robfast.model.borrowing import tensors_of
-from robfast.model.heads import Head, HeadFinder, heads_of, plain_head
+from robfast.model.heads import FAILURES as FAILURES
+from robfast.model.heads import Head, HeadFinder, plain_head
+from robfast.model.origins import NoiseWatch
 
-FAILURES = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)  # on a wrong input
 OTHER_TYPES = (torch.float64, torch.float16, torch.bfloat16)  # for a model that shows no weights
 
 
@@ -76,20 +77,43 @@ class Probe:
         self.pair = source.read([0, min(len(source) - 1, 1)]).to(device)
         self.passes = Passes()
         self.generators: set[str] = set()  # the global ones that the model draws from
+        self.may_draw_noise = False  # from those, or from any that it seeds itself
         self.output_shape = torch.Size()  # for one image
         self.choice: str | None = None  # what is taken as the logits, unless that is plain
+        self.first_logits: Tensor | None = None  # the pair's, from the very first call
+        self.steady_logits: Tensor | None = None  # the pair's, if they must stay so to the end
+
+    def finder(self, source: Source | None = None) -> HeadFinder:
+        rows = min(self.rows, 2)
+        other_rows = self.rows if self.rows > rows else 1
+        return HeadFinder(self.output, source or self.source, self.threat, rows, other_rows)
 
     def output(self, batch: Tensor) -> object:
         self.passes.add(len(batch))
         with torch.no_grad():
             return self.adapter.output(batch.to(self.pair.device, copy=True))
 
+    @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
         parts = []
         for batch in torch.split(images, self.rows):
             logits = self.adapter.head.logits(self.output(batch))
             parts.append(thinned(check_logits(logits, len(batch))))
         return torch.cat(parts).to(self.pair.device)
+
+
+def call_in_its_grad_mode(adapter: Adapter, model_input: Tensor) -> object:
+    """Without gradients, unless the model needs them or leaves them on. The adapter is told so."""
+    try:
+        with torch.no_grad():
+            output = adapter.model(model_input)
+            adapter.enables_grad = torch.is_grad_enabled()
+        return output
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+        adapter.enables_grad = True  # it takes a gradient step of its own
+        return adapter.call(model_input)
 
 
 def first_output(probe: Probe) -> object:
@@ -107,14 +131,11 @@ def first_output(probe: Probe) -> object:
         version = model_input._version  # torch raises it at each write in place
         probe.passes.add(len(batch))
         try:
-            with torch.no_grad():
-                output = adapter.model(model_input)
+            output = call_in_its_grad_mode(adapter, model_input)
         except FAILURES as error:
             failures.append(error)
             continue
         adapter.copies_input = model_input._version != version
-        if probe.rows == 1:  # so that the count of passes does not depend on the batch size
-            probe.output(probe.pair[1:])
         return output
     # The failure that tells most is the one in the weights' type, or else in float32.
     failure = failures[-1] if weight_types else failures[0]
@@ -126,18 +147,31 @@ def first_output(probe: Probe) -> object:
     ) from failure
 
 
-def are_class_numbers(output: object, rows: int, source: Source) -> bool:
-    """With two classes, one floating-point number is a logit or a probability."""
+def are_class_numbers(probe: Probe, output: object, rows: int, labels_only: bool) -> bool:
+    """As opposed to scores. With two classes, one number may also be a logit or a probability."""
     part = Head().part(output)
     if not isinstance(part, Tensor) or part.numel() != rows:
         return False
     if not part.is_floating_point():
         return True
-    are_whole = not part.frac().any()
-    return are_whole and int(source.labels.max()) > 1
+    if part.frac().any():
+        return False
+    if int(probe.source.labels.max()) > 1:
+        return True
+    numbers = probe.finder().whole_numbers(Head())
+    if numbers <= {0, 1}:  # to be attacked by gradients, they must count as probabilities
+        return bool(numbers) and labels_only
+    if min(numbers) >= 0:
+        return True
+    if numbers <= {-1, 1}:  # a logit's sign
+        return False
+    raise InputError(
+        f"the model returns whole numbers from {min(numbers):g} to {max(numbers):g}, which may be "
+        "class numbers or one logit; return class numbers as integers, or a logit for each class"
+    )
 
 
-def among_several(probe: Probe, output: object, rows: int) -> Head:
+def among_several(probe: Probe, output: object) -> Head:
     """The logits, for a loss of the caller's own, if the labels are classes that tell which."""
     labels = probe.source.annotations
     if labels is None or labels.ndim > 1 or labels.is_floating_point():
@@ -146,8 +180,8 @@ def among_several(probe: Probe, output: object, rows: int) -> Head:
             "or under the key 'logits'"
         )
     source = TensorSource(probe.source.whole(), labels, probe.source.bounds)
-    finder = HeadFinder(probe.output, source, probe.threat, rows)
-    heads = finder.candidates(heads_of(output, rows), output)
+    finder = probe.finder(source)
+    heads = finder.candidates(finder.heads(output), output)
     head = finder.best(heads) if len(heads) > 1 else heads[0]
     return Head(head.place, has_classes=False)
 
@@ -185,8 +219,8 @@ def restricted(heads: list[Head], probe: Probe, output: object) -> list[Head]:
 
 
 def read_logits(probe: Probe, output: object, rows: int, has_labels: bool) -> None:
-    finder = HeadFinder(probe.output, probe.source, probe.threat, rows)
-    all_heads = restricted(heads_of(output, rows), probe, output)
+    finder = probe.finder()
+    all_heads = restricted(finder.heads(output), probe, output)
     heads = finder.candidates(all_heads, output)
     head = finder.best(heads) if len(heads) > 1 and has_labels else heads[0]
     probe.adapter.head = head
@@ -198,7 +232,7 @@ def read_logits(probe: Probe, output: object, rows: int, has_labels: bool) -> No
 
 def read_other_output(probe: Probe, output: object, rows: int) -> None:
     """Of a model that is no classifier."""
-    head = plain_head(output) or among_several(probe, output, rows)
+    head = plain_head(output) or among_several(probe, output)
     probe.adapter.head = head
     part = head.part(output)
     if isinstance(part, Tensor) and not part.is_floating_point():
@@ -210,16 +244,20 @@ def read_other_output(probe: Probe, output: object, rows: int) -> None:
     probe.output_shape = part.shape[1:]
 
 
+@torch.no_grad()
 def find_interface(
     probe: Probe, objective: Objective, has_labels: bool, labels_only: bool = False
 ) -> None:
     """Sets up the adapter. Among several outputs, the labels say which is the logits."""
     adapter = probe.adapter
+    device = probe.pair.device
+    states = generator_states(device)
     output = first_output(probe)
+    has_moved_a_generator = generator_states(device) != states
     rows = min(probe.rows, 2)
     if not objective.has_classes:
         read_other_output(probe, output, rows)
-    elif are_class_numbers(output, rows, probe.source):
+    elif are_class_numbers(probe, output, rows, labels_only):
         if not labels_only:
             raise InputError(
                 "the model returns class numbers, not logits",
@@ -231,8 +269,13 @@ def find_interface(
         read_logits(probe, output, rows, has_labels)
         if labels_only:
             adapter.head = adapter.head._replace(classes=probe.output_shape[0])
-    try:
-        probe.generators |= drawn_by(lambda: probe.logits(probe.pair[:1]), probe.pair.device)
-    except FAILURES:  # a `squeeze()` in the model drops the axis of a batch of one
-        adapter.pairs_lone_images = True
-        probe.generators |= drawn_by(lambda: probe.output(probe.pair), probe.pair.device)
+    probe.first_logits = thinned(adapter.head.logits(output)).to(probe.pair.device)
+    if rows == 1:
+        probe.first_logits = torch.cat([probe.first_logits, probe.logits(probe.pair[1:])])
+    with NoiseWatch() as watch:
+        try:
+            probe.generators |= drawn_by(lambda: probe.logits(probe.pair[:1]), device)
+        except FAILURES:  # a `squeeze()` in the model drops the axis of a batch of one
+            adapter.pairs_lone_images = True
+            probe.generators |= drawn_by(lambda: probe.output(probe.pair), device)
+    probe.may_draw_noise = watch.has_drawn or has_moved_a_generator

@@ -59,7 +59,7 @@ def header_of(judge: Judge, data: Corrupted) -> CorruptionHeader:
     spec = CorruptionSpec(
         data=suite.name,
         n=len(data.labels),
-        weights=weights_digest(judge.user_model),
+        weights=weights_digest(judge),
         mean=mean,
         std=std,
         kinds=None if suite.is_published else suite.kinds,

@@ -27,7 +27,7 @@ def spec_of(job: Job, judge: Judge, keeps_images: bool) -> JobSpec:
     stop_rule = job.stop_rule.stored()
     surrogate = None
     if judge.surrogate:
-        surrogate = weights_digest(judge.surrogate.user_model) or "a function"
+        surrogate = weights_digest(judge.surrogate) or "a function"
     return JobSpec(
         norm=threat.norm,
         eps=threat.eps,
@@ -58,7 +58,7 @@ def with_digests(spec: JobSpec, job: Job, judge: Judge) -> JobSpec:
             "a results folder cannot hold the code of your own threat or objective; leave out "
             "`out` and `survivors_of`, and pickle the result"
         )
-    weights = weights_digest(judge.user_model)
+    weights = weights_digest(judge)
     if weights is None and judge.is_random:
         raise InputError("nothing identifies a random function; wrap it in an nn.Module")
     return structs.replace(spec, weights=weights, data=judge.source.digest())

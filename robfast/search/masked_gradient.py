@@ -1,13 +1,18 @@
 """How much of a model's slope its gradient shows. Finite differences tell the true slope."""
 
+from contextlib import suppress
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from robfast.core import losses
 from robfast.core.record import Passes
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model
 from robfast.model.passes import Losses, gradient_pass
+from robfast.model.probing import FAILURES
 
 PROBES = 8
 IMAGES = 8
@@ -15,10 +20,56 @@ IMAGES = 8
 # ones, so a healthy model's gradient is borne out at one of them at least.
 SIZES = 2**-12, 2**-8, 2**-5
 HEALTHY = 0.9  # the least share, of the squared slope
+HALF_TYPES = torch.float16, torch.bfloat16
+
+
+def widened(value: Any) -> Any:
+    """An operation's argument, with float32 in place of half precision."""
+    if type(value) in (list, tuple):
+        return type(value)(widened(item) for item in value)
+    if isinstance(value, Tensor) and value.dtype in HALF_TYPES:
+        return value.float()
+    if isinstance(value, torch.dtype) and value in HALF_TYPES:
+        return torch.float32
+    return value
+
+
+class InFloat32(TorchFunctionMode):
+    """Runs every operation in float32, whatever the model casts to, and under its own autocast."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (Tensor.half, Tensor.bfloat16):
+            func = Tensor.float
+        options = {name: widened(value) for name, value in (kwargs or {}).items()}
+        if not torch.is_autocast_enabled(self.device.type):
+            return func(*widened(args), **options)
+        with torch.autocast(self.device.type, enabled=False):
+            return func(*widened(args), **options)
 
 
 def visible_share(model: Model, images: Tensor, threat: Threat, rows: int, passes: Passes) -> float:
-    """1 for a healthy model, which usually takes one measurement."""
+    """1 for a healthy model. It is measured in float32, since rounding in half precision both
+    looks like a hidden slope and can conceal one."""
+
+    def in_float32(batch: Tensor) -> Tensor:
+        with InFloat32(batch.device):
+            return model(batch)
+
+    with suppress(*FAILURES):  # TorchScript in half precision takes no float32
+        return measured_share(in_float32, images, threat, rows, passes)
+    return measured_share(model, images, threat, rows, passes)
+
+
+def measured_share(
+    model: Model, images: Tensor, threat: Threat, rows: int, passes: Passes
+) -> float:
+    """A healthy model usually takes one measurement."""
     generator = torch.Generator().manual_seed(0)
 
     def agreement(image: Tensor, size: float, probes: int) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from robfast.core.losses import LEAST_PROBABILITY
+from robfast.core.verdict import without_masks
 
 LEAST_STRETCH_GAIN = 0.1  # in unevenness
 
@@ -79,7 +80,7 @@ class Stretch(NamedTuple):
 
 def is_affine(before: Tensor, after: Tensor) -> bool:
     """Whether all margins are multiplied by one factor, as by a temperature or a log-softmax."""
-    finite = (z.double().nan_to_num(0, 0, 0) for z in (before, after))
+    finite = (without_masks(z.double()).nan_to_num(0, 0, 0) for z in (before, after))
     before, after = ((z - z.mean(1, keepdim=True)).flatten() for z in finite)
     return bool(before @ after > (1 - 1e-6) * before.norm() * after.norm())
 

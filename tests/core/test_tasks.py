@@ -194,8 +194,13 @@ def test_a_lone_probability_map_is_not_measured_as_a_logit():
 
     with pytest.raises(InputError, match="leave out the last sigmoid"):
         robfast.evaluate(squashed, images, None, 0.01, task="segmentation")
+    with pytest.raises(InputError, match="leave out the last sigmoid"):
+        robfast.perturb(squashed, images, None, 0.01, task="segmentation")
     # Early in training, true logits can all be from 0 to 1.
-    assert robfast.perturb(squashed, images, None, 0.01, task="segmentation").shape == images.shape
+    young = torch.nn.Conv2d(images.shape[1], 1, 1)
+    young.weight.data.fill_(0.01)
+    young.bias.data.fill_(0.3)
+    assert robfast.perturb(young, images, None, 0.01, task="segmentation").shape == images.shape
 
 
 def test_an_ignored_class_that_the_model_predicts_has_no_iou():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import robfast
-from robfast.model.fingerprint import weights_digest
+from robfast.model.fingerprint import digest_of
 from robfast.model.onnx_model import OnnxModel, implied_access
 from tests import toys
 
@@ -64,7 +64,9 @@ def test_weights_beside_the_file_are_part_of_its_identity(tmp_path):
     saving = {"save_as_external_data": True, "location": "m.onnx.data", "size_threshold": 0}
     for factor in (1, 2):
         (folder := tmp_path / str(factor)).mkdir()
-        digests.add(weights_digest(OnnxModel(write(folder / "m.onnx", factor=factor, **saving))))
+        digests.add(
+            digest_of(OnnxModel(write(folder / "m.onnx", factor=factor, **saving)).buffers())
+        )
     assert len(digests) == 2
 
 

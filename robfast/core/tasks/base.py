@@ -7,10 +7,12 @@ from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from robfast.core.errors import InputError
-from robfast.core.limits import CLASSES, check_limit
+from robfast.core.limits import CLASSES, ELEMENTS, check_limit
 from robfast.core.objective import Objective
 from robfast.core.quantities import Quantity
 
@@ -72,6 +74,20 @@ class Task(Objective):
     def check_measurable(self, outputs: Tensor, labels: Tensor) -> None:
         """Refuses what would give false metrics, though it may occur in a batch of training."""
 
+    def refusal_of_probabilities(self, output_shape: torch.Size) -> InputError | None:
+        """What to raise if the outputs are probabilities. None if the task can take them."""
+        return None
+
+    def as_scores(self, margins: Tensor) -> Tensor:
+        """A dense output has more margins than an attack can rank. Neighbours then share a target,
+        which has the lowest of their margins, so no verdict changes."""
+        margins = rows(margins)
+        group = math.ceil(margins.shape[1] / CLASSES)
+        if group > 1:
+            padded = functional.pad(margins, (0, -margins.shape[1] % group), value=math.inf)
+            margins = padded.view(len(margins), -1, group).min(2).values
+        return super().as_scores(margins)
+
     @abstractmethod
     def measure(self, outputs: Tensor, labels: Tensor, ids: Tensor) -> list[Any]:
         """What `metrics` needs of each sample, as JSON."""
@@ -113,10 +129,6 @@ def have_same_order(outputs: Tensor, labels: Tensor) -> bool:
     return one.shape == other.shape or (is_flat and one.numel() == other.numel())
 
 
-def are_probabilities(outputs: Tensor) -> bool:
-    return outputs.numel() >= 16 and bool(((outputs >= 0) & (outputs <= 1)).all())
-
-
 def check_same_size(task: Task, outputs: Tensor, labels: Tensor) -> None:
     if not have_same_order(outputs, labels):
         look_like_maps = outputs.ndim >= 4 and labels.ndim == outputs.ndim - 1
@@ -127,7 +139,7 @@ def check_same_size(task: Task, outputs: Tensor, labels: Tensor) -> None:
         )
     if not labels.isfinite().all():
         raise InputError("the labels contain NaN or infinity; leave those samples out")
-    check_limit(2 * outputs[0].numel(), CLASSES, "targets", "return a summary of the outputs")
+    check_limit(outputs[0].numel(), ELEMENTS, "outputs for a sample", "use smaller images")
 
 
 def rows(values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from robfast.core.errors import InputError
 from robfast.core.quantities import ACCURACY, Quantity
-from robfast.core.tasks.base import Task, are_probabilities, check_same_size, rows
+from robfast.core.tasks.base import Task, check_same_size, rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +44,16 @@ class MultiLabel(Task):
                 "multi-label rows hold 0 and 1; for rows of ±1, give `labels > 0`, and for "
                 'numbers, use task="regression"'
             )
-        if self.threshold == 0 and are_probabilities(outputs):
-            raise InputError(
-                "the outputs look like probabilities",
-                "return logits",
-                in_python="use robfast.tasks.MultiLabel(threshold=0.5)",
-                on_command_line="use --threshold 0.5",
-            )
+
+    def refusal_of_probabilities(self, output_shape: torch.Size) -> InputError | None:
+        if self.threshold > 0:
+            return None
+        return InputError(
+            f"the outputs are probabilities, so every label is above {self.threshold:g}",
+            "return logits",
+            in_python="use robfast.tasks.MultiLabel(threshold=0.5)",
+            on_command_line="use --threshold 0.5",
+        )
 
     def own_labels(self, outputs: Tensor) -> Tensor:
         return outputs > self.threshold

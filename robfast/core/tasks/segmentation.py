@@ -14,7 +14,7 @@ from robfast.core.errors import InputError
 from robfast.core.quantities import Quantity
 from robfast.core.settings import check_whole
 from robfast.core.sketches import SKETCHED, packed
-from robfast.core.tasks.base import Task, are_probabilities
+from robfast.core.tasks.base import Task
 
 # A segmentation loss's temperature, as a share of the image's mean absolute margin.
 HOTTEST = 0.5
@@ -143,12 +143,15 @@ class Segmentation(Task):
         is_transposed = (logits[1] - logits[2]) * (label[0] - label[1]) < 0
         return not (has_classes_last or is_transposed)
 
+    def refusal_of_probabilities(self, output_shape: torch.Size) -> InputError | None:
+        if output_shape[0] > 1:
+            return None
+        return InputError(
+            "the model's one channel is a probability, and would be read as a logit; "
+            "leave out the last sigmoid, or return a channel for each of the two classes"
+        )
+
     def check_measurable(self, outputs: Tensor, labels: Tensor) -> None:
-        if outputs.shape[1] == 1 and are_probabilities(outputs):
-            raise InputError(
-                "the model's one channel looks like a probability, and would be read as a logit; "
-                "leave out the last sigmoid, or return a channel for each of the two classes"
-            )
         if all((label.long() == self.ignore).all() for label in labels):
             raise InputError(f"every pixel's label is {self.ignore}, which is ignored")
         if isinstance(self.ignore, Undeclared) and self.is_black_and_white(labels):
