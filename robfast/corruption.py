@@ -18,10 +18,12 @@ from robfast.core.settings import (
 )
 from robfast.core.verdict import Model
 from robfast.data.corrupted import Choice, Corrupted, open_corrupted
+from robfast.data.layouts import LAST, for_channels_last_model, parse_layout
 from robfast.data.own_corrupted import open_own
 from robfast.evaluation import as_folder
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import device_of
+from robfast.model.onnx_model import implied_layout
 from robfast.model.opening import Purpose, open_model
 from robfast.model.widths import logit_widths
 from robfast.pipeline.corruptions import in_memory, into_folder, with_full_batch_checked
@@ -36,6 +38,7 @@ def measure(
     batch_size: int | None,
     progress: bool,
     out: Path | None = None,
+    layout: str | None = None,
 ) -> Corruptions:
     batch = None
     if batch_size is not None:
@@ -43,6 +46,8 @@ def measure(
     data = data.for_model(lambda source: logit_widths(model, source, device, normalisation))
     kind, severity = data.suite.parts[0]
     source = data.source(kind, severity)
+    if (layout or implied_layout(model)) == LAST:
+        source = for_channels_last_model(source)
     with open_model(
         model, source, device, normalisation, batch=batch, purpose=Purpose.MEASURE
     ) as judge:
@@ -67,6 +72,7 @@ def corruptions(
     severities: Iterable[int] | int | None = None,
     mean: Numbers = None,
     std: Numbers = None,
+    layout: str | None = None,
     batch_size: int | None = None,
     device: torch.device | str | None = None,
     progress: bool = False,
@@ -86,6 +92,7 @@ def corruptions(
         severities: Only these severities.
         mean: For a model that expects (pixels − mean) / std: one value, or one per channel.
         std: The standard deviation that goes with the mean.
+        layout: "nhwc" for a model that takes its channels last.
         batch_size: Default: what suits the images and the device.
         device: By default the model's. For another, the model is copied.
         progress: Show a progress bar on standard error.
@@ -94,6 +101,7 @@ def corruptions(
     """
     normalisation = parse_normalisation(mean, std)
     place = (device_of(model) or CPU) if device is None else parse_device(device)
+    layout = parse_layout("layout", layout)
     folder = as_folder("out", out)
     choice = Choice(kinds, severities)
     if data is None:
@@ -102,4 +110,4 @@ def corruptions(
         raise InputError("data is a set of your own; leave out dataset, data_dir and three_d")
     else:
         images = open_own(Path(data).expanduser(), n, choice)
-    return measure(model, images, place, normalisation, batch_size, progress, folder)
+    return measure(model, images, place, normalisation, batch_size, progress, folder, layout)

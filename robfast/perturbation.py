@@ -28,6 +28,7 @@ from robfast.core.threat import left_the_ball
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.checks import as_tensor
+from robfast.data.layouts import in_model_layout
 from robfast.data.sources import Source
 from robfast.engine.batched_pgd import highest_points
 from robfast.engine.job import Job
@@ -258,4 +259,5 @@ def perturb(
     # The step kernels keep to the ball by construction, and a check would wait for the device.
     if job.threat.kernel is None and not job.threat.allows(points, clean).all():
         raise left_the_ball(job.threat)
+    points = in_model_layout(points, source.channels_last)
     return points.to(images.device if isinstance(images, Tensor) else pixels.device)

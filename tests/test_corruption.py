@@ -415,3 +415,12 @@ def test_unlike_choices_and_sets_share_no_table(run, data):
         assert status == 0, err
     assert run("corruptions nets.py:other --data b/mine --out board/other")[0] == 0
     assert [len(table.rows) for table in read_report(Path("board")).tables] == [1, 1, 1, 1]
+
+
+def test_a_model_may_take_its_channels_last(data):
+    first = tiny()
+    expected = robfast.corruptions(first, "cifar10", data, n=20).accuracies
+    last = robfast.corruptions(
+        lambda x: first(x.movedim(-1, 1)), "cifar10", data, n=20, layout="nhwc"
+    )
+    assert last.accuracies == expected

@@ -23,10 +23,18 @@ from robfast.core.threat import Threat
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.class_folders import fitting_numbering
+from robfast.data.layouts import (
+    FIRST,
+    LAST,
+    for_channels_last_model,
+    may_be_channels_last,
+    with_likely_layout,
+)
 from robfast.data.recipe import DataRecipe
 from robfast.data.sources import Source
 from robfast.evaluation import Evaluator
 from robfast.model.independence import differ
+from robfast.model.onnx_model import implied_layout
 from robfast.model.opening import Purpose, open_model
 from robfast.model.widths import logit_widths
 from robfast.store.writers import write_json
@@ -84,7 +92,10 @@ class Entry:
     ) -> tuple[Model, Source]:
         readings = self.data.readings(workers)
         model = workers.first_then_all(self.model.load)  # which may download it
+        readings = self.laid_out(readings, self.data.model_layout or implied_layout(model))
         source = fitting_source(readings, model, device, self.model.normalisation, task)
+        if not self.data.has_pictures:
+            self.model.check_array_size(source.shape)
         if self.data.class_names:
             self.check_class_names(model, source, device, task)
         return model, source
@@ -109,6 +120,21 @@ class Entry:
                 f"{self.data.class_names} has {count} names and the model {max(widths)} classes; "
                 "--class-names takes one name on each line, and nothing else"
             )
+
+    def laid_out(self, readings: dict[str, Source], model_layout: str | None) -> dict[str, Source]:
+        """The data's readings, for a model with this order of axes or with an unknown one."""
+        if FIRST in readings and LAST in readings and may_be_channels_last(readings[FIRST].shape):
+            if model_layout is None:  # if the model takes the file as it is, it has them last too
+                as_stored = with_likely_layout(readings[FIRST], self.model.normalisation)
+                return readings | {FIRST: as_stored}
+            if model_layout == LAST:
+                readings = {LAST: readings[LAST]}
+        if model_layout != LAST:
+            return readings
+        images = {name: source for name, source in readings.items() if len(source.shape) >= 3}
+        return {
+            name: for_channels_last_model(source) for name, source in (images or readings).items()
+        }
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -177,6 +203,13 @@ def new_entry(model: ModelRecipe, data: DataRecipe, data_dir: str) -> Entry:
         data = replace(data, dataset=member.dataset, path=data_dir)
     if not data.path and model.name != BUNDLED:
         raise InputError(f"give {model.title}'s test images with --data or --dataset")
+    if model.is_from_hub and not data.has_pictures:
+        if data.interpolation != "bilinear":
+            raise InputError(
+                f"{model.title} scales arrays in its own way; leave out --interpolation"
+            )
+        model = model.for_arrays(data.resize)
+        data = replace(data, resize=None)
     if data.has_pictures and model.is_grey():
         data = replace(data, grey=True)
     has_named_classes = data.has_pictures != bool(data.dataset)  # class folders, or CIFAR
@@ -234,6 +267,7 @@ def fitting_source(
     if logits[first].shape != logits[last].shape or differ(logits[first], logits[last]):
         raise InputError(
             f"the model takes these images both as stored and with their channels first; "
-            f"say which they are with --layout {first} or --layout {last}"
+            f"say which they are with --layout {first} or --layout {last}, "
+            "or give --model-layout nhwc if the model takes its channels last"
         )
     return readings[last]

@@ -1,6 +1,6 @@
 """Hugging Face's image models, with their normalisation inside. No code of theirs is run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from robfast.catalog.preprocessing import check_is_hubs_own
 from robfast.catalog.weights import load_weights
 from robfast.core.errors import InputError, first_line, require_extra
 from robfast.data.vision import Sizing
@@ -39,8 +40,8 @@ class Classifier(nn.Module):
 
 
 class Encoder(Classifier):
-    """Its embedding is the pooled output. Without a trained pooler it is the first token, or the
-    mean of a map of features."""
+    """Its embedding is the projected or else the pooled output. Without a trained pooler it is the
+    first token, or the mean of a map of features."""
 
     def __init__(self, normalise: Normalise, network: nn.Module, is_pooled: bool) -> None:
         super().__init__(normalise, network)
@@ -51,6 +52,8 @@ class Encoder(Classifier):
         output = encode(pixel_values=self.normalise(images))
         if isinstance(output, Tensor):
             return output
+        if output.get("image_embeds") is not None:
+            return output["image_embeds"].flatten(1)
         if self.is_pooled and output.get("pooler_output") is not None:
             return output["pooler_output"].flatten(1)
         states = output["last_hidden_state"]
@@ -117,6 +120,11 @@ def normalisation(name: str) -> Normalise:
     return Normalise((-black * std).round(decimals=6).tolist(), std.round(decimals=6).tolist())
 
 
+def input_sizes(name: str) -> list[tuple[int, int]]:
+    _, height, width = processed(name, Image.new("RGB", (256, 256))).shape
+    return [(height, width)]
+
+
 def guessed_sizing(processor: Any) -> Sizing:
     if not getattr(processor, "do_resize", True):
         is_cropped = getattr(processor, "do_center_crop", False)
@@ -161,11 +169,29 @@ def check_task(name: str, task: str | None) -> None:
         raise InputError(f"{name} was trained for {problem.replace('_', ' ')}; {fix}")
 
 
+def projecting_class(name: str) -> str | None:
+    """AutoModel would load such an encoder without its projection."""
+    kinds = config_of(name).architectures or ()
+    return next((kind for kind in kinds if kind.endswith("WithProjection")), None)
+
+
+def check_nothing_projects(name: str, unused_keys: Iterable[str]) -> None:
+    for key in sorted(unused_keys):
+        part = key.partition(".")[0]
+        if "proj" in part and "text" not in part:
+            raise InputError(
+                f"{name} has weights for {part}, which its encoder would not apply; name its "
+                "class under `architectures` in config.json, or build it in a file.py:function"
+            )
+
+
 def load(
     name: str, weights: Path | None, key: str | None = None, task: str | None = None
 ) -> nn.Module:
     check_task(name, task)
     kind, what = KINDS.get(task, ("AutoModelForImageClassification", "an image classifier"))
+    if task == "embedding":
+        kind = projecting_class(name) or kind
     with loading(name, what) as transformers:
         network, report = getattr(transformers, kind).from_pretrained(
             name, trust_remote_code=False, output_loading_info=True
@@ -173,8 +199,9 @@ def load(
     network.float()  # exact for half precision, which would round the pixels and `weights`
     missing = [] if weights else sorted(report["missing_keys"])
     if weights:
-        load_weights(network, weights, key)
+        check_is_hubs_own(weights, load_weights(network, weights, key), normalisation(name))
     if task == "embedding":
+        check_nothing_projects(name, report["unexpected_keys"])
         is_pooled = not any(part.startswith("pooler.") for part in missing)
         if untrained := [part for part in missing if not part.startswith("pooler.")]:
             raise InputError(f"{name} has no weights for {untrained[0]}; give --weights")

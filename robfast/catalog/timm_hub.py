@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from robfast.catalog.preprocessing import check_is_hubs_own
 from robfast.catalog.weights import load_weights, weights_only
 from robfast.core.errors import InputError, first_line, require_extra
 from robfast.data.vision import Sizing
@@ -41,6 +42,11 @@ def class_names(name: str) -> tuple[str, ...] | None:
     return tuple(data.ImageNetInfo(subset).label_names())
 
 
+def input_sizes(name: str) -> list[tuple[int, int]]:
+    found = settings(name)
+    return [(size[1], size[2]) for size in (found.input_size, found.test_input_size) if size]
+
+
 def sizing(name: str) -> Sizing:
     """As timm's own evaluation transform."""
     found = settings(name)
@@ -70,10 +76,11 @@ def load(
             network = timm.create_model(name, pretrained=weights is None)
     except Exception as error:  # from the hub's client, the network, or the file
         raise InputError(f"{unloadable(name, error)}, or give --weights") from error
+    normalise = Normalise(found.mean, found.std)
     if weights:
-        load_weights(network, weights, key)
+        check_is_hubs_own(weights, load_weights(network, weights, key), normalise)
     if task == "embedding":
         network.reset_classifier(0)
     elif not network.num_classes:
         raise InputError(f"{name} is an encoder, with no classes; use --task embedding")
-    return nn.Sequential(Normalise(found.mean, found.std), network).eval()
+    return nn.Sequential(normalise, network).eval()

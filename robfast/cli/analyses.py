@@ -16,6 +16,7 @@ from robfast.core.errors import InputError, writing
 from robfast.core.settings import check_seed, choose
 from robfast.core.text import as_csv, printable, radius_text
 from robfast.core.workers import Workers
+from robfast.data.layouts import FIRST, LAST, check_layout_known, in_model_layout
 from robfast.data.sources import TensorSource
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import on_device, unwrapped
@@ -115,6 +116,8 @@ def transfer_accuracies(
     first, source = entries[0].load(device, Workers())
     loaded = [first, *(entry.model.load() for entry in entries[1:])]
     models = [on_device(unwrapped(model), device) for model in loaded]
+    if threat.is_discrete:
+        check_layout_known(source, threat.norm)
     correct = torch.zeros(1 + len(models), len(models))
     with ExitStack() as stack:
         judges = []
@@ -134,7 +137,7 @@ def transfer_accuracies(
             examples = [
                 perturb(
                     model,
-                    images,
+                    in_model_layout(images, source.channels_last),
                     labels,
                     threat.eps,
                     attack,
@@ -143,9 +146,12 @@ def transfer_accuracies(
                     bounds=threat.bounds,
                     mean=entry.model.mean,
                     std=entry.model.std,
+                    layout=LAST if source.channels_last else FIRST,
                 )
                 for model, entry in zip(models, entries, strict=True)
             ]
+            if source.channels_last:
+                examples = [batch.movedim(-1, 1) for batch in examples]
             for row, batch in enumerate([images, *examples]):
                 for column, judge in enumerate(judges):
                     correct[row, column] += (judge.outputs(batch).argmax(1).cpu() == labels).sum()

@@ -96,6 +96,7 @@ def corruptions(
     class_names: options.ClassNames = None,
     mean: Annotated[str | None, options.data_option(help=HELP["mean"])] = None,
     std: Annotated[str | None, options.data_option(help=HELP["std"])] = None,
+    model_layout: options.ModelLayout = None,
     n: options.Count = None,
     out: Annotated[
         Path | None,
@@ -121,6 +122,7 @@ def corruptions(
         data_dir=data_dir,
         logits=logits,
         class_names=class_names,
+        model_layout=model_layout,
         mean=mean,
         std=std,
     )

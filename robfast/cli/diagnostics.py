@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from datetime import timedelta
 from itertools import groupby
 from pathlib import Path
@@ -114,7 +115,8 @@ def profile(
     tuning is a way to run the model faster, such as another memory layout."""
     options.check_plot(plot)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's memory profiler is noisy otherwise
-    recipe = weights.recipe(model)
+    # A normalisation that the checkpoint stores makes no difference to the time.
+    recipe = replace(weights.recipe(model), mean=(0.0,), std=(1.0,))
     place = options.use_device(device)
     if shape is None:
         side = recipe.sizing().crop or recipe.sizing().resize or 32

@@ -16,7 +16,7 @@ from robfast.core.config import HELP
 from robfast.core.errors import writing
 from robfast.core.text import printable
 from robfast.core.workers import launched_workers
-from robfast.model.onnx_model import implied_access
+from robfast.model.onnx_model import implied_access, implied_levels
 from robfast.results.result import Result
 from robfast.store.writers import rescue_folder
 
@@ -100,6 +100,8 @@ def evaluate(
     with redirect_stdout(sys.stderr), launched_workers() as workers, ExitStack() as stack:
         network, source = first.load(place, workers, task)
         settings.setdefault("access", implied_access(network))
+        if levels is None and entries[0].norm == "Linf":
+            settings["levels"] = implied_levels(network)
         surrogate = recipe.load() if recipe else None
         guards.check_clean(first, network, source, place, workers, search.clean_tolerance)
         keeps_images = not search.no_images

@@ -24,6 +24,7 @@ from robfast.core.settings import check_seed, choose, parse_device, parse_normal
 from robfast.core.tasks import Segmentation, Task, name_of, parse_task
 from robfast.data.class_folders import LOGITS
 from robfast.data.label_maps import PALETTES, name_or_file
+from robfast.data.layouts import parse_layout
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 from robfast.data.text_files import read_class_names
 from robfast.data.vision import INTERPOLATIONS, PREPROCESSINGS, Sizing
@@ -311,6 +312,16 @@ class SampleOptions:
         )
 
 
+ModelLayout = Annotated[
+    str | None,
+    data_option(
+        metavar="AXES",
+        help="The order of the axes that the model takes: nchw, or nhwc for channels last. "
+        "An ONNX file declares its own.",
+    ),
+]
+
+
 @dataclass(frozen=True)
 class DataOptions(SampleOptions):
     layout: Annotated[
@@ -321,6 +332,7 @@ class DataOptions(SampleOptions):
             "model accepts more than one.",
         ),
     ] = None
+    model_layout: ModelLayout = None
     mean: Annotated[
         str | None,
         data_option(help=HELP["mean"]),
@@ -331,7 +343,8 @@ class DataOptions(SampleOptions):
     def recipe(self) -> DataRecipe:
         layout = self.layout and choose("layout", self.layout, LAYOUTS)
         bounds = None if self.bounds is None else parse_bounds(self.bounds)
-        return replace(super().recipe(), layout=layout, bounds=bounds)
+        model_layout = parse_layout("model layout", self.model_layout)
+        return replace(super().recipe(), layout=layout, model_layout=model_layout, bounds=bounds)
 
     def normalised(self, model: ModelRecipe) -> ModelRecipe:
         mean, std = parse_normalisation(self.mean, self.std) or (None, None)
@@ -429,7 +442,8 @@ class SurrogateOptions:
             return None
         weights = WeightOptions(self.surrogate_weights, None, Path(entry.model.model_dir), trust)
         recipe = weights.recipe(self.surrogate, entry.data.dataset, entry.norm)
-        return replace(recipe, task=entry.model.task)
+        recipe = replace(recipe, task=entry.model.task, mean=entry.model.mean, std=entry.model.std)
+        return recipe if entry.data.has_pictures else recipe.for_arrays(entry.model.resize)
 
     def arguments(self, entry: Entry) -> list[str]:
         recipe = self.recipe(entry, trust=True)

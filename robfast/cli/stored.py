@@ -52,7 +52,15 @@ def model_of(
         recipe = weights.recipe(name, dataset or stored_dataset, folder.threat.norm)
     else:
         recipe = named_model(folder, weights)
-    return unwrapped(replace(recipe, task=name_of(folder.objective)).load())
+    recipe = replace(
+        recipe,
+        task=name_of(folder.objective),
+        mean=folder.spec.mean,
+        std=folder.spec.std,
+        scales_arrays=folder.origin.scales_arrays,
+        resize=folder.origin.resize,
+    )
+    return unwrapped(recipe.load())
 
 
 def check_weights(folder: Folder, judge: Judge) -> None:

@@ -89,8 +89,10 @@ def claim_of_file(
     images = read_examples(path, data.recipe().pixel_range)
     entry = data.entry(model, weights, len(images), norm).at(eps, norm=norm)
     network, source = entry.load(device, Workers())
-    if images.shape[1:] != source.shape:
-        raise InputError(f"{path} has images of {images.shape[1:]}, the data {source.shape}")
+    if images.shape[1:] != source.model_shape:
+        raise InputError(f"{path} has images of {images.shape[1:]}, the data {source.model_shape}")
+    if source.channels_last:
+        images = images.movedim(-1, 1)
     return Claim(
         model=network,
         source=source,

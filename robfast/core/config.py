@@ -76,6 +76,13 @@ class Config:
         CURVE,
         PERTURB,
     )
+    layout: str | None = option(
+        None,
+        "The order of the images' axes, as the model takes them: nchw, or nhwc for channels last. "
+        "Only L0 and a patch need it, and only if the last axis is the shortest.",
+        CURVE,
+        PERTURB,
+    )
     norm: Norm = option("Linf", f"{HELP_NORMS} It may also be a subclass of `Threat`.", PERTURB)
     tune: str = option(
         "auto",

@@ -48,7 +48,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     std: tuple[float, ...] | None
     data: str
     n: int
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # with the channels first, as are the region and the examples
+    channels_last: bool = False  # as the model takes them
 
     keeps_images: bool = field(name="images")
     survivors_of: "JobSpec | None"

@@ -36,8 +36,20 @@ class Region:
     def is_by_element(self) -> bool:
         return self.radii is not None or self.low is not None
 
-    def check(self, shape: torch.Size) -> None:
-        per_channel = (shape[0], *[1] * len(shape[1:]))
+    def with_channels_first(self, axes: int) -> "Region":
+        """Of a region for channels-last samples with so many axes."""
+
+        def moved(part: Tensor | None) -> Tensor | None:
+            if part is None:
+                return None
+            sides = ((1,) * axes + part.shape)[-axes:]
+            return part.reshape(sides).movedim(-1, 0).contiguous()
+
+        return replace(self, radii=moved(self.radii), low=moved(self.low), high=moved(self.high))
+
+    def check(self, shape: torch.Size, channels_last: bool = False) -> None:
+        ones = [1] * len(shape[1:])
+        per_channel = (*ones, shape[-1]) if channels_last else (shape[0], *ones)
         for name, part in (("eps", self.radii), ("bounds", self.low), ("bounds", self.high)):
             if part is None:
                 continue

@@ -28,7 +28,9 @@ def as_tensor(name: str, values: Any) -> Tensor:
         if isinstance(values, list | tuple) and values and hasattr(values[0], "shape"):
             return torch.stack([as_tensor(name, value) for value in values])
         if isinstance(values, np.ndarray):
-            if not values.dtype.isnative or min(values.strides, default=0) < 0:
+            # Torch has no strides that run backwards, or that split an element as a record's do.
+            has_odd_strides = any(step < 0 or step % values.itemsize for step in values.strides)
+            if has_odd_strides or not (values.dtype.isnative and values.flags.aligned):
                 values = values.astype(values.dtype.newbyteorder("="), order="C")
             if not values.flags.writeable:  # torch warns of that, and nothing here writes
                 with warnings.catch_warnings(action="ignore"):
@@ -36,14 +38,13 @@ def as_tensor(name: str, values: Any) -> Tensor:
         stays = isinstance(values, Tensor) and not values.is_mps  # which has no float64
         if not (tensor := values if stays else torch.as_tensor(values, device="cpu")).is_complex():
             return tensor.detach()
-    except (TypeError, ValueError, RuntimeError, OverflowError):
+    except (TypeError, ValueError, RuntimeError, OverflowError, ZeroDivisionError):
         pass
     kind = getattr(values, "dtype", type(values).__name__)
     raise InputError(f"{name} must be a tensor or an array of real numbers, not {kind}")
 
 
-def as_pair(item: Any) -> tuple[Tensor, Tensor]:
-    """The image and label of a data set's sample, or those of a loader's batch."""
+def image_and_label(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
         named = {str(key).lower(): value for key, value in item.items()}
         item = [next((named[key] for key in keys if key in named), None) for keys in KEYS.values()]
@@ -56,7 +57,16 @@ def as_pair(item: Any) -> tuple[Tensor, Tensor]:
         raise InputError(
             f"the data must give (image, label) pairs or dictionaries, not {type(item).__name__}"
         )
-    image, label = item[:2]
+    return item[0], item[1]
+
+
+def has_picture(item: Any) -> bool:
+    return isinstance(image_and_label(item)[0], Image.Image)
+
+
+def as_pair(item: Any) -> tuple[Tensor, Tensor]:
+    """The image and label of a data set's sample, or those of a loader's batch."""
+    image, label = image_and_label(item)
     if isinstance(image, Image.Image):
         pixels = np.array(image if image.mode.startswith(("L", "I", "F")) else image.convert("RGB"))
         image = np.atleast_3d(pixels).transpose(2, 0, 1)

@@ -18,6 +18,7 @@ from robfast.core.workers import Workers
 from robfast.data import class_folders, label_maps, segmentation_sets, vision
 from robfast.data.checks import as_tensor, check_annotations, check_labels
 from robfast.data.files import read_arrays
+from robfast.data.layouts import may_be_channels_last
 from robfast.data.sources import DatasetSource, Source, TensorSource
 
 BUNDLED_IMAGES = Path(__file__).parents[1] / "bundled" / "images.npz"
@@ -66,6 +67,7 @@ class DataRecipe:
     classes: tuple[str, ...] | None = None  # the model's own names for its logits
     task: str | None = None  # unless the labels are classes
     labels: str | None = None  # a folder of label maps
+    model_layout: str | None = None  # `layout` is the file's
     split: str | None = None
     label_map: str | None = None  # a name, or a file
     palette: str | None = None
@@ -109,6 +111,7 @@ class DataRecipe:
         """The options that name it. Squashing comes only with a model's name."""
         given: dict[str, Any] = {"--dataset": self.dataset, "-n": self.n, "--layout": self.layout}
         given["--data-dir" if self.dataset else "--data"] = self.path
+        given["--model-layout"] = self.model_layout
         given["--labels"] = self.labels
         given |= {"--split": self.split, "--label-map": self.label_map, "--palette": self.palette}
         given |= {"--logits": self.logits, "--class-names": self.class_names}
@@ -164,7 +167,10 @@ class DataRecipe:
             return {"nchw": self.arrays(test_set.data.transpose(0, 3, 1, 2), targets)}
         images, labels = read_arrays(path if self.path else BUNDLED_IMAGES, not self.task)
         views = {"nchw": images}
-        if images.ndim == 4 and (images.shape[3] in (1, 3, 4) or self.layout):
+        is_short = images.ndim == 4 and (
+            images.shape[3] in (1, 3, 4) or may_be_channels_last(images.shape[1:])
+        )
+        if is_short or (images.ndim == 4 and self.layout):
             views["nhwc"] = images.permute(0, 3, 1, 2)
         if images.ndim == 3:
             views["nhw"] = images[:, None]

@@ -27,6 +27,7 @@ from robfast.data.checks import (
     check_annotations,
     check_labels,
     check_pixels,
+    has_picture,
 )
 from robfast.data.loaders import (
     in_a_thread,
@@ -42,8 +43,15 @@ from robfast.data.vision import ClassFolders
 KEPT_BYTES = 2**30  # of decoded pictures: 7,000 of ImageNet's
 
 
+def bytes_of(values: Tensor) -> memoryview:
+    """In row order. A tensor counts as contiguous whatever the strides of its axes of length 1, so
+    they are made anew."""
+    row = values.cpu().resolve_neg().contiguous().as_strided([values.numel()], [1])
+    return row.view(torch.uint8).numpy().data
+
+
 def digest_of(image: Tensor) -> bytes:
-    return sha256(image.cpu().contiguous().numpy().data).digest()
+    return sha256(bytes_of(image)).digest()
 
 
 class Source(ABC):
@@ -53,6 +61,20 @@ class Source(ABC):
     class_folders: ClassFolders | None = None
     class_names: tuple[str, ...] | None = None  # of the classes in its label maps
     annotations: Tensor | None = None  # labels that are not classes; `labels` are then all 0
+    has_pictures = False  # which are decoded with their channels first
+    channels_last = False  # the model takes them so. A source gives them first; see layouts.py
+    is_layout_assumed = False
+
+    @property
+    def model_shape(self) -> torch.Size:
+        """Of one image, as the model takes it."""
+        return self.shape[1:] + self.shape[:1] if self.channels_last else self.shape
+
+    @property
+    def per_channel_shape(self) -> tuple[int, ...]:
+        """Of one value for each channel, as the caller would give it."""
+        ones = (1,) * (len(self.shape) - 1)
+        return (*ones, self.shape[0]) if self.channels_last else (self.shape[0], *ones)
 
     @property
     @abstractmethod
@@ -144,7 +166,7 @@ class TensorSource(Source):
     def checksum(self) -> int:
         total = 0
         for part in torch.split(self.images, max(CHUNK // self.shape.numel(), 1)):
-            total = crc32(part.cpu().contiguous().view(torch.uint8).numpy().data, total)
+            total = crc32(bytes_of(part), total)
         return total
 
 
@@ -191,6 +213,7 @@ class DatasetSource(Source):
             raise InputError("the data set is empty")
         self.refuse_randomness()
         self.shape = self.decode(0).image.shape
+        self.has_pictures = has_picture(dataset[0])
 
     def __len__(self) -> int:
         return len(self.dataset)

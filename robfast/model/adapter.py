@@ -4,10 +4,13 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from robfast.core.verdict import Model
+from robfast.data.layouts import in_model_layout, with_classes_first
 from robfast.model.bpda import Bridges, Bridging
 from robfast.model.heads import Head
 
@@ -32,10 +35,18 @@ class Normalise(nn.Module):
 class Adapter(nn.Module):
     """The checks find its settings once, so that a pass checks nothing."""
 
-    def __init__(self, model: Model, normalise: Normalise | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        normalise: Normalise | None,
+        channels_last: bool = False,
+        gives_maps: bool = False,
+    ) -> None:
         super().__init__()
         self.model = model
         self.normalise = normalise
+        self.channels_last = channels_last
+        self.gives_maps = gives_maps  # of logits, which have an axis of classes
         self.dtype = torch.float32
         self.head = Head()
         self.workarounds: tuple[Callable[[], AbstractContextManager[object]], ...] = ()
@@ -53,13 +64,23 @@ class Adapter(nn.Module):
     def prepared(self, x: Tensor) -> Tensor:
         if self.normalise:
             x = self.normalise(x)
-        return x.to(self.dtype, copy=self.copies_input)
+        return in_model_layout(x, self.channels_last).to(self.dtype, copy=self.copies_input)
+
+    def in_own_layout(self, output: object, model_input: Tensor) -> object:
+        if not (self.channels_last and self.gives_maps):
+            return output
+        height, width = model_input.shape[1:3]
+        return tree_map_only(
+            (Tensor, np.ndarray),
+            lambda maps: with_classes_first(torch.as_tensor(maps), height, width),
+            output,
+        )
 
     def call(self, model_input: Tensor) -> object:
         if not self.enables_grad:
-            return self.model(model_input)
+            return self.in_own_layout(self.model(model_input), model_input)
         with torch.enable_grad():
-            return self.model(model_input)
+            return self.in_own_layout(self.model(model_input), model_input)
 
     def output(self, x: Tensor, may_detach: bool = True) -> object:
         if self.detaches and may_detach:

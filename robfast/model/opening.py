@@ -15,9 +15,11 @@ from robfast.core.norms import Linf
 from robfast.core.objective import Objective
 from robfast.core.randomness import generators_kept
 from robfast.core.settings import Normalisation
-from robfast.core.tasks import Task
+from robfast.core.sparse import Sparse
+from robfast.core.tasks import Segmentation, Task
 from robfast.core.threat import Threat
 from robfast.core.verdict import Model
+from robfast.data.layouts import check_layout_known
 from robfast.data.sources import Source
 from robfast.model.adapter import Adapter, Normalise
 from robfast.model.batching import BatchSize, first_batch_size
@@ -25,7 +27,7 @@ from robfast.model.borrowing import BORROWING, borrowed, on_device, unwrapped
 from robfast.model.gradients import GradientCheck, check_gradient, in_float32
 from robfast.model.independence import check_still_steady, is_repeatable
 from robfast.model.judge import FIRST_IMAGES, Judge
-from robfast.model.onnx_model import implied_access
+from robfast.model.onnx_model import check_levels, implied_access, implied_levels, to_levels
 from robfast.model.precision import NO_TF32, callers_tf32
 from robfast.model.probing import Probe, find_interface
 
@@ -58,6 +60,13 @@ def open_model(
 ) -> Iterator[Judge]:
     """On leaving, the model and torch's settings are as they were found."""
     check_arguments(model, source, normalisation)
+    if isinstance(threat, Sparse):
+        check_layout_known(source, threat.norm)
+    scaling = normalisation
+    if implied_levels(model):
+        scaling = to_levels(source.bounds, normalisation)
+        if threat and purpose is not Purpose.INSPECT:
+            check_levels(threat)
     access = access or implied_access(model)
     batch = batch or BatchSize(first_batch_size(source.shape.numel()))
     rows = CHECKED_ROWS if batch.is_provisional else min(batch.rows, CHECKED_ROWS)
@@ -66,8 +75,13 @@ def open_model(
         tf32 = callers_tf32(device) if purpose is Purpose.ATTACK else NO_TF32
         in_full_precision = purpose is not Purpose.PERTURB
         first_call = undo.enter_context(borrowed(model, device, in_full_precision))
-        normalise = Normalise(*normalisation).to(device) if normalisation else None
-        adapter = Adapter(on_device(model, device), normalise)
+        normalise = Normalise(*scaling).to(device) if scaling else None
+        adapter = Adapter(
+            on_device(model, device),
+            normalise,
+            source.channels_last,
+            gives_maps=isinstance(objective, Segmentation),
+        )
         probe = Probe(adapter, source, threat or Linf(0, source.bounds), device, rows)
         if keeps_generators:
             probe.generators = undo.enter_context(generators_kept(device))

@@ -11,6 +11,7 @@ from robfast.core.objective import Objective
 from robfast.core.randomness import drawn_by, generator_states
 from robfast.core.record import Passes
 from robfast.core.threat import Threat
+from robfast.data.layouts import may_be_channels_last
 from robfast.data.sources import Source, TensorSource
 from robfast.model.adapter import Adapter
 from robfast.model.borrowing import tensors_of
@@ -108,7 +109,7 @@ def call_in_its_grad_mode(adapter: Adapter, model_input: Tensor) -> object:
         with torch.no_grad():
             output = adapter.model(model_input)
             adapter.enables_grad = torch.is_grad_enabled()
-        return output
+        return adapter.in_own_layout(output, model_input)
     except RuntimeError as error:
         if "does not require grad" not in str(error):
             raise
@@ -139,11 +140,16 @@ def first_output(probe: Probe) -> object:
         return output
     # The failure that tells most is the one in the weights' type, or else in float32.
     failure = failures[-1] if weight_types else failures[0]
-    shape = tuple(batch.shape[1:])
-    is_channels_last = len(shape) == 3 and shape[2] <= 4 < shape[0]
-    hint = "; put the channels first" if is_channels_last else ""
+    shape = tuple(probe.source.model_shape)
+    cause = f"the model failed on images of shape {shape}: {first_line(failure)}"
+    if may_be_channels_last(shape):
+        raise InputError(cause, "put the channels first") from failure
+    if len(shape) < 3:
+        raise InputError(cause) from failure
     raise InputError(
-        f"the model failed on images of shape {shape}: {first_line(failure)}{hint}"
+        cause,
+        in_python='if it takes its channels last, give the images so, with layout="nhwc"',
+        on_command_line="if it takes its channels last, give --model-layout nhwc",
     ) from failure
 
 

@@ -46,6 +46,7 @@ def spec_of(job: Job, judge: Judge, keeps_images: bool) -> JobSpec:
         data="",
         n=len(judge.source),
         shape=tuple(judge.source.shape),
+        channels_last=judge.source.channels_last,
         keeps_images=keeps_images,
         survivors_of=None,
     )

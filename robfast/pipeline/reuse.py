@@ -37,7 +37,7 @@ def check_comparable(folder: Folder, spec: JobSpec, access: str) -> None:
         raise InputError(
             f"{path} is of another goal or threat ({changes}); match it, or start afresh"
         )
-    if changes := differences(spec, earlier, ("weights", "data", "mean", "std")):
+    if changes := differences(spec, earlier, ("weights", "data", "mean", "std", "channels_last")):
         raise InputError(f"{path} is of another model or other data ({changes})")
     if folder.facts and (folder.latest.access == "labels") != (access == "labels"):
         raise InputError(

@@ -1,5 +1,6 @@
 """From the caller's options and data to a job. Every entry point begins here."""
 
+from dataclasses import replace
 from typing import Any
 
 from robfast.attacks.access import parse_access, query_attack
@@ -7,10 +8,11 @@ from robfast.attacks.run import Attack
 from robfast.core.classification import parse_objective
 from robfast.core.config import USUAL_EPS, Config
 from robfast.core.errors import InputError
-from robfast.core.norms import Linf, is_by_element, parse_threat, threat_class
-from robfast.core.settings import check_seed
+from robfast.core.norms import THREATS, Linf, is_by_element, parse_threat, threat_class
+from robfast.core.settings import check_seed, parse_normalisation
 from robfast.core.tasks import parse_task
 from robfast.core.workers import Workers
+from robfast.data.layouts import LAST, as_channels_last, parse_layout, with_likely_layout
 from robfast.data.sources import Source, as_source
 from robfast.engine.job import Job
 from robfast.model.batching import first_batch_size
@@ -23,7 +25,7 @@ def check_unambiguous(eps: Any, source: Source) -> None:
         return
     ones = ", 1" * len(source.shape)
     if len(source.shape) > 1:
-        per_channel = (source.shape[0], *[1] * (len(source.shape) - 1))
+        per_channel = source.per_channel_shape
         raise InputError(
             f"eps has {len(eps)} values, and it is not clear what each is for",
             "for several radii, use `curve` or evaluate each in turn; for a radius by element, "
@@ -55,6 +57,15 @@ def attacks_of(config: Config, stop_rule: StopRule, norm: str) -> list[Attack]:
     return [query_attack(access, config.queries, norm)]
 
 
+def laid_out(source: Source, config: Config) -> Source:
+    layout = parse_layout("layout", config.layout)
+    if layout == LAST:
+        return as_channels_last(source)
+    if layout or threat_class(config.norm) not in THREATS.values():  # one's own sees them as given
+        return source
+    return with_likely_layout(source, parse_normalisation(config.mean, config.std))
+
+
 def set_up(
     config: Config, images: Any, labels: Any, stop_rule: StopRule, workers: Workers
 ) -> tuple[Job, Source]:
@@ -71,13 +82,18 @@ def set_up(
     task = parse_task(config.task)
 
     source = as_source(images, labels, workers, threat.bounds, task is None or task.has_classes)
+    if not isinstance(images, Source):
+        source = laid_out(source, config)
     objective = parse_objective(
         len(source), config.target, config.top, config.reject, config.margin, task
     )
     check_unambiguous(config.eps, source)
     threat = stop_rule.searched_threat(threat, source.shape)
     if threat.region:
-        threat.region.check(source.shape)
+        threat.region.check(source.model_shape, source.channels_last)
+    if threat.region and source.channels_last:
+        threat = replace(threat, region=threat.region.with_channels_first(len(source.shape)))
+    if threat.region:
         for _, clean in source.batches(range(len(source)), first_batch_size(source.shape.numel())):
             threat.region.check_images(clean, threat.eps, threat.bounds)
     return Job(threat, tuple(attacks), seed, objective, stop_rule, trace=config.trace), source

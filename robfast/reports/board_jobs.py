@@ -150,6 +150,7 @@ class CorruptionJob(BoardJob):
             self.batch_size,
             progress=True,
             out=out,
+            layout=entry.data.model_layout,
         )
 
     def run(self, entry: Entry, folder: Path, was_begun: bool) -> str:

@@ -16,6 +16,7 @@ from robfast.core.settings import check_whole, choose
 from robfast.core.text import printable
 from robfast.data.class_folders import LOGITS
 from robfast.data.label_maps import name_or_file
+from robfast.data.layouts import parse_layout
 from robfast.data.recipe import DATASETS, LAYOUTS, DataRecipe
 from robfast.data.vision import INTERPOLATIONS
 
@@ -33,7 +34,18 @@ TEXTS = (
     *PATHS,
 )
 COUNTS = ("n", "resize", "crop")
-KEYS = (*TEXTS, *COUNTS, "grey", "layout", "eps", "mean", "std", "bounds", *Published._fields)
+KEYS = (
+    *TEXTS,
+    *COUNTS,
+    "grey",
+    "layout",
+    "model_layout",
+    "eps",
+    "mean",
+    "std",
+    "bounds",
+    *Published._fields,
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,18 @@ class Defaults:
         """The keys of a list that would override what the command gave."""
         values = vars(self.data) | vars(self.model)
         values |= {"data": self.data.path, "dataset": self.data.path}
-        keys = "data", "dataset", "resize", "crop", "layout", "bounds", "mean", "std", "weights_key"
+        keys = (
+            "data",
+            "dataset",
+            "resize",
+            "crop",
+            "layout",
+            "model_layout",
+            "bounds",
+            "mean",
+            "std",
+            "weights_key",
+        )
         return {key for key in keys if values[key]}
 
     def entry(self, name: str, weights: str | None = None, base: Path = Path()) -> Entry:
@@ -166,6 +189,8 @@ def from_table(shared: dict[str, Any], table: Any, base: Path, defaults: Default
         data = replace(data, logits=choose("choice of logits", fields["logits"], LOGITS))
     if "label_map" in fields:
         data = replace(data, label_map=name_or_file(fields["label_map"], base))
+    if "model_layout" in fields:
+        data = replace(data, model_layout=parse_layout("model_layout", fields["model_layout"]))
     model = replace(defaults.model, model_dir=paths.get("model_dir", defaults.model.model_dir))
     model = replace(
         model, **{key: fields[key] for key in ("mean", "std", "weights_key") if key in fields}

@@ -19,6 +19,7 @@ from robfast.core.text import spreadsheet_text
 from robfast.core.threat import Threat
 from robfast.core.verdict import FOOLED
 from robfast.data.checks import as_pixels
+from robfast.data.layouts import in_model_layout
 from robfast.data.sources import Source
 from robfast.model.judge import Judge
 from robfast.store.store import Store
@@ -33,12 +34,13 @@ def write_tensor(path: Path, source: Source, examples: Mapping[int, Tensor]) -> 
         draft = Path(scratch, "draft")
         with raw.open("wb") as file:
             for index, clean in source.stream(range(len(source))):
-                file.write(examples.get(index, clean).numpy().tobytes())
+                image = in_model_layout(examples.get(index, clean)[None], source.channels_last)
+                file.write(image.numpy().tobytes())
         mapped = torch.from_file(
             str(raw), True, len(source) * source.shape.numel(), dtype=torch.float32, device="cpu"
         )
         with draft.open("wb") as file:
-            torch.save(mapped.view(-1, *source.shape), file)
+            torch.save(mapped.view(-1, *source.model_shape), file)
         draft.replace(path)
 
 

@@ -14,6 +14,7 @@ from robfast.core.errors import InputError
 from robfast.core.record import Note, Record
 from robfast.core.tasks import Task
 from robfast.core.threat import Threat
+from robfast.data.layouts import in_model_layout
 from robfast.data.sources import Source
 from robfast.engine.tracer import Trace
 from robfast.results.attack_summary import broken_by, summary_of, task_metrics
@@ -175,7 +176,7 @@ class Result:
         images = self._source().read(range(len(self._records)))
         for index, image in self._examples.items():
             images[index] = image
-        return images
+        return in_model_layout(images, self._store.spec.channels_last)
 
     def methods(self) -> str:
         """A methods paragraph for a paper, filled in from this run, and its references."""

@@ -1,6 +1,6 @@
 """A finished folder as a `Result`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -10,6 +10,7 @@ from typing import Any
 from robfast.core.errors import InputError
 from robfast.core.tasks import name_of
 from robfast.core.workers import Workers
+from robfast.data.layouts import as_channels_last, for_channels_last_model
 from robfast.data.recipe import DataRecipe
 from robfast.data.sources import Source, as_source
 from robfast.results.corruptions import Corruptions, load_corruptions
@@ -64,6 +65,13 @@ def recipe_of(folder: Folder, named: DataRecipe) -> DataRecipe:
     return replace(stored, labels=named.labels or stored.labels, **reading)
 
 
+def channels_last_readings(readings: Iterable[Source]) -> Iterator[Source]:
+    for source in readings:
+        if len(source.shape) >= 3:
+            yield for_channels_last_model(source)
+            yield as_channels_last(source)
+
+
 def source_of(folder: Folder, data: Source | DataRecipe | None) -> Source:
     """The folder's clean images: this data, or else that which its command named."""
     readings: Iterable[Source]
@@ -71,6 +79,8 @@ def source_of(folder: Folder, data: Source | DataRecipe | None) -> Source:
         readings = [data]
     else:
         readings = recipe_of(folder, data or DataRecipe()).readings(Workers()).values()
+    if folder.spec.channels_last:
+        readings = channels_last_readings(readings)
     for source in readings:
         if source.shape == folder.shape and source.digest() == folder.spec.data:
             folder.check_examples(source, folder.examples)

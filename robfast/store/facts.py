@@ -56,4 +56,6 @@ class Origin(Struct, frozen=True):
     weights: str | None = None
     weights_key: str | None = None
     model_dir: str | None = None
+    scales_arrays: bool = False
+    resize: int | None = None  # of arrays, inside the model
     data: dict[str, Any] | None = None  # the fields of a `DataRecipe`

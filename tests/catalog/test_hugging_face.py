@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from robfast import InputError, load
+from robfast.catalog import hugging_face
 from robfast.catalog.recipe import ModelRecipe, full_name
 from tests import toys
 
@@ -116,3 +117,38 @@ def test_a_model_is_taken_under_its_own_task(tmp_path, task):
     torch.testing.assert_close(model(images), network(images).logits)
     with pytest.raises(InputError, match=f"use --task {task}"):
         ModelRecipe(f"hf:{tmp_path}").load()
+
+
+def test_an_encoder_keeps_its_projection(tmp_path):
+    config = transformers.CLIPVisionConfig(**TOKENS, projection_dim=5)
+    network = transformers.CLIPVisionModelWithProjection(config)
+    recipe, images = for_task(tmp_path, network, "embedding"), torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(recipe.load()(images), network(images).image_embeds)
+    file = tmp_path / "config.json"
+    file.write_text(file.read_text().replace("WithProjection", ""))
+    with pytest.raises(InputError, match="visual_projection"):
+        recipe.load()
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize("size", [(16, 16), (45, 61)])
+def test_arrays_of_another_size_are_scaled_as_by_the_processor(tmp_path, processor, size):
+    _, recipe = saved(tmp_path, processor)
+    pixels = np.random.default_rng(0).integers(60, 200, (*size, 3), dtype=np.uint8)
+    theirs = hugging_face.processed(str(tmp_path), Image.fromarray(pixels))
+    ours = recipe.for_arrays().load().normalise(torch.tensor(pixels).movedim(-1, 0)[None] / 255)
+    torch.testing.assert_close(ours[0], theirs, atol=0.03, rtol=0)  # PIL rounds to 8 bits
+
+
+def test_other_weights_must_say_at_which_size_they_were_trained(run, tmp_path):
+    network, _ = saved(tmp_path / "m", "ViTImageProcessor")
+    torch.save(network.state_dict(), "own.pt")
+    torch.save((torch.rand(2, 3, 16, 16), torch.tensor([0, 1])), "d.pt")
+    line = "evaluate hf:m --data d.pt --attack fgsm --tune off"
+    assert run(f"{line} --out a")[0] == run("verify a hf:m")[0] == 0
+    assert "give --resize 32 to scale" in run(f"{line} --weights own.pt")[2]
+    for side in (32, 16):
+        assert run(f"{line} --weights own.pt --resize {side} --out r{side}")[0] == 0
+        assert run(f"verify r{side} --trust")[0] == 0
+    assert torch.equal(load("r32").margin, load("a").margin)
+    assert not torch.equal(load("r16").margin, load("a").margin)

@@ -104,3 +104,78 @@ def test_a_type_that_cannot_be_loaded_safely_is_named(tmp_path):
     torch.save({"net": STATE, "rate": NormalDist(1, 3)}, tmp_path / "w.pt")
     with pytest.raises(InputError, match=r"holds a statistics\.NormalDist"):
         load_weights(nn.Sequential(nn.Linear(3, 2)), tmp_path / "w.pt")
+
+
+def with_buffers():
+    return nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+
+
+AVERAGED = {name: torch.full_like(p, 5).detach() for name, p in with_buffers().named_parameters()}
+TRAINED = with_buffers().state_dict() | {"1.running_mean": torch.full((2,), 9.0)}
+
+
+def renamed(rename):
+    return {rename(name): value for name, value in AVERAGED.items()}
+
+
+@pytest.mark.parametrize(
+    ("beside", "inside", "key"),
+    [
+        ({"ema": AVERAGED}, {}, "ema"),
+        ({"teacher": AVERAGED}, {}, "teacher"),
+        ({"ema": {"0.weight": AVERAGED["0.weight"]}}, {}, "ema"),
+        ({"ema": {"decay": 0.9, "shadow_params": list(AVERAGED.values())}}, {}, "ema"),
+        ({"optimizer_states": [{"ema": tuple(AVERAGED.values())}]}, {}, "ema"),
+        ({}, renamed(lambda name: f"model_ema.{name.replace('.', '')}"), "model_ema"),
+        ({}, renamed(lambda name: f"ema_{name.replace('.', '_')}"), "ema"),
+        ({}, renamed(lambda name: f"{name}_ema"), "ema"),
+    ],
+)
+def test_an_average_without_buffers_is_a_set_of_weights(tmp_path, beside, inside, key):
+    torch.save({"state_dict": TRAINED | inside, **beside}, path := tmp_path / "w.pt")
+    model = with_buffers()
+    with pytest.raises(InputError, match=f"several sets.*{key}"):
+        load_weights(model, path)
+    assert load_weights(model, path, key) == {}
+    assert (model[0].weight == 5).all()
+    assert (model[1].running_mean == 9).all()
+    load_weights(model, path, "state_dict")
+    assert torch.equal(model[0].weight, TRAINED["0.weight"])
+
+
+def test_an_average_that_does_not_fit_is_not_passed_over(tmp_path):
+    torch.save({"model": TRAINED, "ema": [torch.ones(4, 4)]}, path := tmp_path / "w.pt")
+    with pytest.raises(InputError, match="several sets"):
+        load_weights(with_buffers(), path)
+    with pytest.raises(InputError, match="ema does not fit"):
+        load_weights(with_buffers(), path, "ema")
+
+
+HALF = torch.tensor([0.5])
+
+
+@pytest.mark.parametrize(
+    ("beside", "inside"),
+    [
+        ({}, {"0.mean": HALF, "0.std": HALF}),
+        ({}, {"normalizer.new_mean": HALF, "normalizer.new_std": HALF}),
+        ({}, {"mu": HALF, "sigma": HALF}),
+        ({}, {"front.a": HALF.view(1, 1, 1)}),
+        ({"mean": [0.5], "std": (0.5,)}, {}),
+        ({"config": {"pixel_mean": [0.5], "pixel_std": [0.5]}}, {}),
+    ],
+)
+def test_a_stored_normalisation_must_be_settled(run, beside, inside):
+    state = {f"net.{name}": value for name, value in torch.load("w.pt").items()}
+    torch.save({"state_dict": state | inside, **beside}, "c.pt")
+    line = "evaluate mine.py:build --weights c.pt --data test.npz -n 2 --attack fgsm --tune off"
+    error = run(line)[2]
+    assert "= 0.5" in error
+    assert "--mean and --std" in error
+    assert run(f"{line} --mean 0.5 --std 0.5 --out r")[0] == run("verify r --trust")[0] == 0
+
+
+def test_other_small_tensors_are_no_normalisation(tmp_path):
+    state = prefixed("model.") | {"loss.weight": torch.ones(2), "logit_scale": torch.tensor(1.0)}
+    torch.save({"state_dict": state, "loss": {"mean": 0.5, "std": 0.1}}, tmp_path / "w.pt")
+    assert load_weights(nn.Sequential(nn.Linear(3, 2)), tmp_path / "w.pt") == {}
