@@ -114,6 +114,11 @@ class Entry:
                 widths = {max(judge.probe.output_shape[0], 2)}
         else:
             raise InputError("--class-names is for classifiers and segmentation; leave it out")
+        if source.class_folders and source.class_folders.are_named:
+            raise InputError(
+                f"{self.data.class_names} does not name every class folder; --class-names takes "
+                "one name on each line, spelled as its folder is"
+            )
         count = len(self.data.classes or ())
         if widths and count not in widths:
             raise InputError(

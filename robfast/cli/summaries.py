@@ -66,18 +66,20 @@ def cost_rows(figures: Mapping[str, Any], verbose: bool) -> dict[str, str]:
 
 def class_rows(result: Result, verbose: bool) -> dict[str, str]:
     """A segmentation's IoU by class, unless that would fill the screen."""
-    clean, attacked = result.metrics.get("iou", ({}, {}))
+    if "iou" not in result.metrics:
+        return {}
+    clean, attacked = result.metrics["iou"]
     numbers = sorted({*clean, *attacked})
     if len(numbers) > LISTED_CLASSES and not verbose:
         return {"IoU by class": "give --verbose or --json"}
-    names = result._class_names
-    return {
-        f"IoU {number:>2}": (
-            f"{clean.get(number, 0):6.1%} clean, {attacked.get(number, 0):6.1%} under attack  "
-            + names[number].removeprefix(f"class {number}")
-        ).rstrip()
-        for number in numbers
-    }
+    rows = {}
+    for number, name in result._class_names.items():
+        if number in numbers:
+            before = f"{clean[number]:7.2%}" if number in clean else " absent"
+            after = f"{attacked[number]:7.2%}" if number in attacked else " absent"
+            shown_name = "" if name == f"class {number}" else name
+            rows[f"IoU {number:>2}"] = f"{before} clean, {after} attacked  {shown_name}".rstrip()
+    return rows
 
 
 def result_rows(result: Result, verbose: bool) -> dict[str, str]:

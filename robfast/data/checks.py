@@ -70,7 +70,11 @@ def as_pair(item: Any) -> tuple[Tensor, Tensor]:
     if isinstance(image, Image.Image):
         pixels = np.array(image if image.mode.startswith(("L", "I", "F")) else image.convert("RGB"))
         image = np.atleast_3d(pixels).transpose(2, 0, 1)
-    label = np.array(label) if isinstance(label, Image.Image) else label
+    if isinstance(label, Image.Image):
+        colours = np.reshape(label.getpalette() or (), (-1, 3))
+        # A GIF has no grey mode, so its writer puts the labels in a palette, and renumbers that.
+        is_grey_gif = label.format == "GIF" and (colours == colours[:, :1]).all()
+        label = np.array(label.convert("L") if is_grey_gif else label)
     return as_tensor("each image", image), as_tensor("each label", label)
 
 

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
 from itertools import chain, islice
 from multiprocessing import current_process
+from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, Generic, TypeVar
 
@@ -41,6 +42,18 @@ def reads_files(dataset: object) -> bool:
         "torchvision.datasets.folder.ImageFolder",
         "torchvision.datasets.imagenet.ImageNet",
     )
+
+
+def folders_in_sorted_order(dataset: Any) -> list[str]:
+    """An `ImageFolder`'s classes, if its labels are no more than their places. Otherwise none."""
+    if type(dataset) is Subset:
+        return folders_in_sorted_order(dataset.dataset)
+    kind = f"{type(dataset).__module__}.{type(dataset).__name__}"
+    if kind != "torchvision.datasets.folder.ImageFolder" or dataset.target_transform:
+        return []
+    folders = dict(enumerate(dataset.classes))
+    is_as_read = all(folders.get(label) in Path(path).parts for path, label in dataset.samples)
+    return list(dataset.classes) if is_as_read else []
 
 
 def usable_workers(dataset: object, samples: int) -> int:

@@ -35,7 +35,7 @@ FORMER_READING = {"split": segmentation_sets.EVERY_SPLIT, "label_map": "none", "
 class FolderSource(DatasetSource):
     numbering = segmentation_sets.Numbering()
 
-    def check_map_classes(self, classes: int) -> None:
+    def check_class_count(self, classes: int) -> None:
         name, _, most_classes = self.numbering
         if most_classes and classes > most_classes:
             raise InputError(

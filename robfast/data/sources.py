@@ -30,6 +30,7 @@ from robfast.data.checks import (
     has_picture,
 )
 from robfast.data.loaders import (
+    folders_in_sorted_order,
     in_a_thread,
     in_workers,
     is_plain,
@@ -94,8 +95,8 @@ class Source(ABC):
         """Those that the model is restricted to, if it is."""
         return self.class_folders.kept_logits if self.class_folders else ()
 
-    def check_map_classes(self, classes: int) -> None:  # noqa: B027
-        """Refuses a segmentation model that the maps were not numbered for."""
+    def check_class_count(self, classes: int) -> None:  # noqa: B027
+        """Refuses a model that the labels may not have been numbered for."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -217,6 +218,16 @@ class DatasetSource(Source):
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    def check_class_count(self, classes: int) -> None:
+        folders = folders_in_sorted_order(self.dataset)
+        are_numbers = folders == [str(number) for number in range(len(folders))]
+        if self.has_classes and not are_numbers and len(folders) < classes:
+            raise InputError(
+                f"the ImageFolder has {len(folders)} class folders and the model {classes} logits, "
+                "so a missing folder may have shifted its labels; give it a target_transform from "
+                "its labels to the model's classes (`int`, if they are the same)"
+            )
 
     @cached_property
     def index(self) -> Index:

@@ -9,7 +9,7 @@ from robfast.core.limits import check_limit
 
 MOST_BYTES = 2**24
 COLOUR = re.compile(r"#[0-9a-f]{6}")
-WHOLE_NUMBER = re.compile(r"-?\d{1,9}(\.0*)?")
+COLUMNS = ["value", "class"]
 
 
 def read_lines(path: Path) -> dict[int, str]:
@@ -38,32 +38,36 @@ def read_class_names(path: Path) -> tuple[str, ...]:
 def cells_of(line: str) -> list[str]:
     separator = next((mark for mark in "\t;,|" if mark in line), " ")
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    return [cell.strip().casefold() for cell in cells if cell.strip()]
+    return [cell.strip().casefold() for cell in cells]
 
 
 def whole_number(cell: str) -> int | None:
-    return int(cell.partition(".")[0]) if WHOLE_NUMBER.fullmatch(cell) else None
+    """It may be written as `numpy.savetxt` does."""
+    try:
+        number = float(cell)
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() and abs(number) < 2**31 else None
 
 
 def read_label_table(path: Path) -> dict[int | str, int]:
     """Each stored value's class. A value is a number, or a colour such as "#804080"."""
-    rows = {number: cells_of(line) for number, line in read_lines(path).items()}
-    rows = {number: cells for number, cells in rows.items() if cells}
-    columns = ["value", "class"]
-    header = next((number for number in rows if {*columns} <= {*rows[number]}), None)
-    if header is not None:
-        columns = rows[header]
-        rows = {number: cells for number, cells in rows.items() if number > header}
+    lines = read_lines(path)
+    rows = {number: cells_of(line) for number, line in lines.items()}
+    header = next((number for number in rows if {*COLUMNS} <= {*rows[number]}), 0)
+    columns = rows[header] if header else COLUMNS
     table: dict[int | str, int] = {}
     for number, cells in rows.items():
+        if number <= header or not any(cells):
+            continue
         row = dict(zip(columns, cells, strict=False))
         stored = row.get("value", "")
         value = stored if COLOUR.fullmatch(stored) else whole_number(stored)
         label = whole_number(row.get("class", ""))
-        if value is None or label is None or len(cells) != len(columns):
+        if value is None or label is None or any(cells[len(columns) :]):
             raise InputError(
-                f"line {number} of {path} is not a value and its class; write `value,class` as "
-                "the first line, and then lines such as 7,0 or #804080,0"
+                f"line {number} of {path}, {lines[number][:40]!r}, is not a value and its class; "
+                "write the header value,class and then lines such as 7,0 or #804080,0"
             )
         if table.setdefault(value, label) != label:
             raise InputError(f"line {number} of {path} gives {value} a second class; keep one")

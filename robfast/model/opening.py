@@ -171,7 +171,7 @@ def with_task_checked(judge: Judge, task: Task, purpose: Purpose) -> Judge:
         batches = judge.source.batches(range(len(judge.source)), judge.batch.rows)
         labels = torch.cat([task.own_labels(shaped_outputs(judge, x)) for _, x in batches])
     if first_outputs.ndim == 4:
-        judge.source.check_map_classes(first_outputs.shape[1])
+        judge.source.check_class_count(first_outputs.shape[1])
     task.check(first_outputs, labels)
     check_reading(judge.probe, task)
     if purpose is not Purpose.PERTURB:

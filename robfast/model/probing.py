@@ -234,6 +234,7 @@ def read_logits(probe: Probe, output: object, rows: int, has_labels: bool) -> No
         probe.choice = str(head)
     probe.output_shape = check_logits(head.logits(output), rows).shape[1:]
     check_classes(probe.output_shape[0], probe.source, is_binary=head.lone is not None)
+    probe.source.check_class_count(probe.output_shape[0])
 
 
 def read_other_output(probe: Probe, output: object, rows: int) -> None:

@@ -152,3 +152,10 @@ def test_other_weights_must_say_at_which_size_they_were_trained(run, tmp_path):
         assert run(f"verify r{side} --trust")[0] == 0
     assert torch.equal(load("r32").margin, load("a").margin)
     assert not torch.equal(load("r16").margin, load("a").margin)
+
+
+@pytest.mark.parametrize("key", ["reduce_labels", "do_reduce_labels"])
+@pytest.mark.parametrize("value", [False, True])
+def test_either_spelling_of_reduce_labels_is_read(tmp_path, key, value):
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({key: value}))
+    assert ModelRecipe(f"hf:{tmp_path}").reduces_labels() == value

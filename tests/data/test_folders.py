@@ -174,3 +174,16 @@ def test_bicubic_resizing_is_pillows_and_part_of_the_job(run):
     assert run("verify out --trust")[0] == run("verify out --trust --data pictures")[0] == 0
     assert "another job" in run(f"{JOB} --resize {side} --out out")[2]
     assert "needs --resize" in run(f"{JOB} --interpolation bicubic")[2]
+
+
+def test_an_image_folder_with_a_missing_class_is_refused(run):
+    from torchvision import datasets, transforms
+
+    write(["a", None, "c", "d"])
+    grey = transforms.Compose([transforms.Grayscale(), transforms.ToTensor()])
+    dataset = datasets.ImageFolder("pictures", grey)
+    model = toys.linear()[0]
+    with pytest.raises(robfast.InputError, match="3 class folders and the model 4 logits"):
+        robfast.evaluate(model, dataset, eps=0.01)
+    dataset.target_transform = [0, 2, 3].__getitem__
+    assert robfast.evaluate(model, dataset, eps=0.01).clean_accuracy == 1

@@ -9,6 +9,7 @@ from PIL import Image
 
 from robfast import InputError
 from robfast.core.workers import Workers
+from robfast.data.checks import as_pair
 from robfast.data.recipe import DataRecipe
 from robfast.data.text_files import read_label_table
 
@@ -67,7 +68,7 @@ def test_cityscapes_ids_become_train_ids(run):
     assert labels("set") == [[0, 13, 18, 255]]
     status, out, err = run(f"{JOB} --out out --plot maps.png")
     assert status == 0, err
-    assert "IoU 13 100.0% clean, 100.0% under attack car" in " ".join(out.split())
+    assert "IoU 13 100.00% clean, 100.00% attacked car" in " ".join(out.split())
     assert run("verify out --trust")[0] == 0
     assert "another job" in run(f"{JOB} --out out --label-map none".replace("build", "raw"))[2]
     assert "--label-map none" in run(JOB.replace("build", "raw"))[2]
@@ -129,6 +130,7 @@ def test_colours_may_be_mapped(tmp_path):
     "text",
     [
         "7,0\n8,1",
+        "7.0e+00 0.0e+00\n8.0e+00 1.0e+00",
         "\ufeffMy map\r\nClass;Value;name\r\n;;\r\n0;7;road\r\n1;8;side walk",
         "7  0\n8\t1",
     ],
@@ -153,6 +155,8 @@ def test_a_palette_gives_indices_or_greys_or_is_refused(tmp_path):
     save(tmp_path / "images/a.png", [0, 0])
     save(gif := tmp_path / "masks/a.gif", [2, 5])
     assert labels(tmp_path) == [[2, 5]]
+    with Image.open(gif) as label:
+        assert as_pair((np.zeros(1), label))[1][0].tolist() == [2, 5]
     save(gif, [2, 5], palette=list(range(30)))  # Pillow renumbers these
     with pytest.raises(InputError, match="renumbered"):
         labels(tmp_path)
