@@ -20,6 +20,7 @@ from robfast.core.verdict import Model
 from robfast.data.corrupted import Choice, Corrupted, open_corrupted
 from robfast.data.layouts import LAST, for_channels_last_model, parse_layout
 from robfast.data.own_corrupted import open_own
+from robfast.data.sources import Source
 from robfast.evaluation import as_folder
 from robfast.model.batching import BatchSize
 from robfast.model.borrowing import device_of
@@ -43,11 +44,13 @@ def measure(
     batch = None
     if batch_size is not None:
         batch = BatchSize(check_whole("batch_size", batch_size, 1, 10**9))
-    data = data.for_model(lambda source: logit_widths(model, source, device, normalisation))
-    kind, severity = data.suite.parts[0]
-    source = data.source(kind, severity)
-    if (layout or implied_layout(model)) == LAST:
-        source = for_channels_last_model(source)
+
+    def laid_out(source: Source) -> Source:
+        has_channels_last = (layout or implied_layout(model)) == LAST
+        return for_channels_last_model(source) if has_channels_last else source
+
+    data = data.for_model(lambda part: logit_widths(model, laid_out(part), device, normalisation))
+    source = laid_out(data.source(*data.suite.parts[0]))
     with open_model(
         model, source, device, normalisation, batch=batch, purpose=Purpose.MEASURE
     ) as judge:

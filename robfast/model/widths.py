@@ -18,6 +18,7 @@ def logit_widths(
     opening it for the job will then say what is wrong."""
     pair = source.read([0, 0])
     unlabelled = TensorSource(pair, [0, 0], source.bounds)
+    unlabelled.channels_last = source.channels_last
     try:
         with open_model(
             model, unlabelled, device, normalisation, purpose=Purpose.INSPECT, has_labels=False

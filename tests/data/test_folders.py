@@ -187,3 +187,15 @@ def test_an_image_folder_with_a_missing_class_is_refused(run):
         robfast.evaluate(model, dataset, eps=0.01)
     dataset.target_transform = [0, 2, 3].__getitem__
     assert robfast.evaluate(model, dataset, eps=0.01).clean_accuracy == 1
+
+
+def test_a_channels_last_model_has_its_logits_counted(run):
+    write(["a", None, "c", "d"])
+    Path("last.py").write_text(
+        "import mine\n"
+        "def build():\n"
+        "    model = mine.build()\n"
+        "    return lambda x: model(x.movedim(3, 1)[:, :, range(x.shape[2])])\n"
+    )
+    line = WIDE_JOB.replace("wide", "last")
+    assert "3 class folders and the model has 4" in run(f"{line} --model-layout nhwc")[2]
