@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated
@@ -97,6 +98,14 @@ def corruptions(
     mean: Annotated[str | None, options.data_option(help=HELP["mean"])] = None,
     std: Annotated[str | None, options.data_option(help=HELP["std"])] = None,
     model_layout: options.ModelLayout = None,
+    resize: Annotated[
+        int | None,
+        options.data_option(
+            min=1,
+            metavar="N",
+            help="Scale the images to this shorter side, inside an hf: or timm: model.",
+        ),
+    ] = None,
     n: options.Count = None,
     out: Annotated[
         Path | None,
@@ -127,6 +136,10 @@ def corruptions(
         std=std,
     )
     entry = data.entry(model, weights, n, CORRUPTIONS)
+    if resize:
+        if not entry.model.is_from_hub:
+            raise InputError("--resize is for hf: and timm: models; leave it out")
+        entry = replace(entry, model=entry.model.for_arrays(resize))
     job = CorruptionJob(three_d, options.use_device(device), batch_size, Choice(kinds, severities))
     with redirect_stdout(sys.stderr):  # the user's model may print
         result = job.measure(entry, out)

@@ -39,7 +39,7 @@ from robfast.data.loaders import (
     unshuffled,
     usable_workers,
 )
-from robfast.data.vision import ClassFolders
+from robfast.data.vision import ClassFolders, Pictures
 
 KEPT_BYTES = 2**30  # of decoded pictures: 7,000 of ImageNet's
 
@@ -214,7 +214,7 @@ class DatasetSource(Source):
             raise InputError("the data set is empty")
         self.refuse_randomness()
         self.shape = self.decode(0).image.shape
-        self.has_pictures = has_picture(dataset[0])
+        self.has_pictures = isinstance(dataset, Pictures) or has_picture(dataset[0])
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -139,9 +139,14 @@ class CorruptionJob(BoardJob):
 
     def measure(self, entry: Entry, out: Path | None) -> Corruptions:
         data = self.open(entry.data)
-        model = entry.model.load()
+        first_part = data.source(*data.suite.parts[0])
+        recipe = entry.model
+        if not first_part.has_pictures:
+            recipe = recipe.for_arrays(recipe.resize)
+            recipe.check_array_size(first_part.shape)
+        model = recipe.load()
         if entry.data.class_names:
-            entry.check_class_names(model, data.source(*data.suite.parts[0]), self.device, None)
+            entry.check_class_names(model, first_part, self.device, None)
         return measure(
             model,
             data,

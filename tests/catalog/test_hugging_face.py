@@ -159,3 +159,17 @@ def test_other_weights_must_say_at_which_size_they_were_trained(run, tmp_path):
 def test_either_spelling_of_reduce_labels_is_read(tmp_path, key, value):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({key: value}))
     assert ModelRecipe(f"hf:{tmp_path}").reduces_labels() == value
+
+
+def test_corrupted_arrays_are_scaled_too(run, tmp_path):
+    network, recipe = saved(tmp_path / "m", "ViTImageProcessor")
+    torch.save(network.state_dict(), "own.pt")
+    pixels = np.random.default_rng(0).integers(256, size=(8, 4, 4, 3), dtype=np.uint8)
+    labels = recipe.for_arrays().load()(torch.tensor(pixels).movedim(-1, 1) / 255).argmax(1)
+    (tmp_path / "c").mkdir()
+    np.save("c/fog.npy", np.tile(pixels, (5, 1, 1, 1)))
+    np.save("c/labels.npy", labels.repeat(5))
+    line = "corruptions hf:m --data c --json"
+    assert "give --resize 32" in run(f"{line} --weights own.pt")[2]
+    for more in ("", "--weights own.pt --resize 32"):
+        assert json.loads(run(f"{line} {more}")[1])["accuracy"] == 1

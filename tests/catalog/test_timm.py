@@ -55,3 +55,13 @@ def test_an_embedding_is_what_goes_into_the_head(tmp_path):
     images, recipe = torch.rand(2, 3, 32, 32), (f"timm:{NAME}", str(path))
     features = ModelRecipe(*recipe, task="embedding").load()(images)
     torch.testing.assert_close(network.fc(features), ModelRecipe(*recipe).load()(images))
+
+
+def test_arrays_are_scaled_as_by_timms_own_transform():
+    network = timm.create_model(NAME)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    pixels = np.random.default_rng(0).integers(60, 200, (32, 40, 3), dtype=np.uint8)
+    scale = ModelRecipe(f"timm:{NAME}").for_arrays().scale()
+    ours = transform.transforms[-1](scale(torch.tensor(pixels).movedim(-1, 0)[None] / 255))
+    theirs = transform(Image.fromarray(pixels))
+    torch.testing.assert_close(ours[0], theirs, atol=0.03, rtol=0)  # PIL rounds to 8 bits

@@ -72,7 +72,7 @@ def test_normalisation_and_bounds_are_kept_for_verify(run):
     np.savez("wide.npz", images=2 * IMAGES - 1, labels=LABELS)
     line = f"{JOB} --data wide.npz --bounds=-1,1 --mean=-1 --std 2 --eps 0.04 --out out"
     assert robust(run, line) == robust(run, "verify out --trust --json") == ROBUST
-    assert "std [2.0] there, [3.0] here" in run(f"{line} --std 3")[2]
+    assert "std (2.0,) there, (3.0,) here" in run(f"{line} --std 3")[2]
 
 
 @pytest.mark.parametrize("eps", [5 / 255, 0.023, 1.9 / 255])
