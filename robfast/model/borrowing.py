@@ -4,7 +4,7 @@ import copy
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import chain
 
 import torch
@@ -120,16 +120,21 @@ def without_cached_parametrizations() -> Iterator[None]:
 
 
 @contextmanager
-def callees_in_eval_mode(until: ExitStack) -> Iterator[None]:
-    """A function hides its modules. Those that it calls in here stay in eval mode `until` later."""
-    seen: set[nn.Module] = set()
+def callees_borrowed(owner: object, until: ExitStack) -> Iterator[None]:
+    """A function hides its modules, and a module may call others that it has not registered. Those
+    called in here keep their gradients `until` later, and a function's stay in eval mode."""
+    is_module = isinstance(owner, nn.Module)
+    seen = set(owner.modules()) if isinstance(owner, nn.Module) else set()
     thread = threading.get_ident()
 
     def borrow(module: nn.Module, _: object) -> None:
+        if torch.compiler.is_compiling() and is_module:
+            return
         if module not in seen and threading.get_ident() == thread:
             seen.update(module.modules())
-            until.enter_context(eval_mode(module))
             until.enter_context(gradients_set_aside(module))
+            if not is_module:
+                until.enter_context(eval_mode(module))
 
     with nn.modules.module.register_module_forward_pre_hook(borrow), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*global hooks")  # from a compiled module
@@ -165,9 +170,7 @@ def borrowed(
             undo.enter_context(eval_mode(owner))
             undo.enter_context(gradients_set_aside(owner))
             undo.enter_context(observers_off(owner, for_verdicts))
-            yield nullcontext
-        else:
-            yield lambda: callees_in_eval_mode(undo)
+        yield lambda: callees_borrowed(owner, undo)
 
 
 def may_hide_a_gpu(model: Model, device: torch.device) -> bool:

@@ -270,6 +270,14 @@ class HeadFinder(NamedTuple):
             return origin is Origin.SQUASH
         return all(((values >= 0) & (values <= 1)).all() for values in self.sampled(head))
 
+    def check_not_logarithms(self, head: Head) -> None:
+        """For outputs that are compared with 0, which no log-probability is above."""
+        if self.origin(head) is Origin.LOG_SQUASH:
+            raise InputError(
+                "the model returns log-probabilities, which would be read as logits",
+                "leave out its last log-sigmoid or log-softmax",
+            )
+
     def whole_numbers(self, head: Head) -> set[float]:
         """The values that it takes, if all are whole. Otherwise none."""
         if self.origin(head) is not Origin.UNKNOWN:  # as behind a saturated sigmoid

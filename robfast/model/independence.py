@@ -274,10 +274,9 @@ def is_repeatable(probe: Probe) -> bool:
 
 def check_still_steady(probe: Probe) -> None:
     """At the end of a job. Slow randomness and slow state pass every check at its start."""
-    if probe.steady_logits is None:
-        return
-    logits = probe.logits(probe.pair)
-    if differ(probe.steady_logits, logits, LEAK):
+    expected = probe.steady_logits
+    probe.steady_logits = None  # once is enough
+    if expected is not None and differ(expected, probe.logits(probe.pair), LEAK):
         raise InputError(
             "the model's outputs for the same images changed during the job, so no figure of it "
             "holds: it keeps state between calls, or draws random noise that it seldom renews",

@@ -151,8 +151,12 @@ def shaped_outputs(judge: Judge, images: Tensor) -> Tensor:
 def check_reading(probe: Probe, task: Task) -> None:
     """Refuses probabilities that the task would read as logits."""
     refusal = task.refusal_of_probabilities(probe.output_shape)
-    if refusal and probe.finder().gives_probabilities(probe.adapter.head):
+    if refusal is None:
+        return
+    finder = probe.finder()
+    if finder.gives_probabilities(probe.adapter.head):
         raise refusal
+    finder.check_not_logarithms(probe.adapter.head)
 
 
 def with_task_checked(judge: Judge, task: Task, purpose: Purpose) -> Judge:

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 SQUASHES = {"sigmoid", "expit", "special_expit", "hardsigmoid", "softmax", "special_softmax"}
+LOG_SQUASHES = {"log_sigmoid", "logsigmoid", "log_softmax"}
 LINEAR_LAYERS = {"linear", "addmm", "matmul", "mm", "conv1d", "conv2d", "conv_transpose2d"}
 # These choose, move or average their first argument's values.
 KEEPERS = {
@@ -24,6 +25,7 @@ DRAWS = {
 
 class Origin(Enum):
     SQUASH = auto()  # a sigmoid or a softmax, so it holds probabilities
+    LOG_SQUASH = auto()  # the logarithm of one
     LINEAR = auto()  # a linear layer on other features, so it holds logits
     UNKNOWN = auto()  # anything else, and all that is hidden in TorchScript, ONNX or NumPy
 
@@ -41,18 +43,27 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
+def writes_to(tensor: Tensor) -> int:
+    """In place, through any view of it. Inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 class Origins(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.known = WeakTensorKeyDictionary()
 
     def of(self, tensor: object) -> Origin:
-        is_known = isinstance(tensor, Tensor) and tensor in self.known
-        return Origin(self.known[tensor]) if is_known else Origin.UNKNOWN
+        if not (isinstance(tensor, Tensor) and tensor in self.known):
+            return Origin.UNKNOWN
+        origin, writes = self.known[tensor]
+        return Origin(origin) if writes == writes_to(tensor) else Origin.UNKNOWN
 
     def of_result(self, name: str, args: Any) -> Origin:
         if name in SQUASHES:
             return Origin.SQUASH
+        if name in LOG_SQUASHES or (name == "log" and args and self.of(args[0]) is Origin.SQUASH):
+            return Origin.LOG_SQUASH
         if name in LINEAR_LAYERS:  # on probabilities, it may be a weighted vote
             mixes_probabilities = Origin.SQUASH in map(self.of, tensors_in(args))
             return Origin.UNKNOWN if mixes_probabilities else Origin.LINEAR
@@ -64,7 +75,7 @@ class Origins(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **kwargs or {})
         if isinstance(result, Tensor) and result.is_floating_point():
-            self.known[result] = self.of_result(name_of(func), args)
+            self.known[result] = self.of_result(name_of(func), args), writes_to(result)
         return result
 
 

@@ -229,6 +229,8 @@ def read_logits(probe: Probe, output: object, rows: int, has_labels: bool) -> No
     all_heads = restricted(finder.heads(output), probe, output)
     heads = finder.candidates(all_heads, output)
     head = finder.best(heads) if len(heads) > 1 and has_labels else heads[0]
+    if head.lone == "logit":
+        finder.check_not_logarithms(head)
     probe.adapter.head = head
     if len(all_heads) > 1 or head.lone:
         probe.choice = str(head)

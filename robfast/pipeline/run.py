@@ -10,12 +10,14 @@ from uuid import uuid4
 
 from msgspec import structs
 
+from robfast.core.errors import InputError
 from robfast.core.job_spec import JobSpec
 from robfast.core.record import Passes, Record
 from robfast.data.sources import unchanged
 from robfast.engine.job import Job
 from robfast.engine.tracer import in_order
 from robfast.model.fingerprint import Fingerprints, fingerprints_of
+from robfast.model.independence import check_still_steady
 from robfast.model.judge import Judge
 from robfast.pipeline.description import environment, spec_of, with_digests
 from robfast.pipeline.progress import progress_bar
@@ -80,6 +82,11 @@ class Invocation:
                 self.audit_fully(folder, writer)
                 self.workers.gather(writer.commit)
                 folder = finished_folder(path)
+            try:
+                self.workers.gather(lambda: check_still_steady(self.judge.probe))
+            except InputError:
+                writer.log.remove()  # or a report would show verdicts that do not hold
+                raise
         return result_of(folder, partial(source_of, folder, self.source))
 
     def run_in_memory(self, shows_progress: bool) -> Result:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from robfast.attacks import without_gradients
 from robfast.attacks.race.search import FullAudit, Race
 from robfast.attacks.run import Attack
-from robfast.core.classification import WRONG_CLASS
+from robfast.core.classification import WRONG_CLASS, Margin
 from robfast.core.errors import GradientUnavailable, InputError, TooFewClasses
 from robfast.core.record import Note, Record
 from robfast.core.threat import Threat
@@ -175,6 +175,7 @@ class Stages:
         scores = {record.id: self.scores[record.id] for record in waiting}
         engine = Engine(job, self.search, self.backend, scores, (waiting[i] for i in places))
         for records in engine:
+            self.check_margins(records)
             if self.search.visible_share < 1:
                 for record in records:
                     self.note_doubt(record)
@@ -198,6 +199,17 @@ class Stages:
             record.forwards += 1
         job = replace(self.job, attacks=(FullAudit(effort=races[-1].effort),), trace=False)
         yield from self.run_engine(job, waiting)
+
+    def check_margins(self, records: list[Record]) -> None:
+        """A margin of the caller's may be NaN just where the attack succeeds, as a root is."""
+        if not (isinstance(self.job.objective, Margin) and self.judge.gives_verdicts):
+            return
+        for record in records:
+            if record.robust and Note.NONFINITE_OUTPUT in record.notes:
+                raise InputError(
+                    f"your margin was NaN or infinite near image {record.id}, which therefore has "
+                    "no verdict; make it, and the model's outputs, finite for every input"
+                )
 
     def is_long(self, record: Record) -> bool:
         """Such searches start first, so that they do not leave the last batches nearly empty."""

@@ -77,6 +77,10 @@ class Log:
         if records:
             self.append_line(to_builtins(facts), records)
 
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+        examples_beside(self.path).unlink(missing_ok=True)
+
     def append_line(self, facts: dict[str, Any], records: list[StoredRecord]) -> None:
         known = self.written_facts
         news = {

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import robfast
-from robfast import InputError, RobfastWarning
+from robfast import InputError, RobfastWarning, losses
 from robfast.model import independence
 from tests import toys
 
@@ -50,6 +50,16 @@ def test_a_backward_pass_in_forward_works_and_leaves_no_trace(grad_mode, is_func
     assert not robfast.perturb(model, IMAGES, LABELS, 0.02).requires_grad
     assert weight.grad is gradient
     assert gradient is None or (gradient == 1).all()
+
+
+def test_an_unregistered_module_keeps_its_gradients_too():
+    class Outer(nn.Module):
+        def forward(self, x):
+            return purifier(x)
+
+    purifier = Purifier("scoped")
+    assert torch.equal(evaluate(Outer()).robust, WORST > 0)
+    assert purifier.network[1].weight.grad is None
 
 
 @pytest.mark.parametrize("way", ["bfloat16", "float16", "autocast"])
@@ -112,6 +122,14 @@ def test_state_that_shows_only_during_the_attack_is_refused(entry):
         entry(tiring)
 
 
+def test_a_folder_keeps_no_verdict_of_a_model_that_changed(tmp_path):
+    calls = itertools.count()
+    with pytest.raises(InputError, match="changed during the job"):
+        evaluate(lambda x: MODEL(x) * (1 + (next(calls) > 35)), out=tmp_path)
+    with pytest.raises(InputError, match="only 0 of 60 samples"):
+        robfast.load(tmp_path)
+
+
 def seeded_by(next_seed, is_global):
     def model(x):
         generator = torch.default_generator if is_global else torch.Generator()
@@ -157,6 +175,14 @@ def with_nan_gradient(outputs, labels):
 def test_perturb_says_when_nan_kept_it_from_attacking(attack, loss):
     with pytest.warns(RobfastWarning, match="NaN .* 60 of 60 images"):
         robfast.perturb(MODEL, IMAGES, LABELS, 0.02, attack, loss=loss)
+
+
+def test_a_margin_that_is_nan_at_every_success_is_refused():
+    def root(logits, labels):
+        return (-losses.margin(logits, labels, labels)).sqrt()
+
+    with pytest.raises(InputError, match="your margin was NaN"):
+        evaluate(MODEL, margin=root)
 
 
 def test_a_nan_margin_is_not_blamed_on_the_model():

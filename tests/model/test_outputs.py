@@ -103,6 +103,24 @@ def test_probabilities_need_their_threshold_however_few(entry, squash):
         entry(lambda x: squash(MODEL(x)), IMAGES[:1], None, 0.02, task="multilabel")
 
 
+def test_a_sigmoid_that_is_written_in_place_is_seen():
+    def model(x):
+        logits = MODEL(x)
+        logits[:] = logits.sigmoid()
+        return logits
+
+    with pytest.raises(InputError, match="are probabilities"):
+        evaluate(model, None, task="multilabel")
+
+
+@pytest.mark.parametrize("form", [nn.LogSigmoid(), lambda z: z.sigmoid().log()])
+def test_log_probabilities_are_not_compared_with_0(form):
+    with pytest.raises(InputError, match="log-probabilities"):
+        evaluate(lambda x: form(MODEL(x)), None, task="multilabel")
+    with pytest.raises(InputError, match="log-probabilities"):
+        evaluate(lambda x: form(BINARY(x).diff()), BINARY_LABELS)
+
+
 def test_probabilities_with_their_threshold_give_the_logits_figure():
     result = evaluate(lambda x: MODEL(x).sigmoid(), None, task=MultiLabel(0.5))
     assert torch.equal(result.robust, evaluate(MODEL, None, task="multilabel").robust)

@@ -46,10 +46,10 @@ class MultiLabel(Task):
             )
 
     def refusal_of_probabilities(self, output_shape: torch.Size) -> InputError | None:
-        if self.threshold > 0:
+        if self.threshold != 0:
             return None
         return InputError(
-            f"the outputs are probabilities, so every label is above {self.threshold:g}",
+            "the outputs are probabilities, so every label is above the threshold of 0",
             "return logits",
             in_python="use robfast.tasks.MultiLabel(threshold=0.5)",
             on_command_line="use --threshold 0.5",
