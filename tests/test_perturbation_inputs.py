@@ -82,7 +82,7 @@ def test_each_sample_may_have_its_own_radius(norm, attack):
 @pytest.mark.parametrize("entry", [robfast.perturb, robfast.evaluate])
 def test_radii_that_fit_both_samples_and_columns_are_refused(entry):
     radii = torch.linspace(0.01, 0.1, 6)
-    with pytest.raises(InputError, match=r"\(1, 6\) for columns, or .* \(6, 1, 1, 1\) for samples"):
+    with pytest.raises(InputError, match=r"\(6, 1, 1, 1\) gives one for each sample"):
         entry(MODEL, IMAGES[:6], LABELS[:6], radii)
     entry(MODEL, IMAGES[:6], LABELS[:6], radii[None])
 

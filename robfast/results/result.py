@@ -23,7 +23,7 @@ from robfast.results.findings import Audit, audit_of, warnings_of
 from robfast.results.methods import WILSON, methods_of
 from robfast.results.metrics import Metric
 from robfast.results.statistics import wilson
-from robfast.results.summary import Summary
+from robfast.results.summary import Summary, drawn_interval
 from robfast.store.store import Store
 
 if TYPE_CHECKING:
@@ -127,13 +127,21 @@ class Result:
 
     @property
     def clean_interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval around `clean_accuracy`, for the choice of test images."""
-        return wilson(round(self.clean_accuracy * len(self.clean)), len(self.clean))
+        """Wilson's 95% interval around `clean_accuracy`, for the choice of test images. A random
+        model's is widened to cover its draws too."""
+        return self._interval(self.clean, attacked=False)
 
     @property
     def robust_interval(self) -> tuple[float, float]:
         """The same, around `robust_accuracy`."""
-        return wilson(round(self.robust_accuracy * len(self.clean)), len(self.clean))
+        return self._interval(self.robust, attacked=True)
+
+    def _interval(self, verdicts: Tensor, attacked: bool) -> tuple[float, float]:
+        if not self.expected:
+            return wilson(int(verdicts.sum()), len(verdicts))
+        clean, robust = self.expected
+        low, high = drawn_interval(robust if attacked else clean, len(verdicts))
+        return low, high
 
     @property
     def labels(self) -> Tensor:

@@ -67,16 +67,20 @@ def counted_accuracy(count: int, total: int) -> Figure:
     return Figure(ACCURACY, count / total, interval, evidence)
 
 
-def drawn_accuracy(estimate: Estimate, total: int) -> Figure:
-    """Of a random model. Its interval covers the draws as well as the choice of images."""
+def drawn_interval(estimate: Estimate, total: int) -> Interval:
+    """Of a random model's accuracy. It covers the draws as well as the choice of images."""
     accuracy = estimate.accuracy
     low, high = wilson(accuracy * total, total)
-    interval = Interval(
+    return Interval(
         low=max(accuracy - math.hypot(accuracy - low, accuracy - estimate.low), 0),
         high=min(accuracy + math.hypot(high - accuracy, estimate.high - accuracy), 1),
     )
+
+
+def drawn_accuracy(estimate: Estimate, total: int) -> Figure:
+    interval = drawn_interval(estimate, total)
     evidence = f"(on fresh draws)  95% interval {interval}, for images and draws"
-    return Figure(ACCURACY, accuracy, interval, evidence)
+    return Figure(ACCURACY, estimate.accuracy, interval, evidence)
 
 
 class Pair(NamedTuple):

@@ -95,7 +95,7 @@ def with_masking_measured(search: SearchModel, threat: Threat) -> SearchModel:
         return torch.cat([torch.zeros_like(mixed), mixed], 1)
 
     def measure(rows: int) -> float:
-        model = logits if judge.objective.has_classes else mixture
+        model: Model = logits if judge.objective.has_classes else mixture
         images = judge.first_images()
         if judge.is_random:
             model = judge.with_same_draws(model, seed=0)
