@@ -30,8 +30,6 @@ def shown(spec: JobSpec, field: str) -> str:
         earlier = spec.survivors_of
         return f"{shown(earlier, 'attacks')} at eps {earlier.eps:g} with seed {earlier.seed}"
     value = getattr(spec, field)
-    if isinstance(value, tuple):
-        value = list(value)
     return value[:SHOWN_OF_A_DIGEST] if isinstance(value, str) else str(value)[:LONGEST_VALUE]
 
 
