@@ -16,13 +16,15 @@ from torch.nn.functional import cross_entropy
 from robfast.attacks import AttackSpec
 from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.pgd import PGD
+from robfast.attacks.race import Race
 from robfast.core.config import PERTURB, Config, options_of, with_options
 from robfast.core.errors import GradientUnavailable, InputError, RobfastWarning
-from robfast.core.norms import is_by_element, parse_elements
+from robfast.core.norms import is_by_element, parse_elements, threat_class
 from robfast.core.objective import Objective
 from robfast.core.randomness import seed_from, seed_generators
 from robfast.core.record import Note, Record
 from robfast.core.settings import check_function, check_seed, parse_normalisation
+from robfast.core.sparse import Sparse
 from robfast.core.tasks import Task, parse_task
 from robfast.core.threat import left_the_ball
 from robfast.core.verdict import Model
@@ -44,10 +46,14 @@ from robfast.tuning.tuner import Tuner
 
 NO_RADIUS = 2.0**-100  # stands for 0, which a run cannot have
 USUAL_ATTACK = PGD(steps=10)
+# PGD's steps do not find the few pixels, or the one square, that are worth changing.
+USUAL_SPARSE_ATTACK = Race(effort="fast")
 
 
 class OwnLoss(Objective):
     """The caller's loss, of the model's own outputs."""
+
+    is_graded = True
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function, self.clean_outputs = function, list[Tensor]()
@@ -127,12 +133,16 @@ def set_up_batch(
     if radii is not None:
         config = replace(config, eps=float(radii.max()))
 
+    races = config.attack is USUAL_ATTACK and issubclass(threat_class(config.norm), Sparse)
+    if races:
+        config = replace(config, attack=USUAL_SPARSE_ATTACK)
+
     job, source = set_up(config, images, labels, WorstPoint(), Workers())
     has_one_loss = len(job.attacks) == 1 and job.attacks[0].has_one_loss
-    if loss is not None and not has_one_loss:
+    if loss is not None and not (has_one_loss or races):
         what = "soft labels need" if is_soft else "a loss of your own needs"
         raise InputError(f"{what} one of FGSM, PGD, APGD, ACG and Square, and not a list")
-    job = replace(job, stop_rule=WorstPoint(by_loss=has_one_loss))
+    job = replace(job, stop_rule=WorstPoint(by_loss=has_one_loss, ends_at_success=races))
     return job if radii is None else with_radii(job, source, radii), source
 
 
@@ -214,7 +224,9 @@ def perturb(
     **options: Any,
 ) -> Tensor:
     """The point of highest loss that the attack finds for each image of one batch, in float32 and
-    on the images' device. No success ends the attack, and none is verified.
+    on the images' device. No success is verified, and none ends the attack.
+
+    In L0 and for a patch, the default attack is the fast race, which does end at a success.
 
     `labels` may be rows of class probabilities, or None for the model's own predictions. `eps` may
     have a radius for each image.

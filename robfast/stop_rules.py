@@ -37,7 +37,7 @@ SURE = 3  # a mean margin so many times its noise below 0 leaves nothing to gain
 class StopRule:
     """First success: a sample is done when an example of it has been verified."""
 
-    keeps_worst_point: ClassVar[bool] = False  # so no candidate is verified on the way
+    keeps_worst_point: ClassVar[bool] = False
 
     def attacks(self, spec: AttackSpec, effort: str | None, norm: str) -> list[Attack]:
         return cascade(spec, effort, norm)
@@ -87,6 +87,10 @@ class StopRule:
         """The point of lowest rank is kept. By default it is the margin."""
         scores = outcome.logits
         return scores.pop(sample.label) - max(scores)
+
+    def verifies(self, sample: Sample) -> bool:
+        """Whether its successes are verified as they are found."""
+        return not self.keeps_worst_point
 
     def is_clear(self, margin: float, clean: NDArray[np.float32]) -> bool:
         """Whether a verified example ends the search. If not, it stays until one leads by more."""
@@ -163,6 +167,7 @@ class WorstPoint(StopRule):
     """Every sample is searched to the end, and its worst point is kept, unverified."""
 
     by_loss: bool = False  # which ranks several runs' points only if all climb the same one
+    ends_at_success: bool = False  # for an attack that would otherwise take many times the passes
     keeps_worst_point = True
 
     def for_model(self, judge: Judge, draws: int) -> StopRule:
@@ -173,6 +178,14 @@ class WorstPoint(StopRule):
 
     def rank(self, sample: Sample, outcome: Outcome) -> float:
         return -outcome.loss if self.by_loss else super().rank(sample, outcome)
+
+    def verifies(self, sample: Sample) -> bool:
+        """Not if the clean image is a success already, since it would then be the result."""
+        is_correct = sample.logits[sample.label] == max(sample.logits)
+        return self.ends_at_success and is_correct and not sample.is_graded
+
+    def is_done(self, sample: Sample, lowest_rank: float) -> bool:
+        return self.ends_at_success and not sample.is_graded and lowest_rank < 0
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ import robfast
 from robfast import InputError, bundled
 from robfast.compat import torchattacks
 from robfast.core.norms import THREATS
+from robfast.tuning.options import parse_tuning
+from robfast.tuning.tuner import Tuner
 from tests import toys
 
 MODEL, IMAGES, LABELS = toys.wavy()
@@ -250,3 +252,12 @@ def test_quantisation_observers_do_not_move():
     with pytest.raises(robfast.InputError, match="disable_observer"):
         robfast.evaluate(model, images, labels, 0.03)
     assert all(tensor.equal(before[name]) for name, tensor in model.state_dict().items())
+
+
+@pytest.mark.parametrize("attack", ["pgd", "race", robfast.APGD(steps=3), ["fgsm", "race"]])
+@pytest.mark.parametrize("tune", ["off", "channels-last+native"])
+def test_every_attack_searches_in_the_tuning_that_is_asked_for(attack, tune, monkeypatch):
+    tuner = Tuner(tune)
+    monkeypatch.setattr("robfast.perturbation.Tuner", {tune: tuner}.get)
+    robfast.perturb(normalising_network(), IMAGES, LABELS, 0.1, attack, seed=0, tune=tune)
+    assert tuner.tuning == parse_tuning(tune)

@@ -162,8 +162,9 @@ class Searches:
         if self.job.radius_shares is not None:
             share = self.job.radius_shares[active.record.id].item()
             runs = [run._replace(radius=run.radius * share) for run in runs]
+        is_quiet = not self.job.stop_rule.verifies(active.sample)
         try:
-            self.scheduler.begin(slot, [self.fields(run) for run in runs])
+            self.scheduler.begin(slot, [self.fields(run, is_quiet) for run in runs])
         except ValueError as error:
             raise InputError(f"in the attack {active.attack}, {error}") from None
 
@@ -171,10 +172,11 @@ class Searches:
         active = self.active[slot]
         record = active.record
         if not record.broken:
-            for outcome in outcomes:
+            for run, outcome in zip(active.runs, outcomes, strict=True):
                 if outcome.has_promise:
                     record.had_slope = record.had_slope or outcome.promised > 0
-                record.margin = min(record.margin, outcome.margin)
+                if run.radius <= 1:
+                    record.margin = min(record.margin, outcome.margin)
         if self.job.stop_rule.keeps_worst_point:
             self.keep_worst_point(slot, outcomes)
             if self.job.stop_rule.is_done(active.sample, active.lowest):
@@ -192,14 +194,14 @@ class Searches:
                 active.record.attack = active.attack
                 active.record.adversarial = self.pool.copy(slot, run.shelf)
 
-    def fields(self, run: Run) -> Any:
+    def fields(self, run: Run, is_quiet: bool) -> Any:
         """As the scheduler takes a run: its compiled plan, its loss's number, and the rest."""
-        plan_and_loss = self.plans.get(run.plan)
+        plan = run.plan.quietly if is_quiet else run.plan
+        plan_and_loss = self.plans.get(plan)
         if plan_and_loss is None:
-            plan = run.plan.quietly if self.job.stop_rule.keeps_worst_point else run.plan
             plan_and_loss = plan.compiled, self.loss_number(plan)
             if len(self.plans) < CACHED_PLANS:
-                self.plans[run.plan] = plan_and_loss
+                self.plans[plan] = plan_and_loss
         return plan_and_loss + run[1:]
 
     def loss_number(self, plan: Plan) -> int:

@@ -86,3 +86,11 @@ def test_cr_and_acg_take_l2_and_refuse_l1_by_name(attack):
 def test_only_linf_has_a_default_radius(norm):
     with pytest.raises(InputError, match="give eps"):
         robfast.evaluate(*toys.wavy(), norm=norm)
+
+
+def test_the_wide_phases_of_apgd_leave_no_margin_from_outside_the_ball():
+    model, images, labels, _ = toys.linear()
+    attack = robfast.APGD(steps=10)
+    result = robfast.evaluate(model, images, labels, toys.RADII["L1"], attack, norm="L1")
+    assert result.robust.any()
+    assert (result.margin[result.robust] > 0).all()

@@ -7,6 +7,7 @@ from robfast.attacks.run import Judge, Move, Plan, Rule, Step, judged_to_the_end
 from robfast.core.losses import targeted_margin
 
 LAST_SIZE = 0.02
+LAST_GEOMETRIC_SIZE = 0.05
 FIRST_FINISH_SIZE = 0.08
 LAST_FINISH_SIZE = 0.004
 NOISY_SHARE = 0.8  # of the steps
@@ -26,6 +27,7 @@ class Annealing(NamedTuple):
     momentum: float = 0.25
     finish: int = 0  # further tiny steps on true gradients, which no soft slope biases
     from_corner: bool = False  # noise first takes the start to a random corner of the ball
+    is_geometric: bool = False  # as many steps at each scale, so the right one need not be known
 
 
 class Scaling(NamedTuple):
@@ -52,6 +54,12 @@ def decay(progress: float) -> float:
     return float(max(1 - progress, 0) ** 1.5)
 
 
+def step_size(first: float, progress: float, is_geometric: bool) -> float:
+    if is_geometric:
+        return float(first * (LAST_GEOMETRIC_SIZE / first) ** progress)
+    return LAST_SIZE + (first - LAST_SIZE) * decay(progress)
+
+
 def without_soft_slopes(schedule: Annealing) -> Annealing:
     """Noise, averaged by momentum, must smooth the model in their place."""
     noise = max(schedule.noise, schedule.size) if schedule.noise else 0
@@ -66,7 +74,7 @@ def annealing_steps(schedule: Annealing, scaling: Scaling) -> list[Step]:
     is_outside_ball = False
     for i in range(schedule.steps):
         progress = i / schedule.steps
-        size = LAST_SIZE + (scaling.size * schedule.size - LAST_SIZE) * decay(progress)
+        size = step_size(scaling.size * schedule.size, progress, schedule.is_geometric)
         step = Step(
             size,
             radius=1 + relaxation * size if progress < RELAXED_SHARE else 1.0,

@@ -165,8 +165,13 @@ BY_NORM = {
 
 # Soft slopes see past the nearest local maximum. Without them, only other starts do.
 CORNER = Annealing(16, size=1, noise=0, start=Move.CLEAN, finish=4, from_corner=True)
+# In L1 few starts lead to the best pixels. A wide ball and strong noise let a run change them.
+SHAKEN = LONG_WIDE._replace(relaxation=1.0, noise=4)
 WITHOUT_SOFT_SLOPES = {
     "Linf": NormSettings(leeway=(1.5, 2.5, 1, 1), more_runs=((), (CORNER,), (CORNER,), ())),
+    "L1": BY_NORM["L1"]._replace(
+        more_runs=((AFRESH, SHAKEN, SHAKEN), (LONG_AFRESH, SHAKEN, SHAKEN), (SHAKEN,), ())
+    ),
 }
 
 

@@ -16,8 +16,8 @@ KEPT = 3  # candidates that stay from one wave to the next
 # From a random point, since a distance from the clean output has no gradient there.
 ANNEAL = Annealing(0, size=2, soft=0.3, noise=0, start=Move.BALL, momentum=0.5)
 # A network without kinks has no soft slopes to smooth it, and gains from a relaxed ball.
-SMOOTH_ANNEAL = ANNEAL._replace(size=3, momentum=0.65, relaxation=0.1)
-STEPS = 47  # of the main run, at the standard effort
+SMOOTH_ANNEAL = ANNEAL._replace(size=3, momentum=0.65, relaxation=0.1, is_geometric=True)
+STEPS = 96  # of the main run, at the standard effort
 NEAR = 0.03  # a gap at which a sample's verdict is worth further restarts
 
 

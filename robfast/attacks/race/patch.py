@@ -1,19 +1,38 @@
-"""The race for a patch: successive halving over its positions, from a coarse grid to a fine one."""
+"""The race for a patch: successive halving over its positions, from a coarse grid to a fine one.
+
+Untargeted runs come first. They follow whichever wrong class leads, and so miss a position that
+serves only another. So the closest targets then get a race of their own.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
-from typing import NamedTuple
+from operator import attrgetter
+from typing import NamedTuple, TypeAlias
 
 from robfast.attacks.race.efforts import Effort
 from robfast.attacks.race.targets import clean_margin
-from robfast.attacks.run import Move, Plan, Rule, Run, Sample, Search, Step, judged_to_the_end
+from robfast.attacks.run import (
+    Move,
+    Outcome,
+    Plan,
+    Rule,
+    Run,
+    Sample,
+    Search,
+    Step,
+    judged_to_the_end,
+)
 from robfast.core import losses
 
 WAVE = 64  # positions that are tried side by side
 MOST_POSITIONS = 1024  # in the finest grid
+SPARSE_GRID = 5  # one position in so many, a knight's move apart, is next to every position
+WORTH_REFINING = 4.0  # the largest gap at which the search goes beyond its coarse grid
+SETTLED_GAP = 2.0  # stands in for the gap after a success, when only a worse point is to be had
+LONG_RUN = 40  # steps
 
 
 class Position(NamedTuple):
@@ -23,38 +42,25 @@ class Position(NamedTuple):
     left: int
 
 
-class FinerGrid(NamedTuple):
-    """While the gap is below `gap`, one position in every `period` gets a step."""
-
-    gap: float
-    period: int
-
-    def includes(self, position: Position, stride: int) -> bool:
-        """One in five, a knight's move apart, is next to every position, and has odd and even
-        ones for a strided network."""
-        return (position.top + 2 * position.left) // stride % self.period == 0
-
-
 class PatchRound(NamedTuple):
-    """While the gap is below `gap`, the best `positions` get fresh runs."""
+    """For each of the best `targets` whose gap is below `gap`, one position in every `period`
+    gets two steps. Then the best `positions` get fresh runs."""
 
     gap: float
+    targets: int
     positions: int
     steps: int
-    targets: int = 0  # or, with none, whichever wrong class leads
     restarts: int = 1
+    period: int | None = None
 
 
-FINER_GRIDS = (FinerGrid(gap=4.0, period=5), FinerGrid(gap=1.0, period=1))
 ROUNDS = (
-    PatchRound(gap=1.5, positions=60, steps=4),
-    PatchRound(gap=1.0, positions=12, steps=6, restarts=3),
-    PatchRound(gap=1.0, positions=2, steps=5, targets=9),
-    PatchRound(gap=0.6, positions=15, steps=6, targets=3),
-    # One noisy step ranks a position poorly, so the closest samples get a second look at many.
-    PatchRound(gap=0.25, positions=250, steps=3),
-    PatchRound(gap=0.25, positions=25, steps=10, restarts=2),
-    PatchRound(gap=0.15, positions=8, steps=5, targets=9),
+    PatchRound(gap=WORTH_REFINING, targets=3, period=SPARSE_GRID, positions=10, steps=6),
+    PatchRound(gap=0.7, targets=1, period=1, positions=20, steps=6, restarts=2),
+    PatchRound(gap=0.3, targets=3, period=1, positions=15, steps=6, restarts=2),
+    PatchRound(gap=0.15, targets=2, positions=25, steps=8, restarts=3),
+    # Within one position, too, few starts lead to the best content.
+    PatchRound(gap=0.06, targets=1, positions=4, steps=12, restarts=16),
 )
 
 
@@ -79,12 +85,21 @@ def offsets(last: int, stride: int) -> list[int]:
 
 @dataclass
 class Positions:
-    """Where one sample's patch can go, and the best loss at each position tried."""
+    """Where one sample's patch can go, and one target's best loss at each position tried."""
 
     sample: Sample
-    side: int
     effort: Effort
+    target: int | None = None  # or, with none, whichever wrong class leads
     best_losses: dict[Position, float] = field(default_factory=dict)
+    changes: dict[Position, float] = field(default_factory=dict)  # the largest of any logit
+
+    @property
+    def side(self) -> int:
+        return int(self.sample.eps)
+
+    @property
+    def finest_stride(self) -> int:
+        return math.ceil(math.sqrt(math.prod(self.sample.size) / MOST_POSITIONS))
 
     def grid(self, stride: int) -> list[Position]:
         height, width = self.sample.size
@@ -111,56 +126,118 @@ class Positions:
         best_first = sorted(self.best_losses, key=self.best_losses.__getitem__, reverse=True)
         return best_first[: math.ceil(count * self.effort.length)]
 
+    def most_sensitive(self, count: int) -> list[Position]:
+        """Where the logits moved most. They suit any target, whereas the leaders suit one."""
+        return sorted(self.changes, key=self.changes.__getitem__, reverse=True)[:count]
+
+    def note(self, position: Position, outcome: Outcome) -> None:
+        self.best_losses[position] = max(self.best_losses.get(position, -math.inf), outcome.loss)
+        if self.target is None:
+            pairs = zip(outcome.logits, self.sample.logits, strict=False)
+            changes = [abs(now - clean) for now, clean in pairs if math.isfinite(now - clean)]
+            self.changes[position] = max([self.changes.get(position, 0), *changes])
+
+    @property
+    def loss(self) -> float:
+        return max(self.best_losses.values())
+
     @property
     def gap(self) -> float:
         """As a candidate's: the margin left, in units of the margin removed."""
-        loss = max(self.best_losses.values())
-        gain = clean_margin(self.sample) + loss
-        return -loss / gain if gain > 0 else math.inf
+        if self.loss >= 0:
+            return SETTLED_GAP if self.sample.is_graded else 0
+        scores = self.sample.scores
+        margin = clean_margin(self.sample)
+        if self.target is not None:
+            margin = scores[self.sample.label] - scores[self.target]
+        gain = margin + self.loss
+        return -self.loss / gain if gain > 0 else math.inf
 
-    def attempt(
-        self, positions: Sequence[Position], steps: int, targets: Sequence[int] = ()
-    ) -> Search:
-        """A run at each position for each target, or else one untargeted run."""
-        plan = patch_plan(steps, is_targeted=bool(targets))
-        trials = list(product(positions, targets or [0]))
-        _, width = self.sample.size
-        for first in range(0, len(trials), WAVE):
-            wave = trials[first : first + WAVE]
-            outcomes = yield [
-                Run(plan, target, shelf, place=1 + position.top * width + position.left)
-                for shelf, (position, target) in enumerate(wave)
-            ]
-            for (position, _), outcome in zip(wave, outcomes, strict=True):
-                best_loss = self.best_losses.get(position, -math.inf)
-                self.best_losses[position] = max(best_loss, outcome.loss)
+    def attempt(self, positions: Iterable[Position], steps: int) -> Search:
+        return side_by_side([(self, position) for position in positions], steps)
+
+    def sweep(self, period: int, steps: int) -> Search:
+        """Tries one new position in every `period`, odd and even ones alike for a strided
+        network. Then it tries those around the best, until no position between is skipped."""
+        stride = self.finest_stride
+        chosen = [
+            position
+            for position in self.grid(stride)
+            if (position.top + 2 * position.left) // stride % period == 0
+        ]
+        yield from self.attempt(self.untried(chosen), steps)
+        yield from self.close_in(stride, steps)
+
+    def close_in(self, stride: int, steps: int) -> Search:
+        while stride >= 1:
+            yield from self.attempt(self.untried(self.around(self.leaders(6), stride)), steps)
+            stride //= 2
+
+    def untried(self, positions: Iterable[Position]) -> list[Position]:
+        return [position for position in positions if position not in self.best_losses]
+
+
+Trial: TypeAlias = tuple[Positions, Position]
+
+
+def side_by_side(trials: Sequence[Trial], steps: int) -> Search:
+    """A run for each trial, whose loss is noted in its `Positions`."""
+    for first in range(0, len(trials), WAVE):
+        wave = trials[first : first + WAVE]
+        runs = []
+        for shelf, (positions, position) in enumerate(wave):
+            plan = patch_plan(steps, is_targeted=positions.target is not None)
+            _, width = positions.sample.size
+            place = 1 + position.top * width + position.left
+            runs.append(Run(plan, positions.target or 0, shelf, place=place))
+        outcomes = yield runs
+        for (positions, position), outcome in zip(wave, outcomes, strict=True):
+            positions.note(position, outcome)
+
+
+def try_targets(by_target: Sequence[Positions], chosen: Sequence[Position], steps: int) -> Search:
+    return side_by_side(list(product(by_target, chosen)), steps)
+
+
+def race_targets(by_target: list[Positions], effort: Effort) -> Search:
+    for round in ROUNDS:
+        limit = round.gap * math.sqrt(effort.length)
+        close = [positions for positions in by_target if positions.gap <= limit]
+        close.sort(key=attrgetter("loss"), reverse=True)
+        for positions in close[: math.ceil(round.targets * effort.length)]:
+            if round.period:
+                yield from positions.sweep(round.period, steps=2)
+            starts = positions.leaders(round.positions) * round.restarts
+            yield from positions.attempt(starts, round.steps)
 
 
 def search(sample: Sample, targets: Sequence[int], effort: Effort) -> Search:
-    side = int(sample.eps)
-    positions = Positions(sample, side, effort)
-    stride = max(math.ceil(math.sqrt(math.prod(sample.size) / MOST_POSITIONS)), 1)
+    """`targets` come best first."""
+    untargeted = Positions(sample, effort)
+    by_target = [Positions(sample, effort, target) for target in targets]
+    stride = untargeted.finest_stride
 
-    coarse_stride = max(3 * stride, side // 2)
-    yield from positions.attempt(positions.grid(coarse_stride), steps=2)
-    yield from positions.attempt(positions.leaders(4), steps=5, targets=targets[:3])
+    coarse_stride = max(3 * stride, untargeted.side // 2)
+    yield from untargeted.attempt(untargeted.grid(coarse_stride), steps=2)
+    opened = by_target[:3]
+    yield from try_targets(opened, untargeted.leaders(3) + untargeted.most_sensitive(2), steps=4)
+    gap = min(positions.gap for positions in [untargeted, *opened])
 
-    for finer in FINER_GRIDS:
-        if effort.length < 1 or positions.gap > finer.gap * effort.length:
-            break
-        untried = [
-            position
-            for position in positions.grid(stride)
-            if position not in positions.best_losses and finer.includes(position, stride)
-        ]
-        yield from positions.attempt(untried, steps=1)
-        yield from positions.attempt(positions.leaders(10), steps=4)
+    if effort.length < 1:
+        closest = min(opened, key=attrgetter("gap"))
+        if closest.gap <= 1:
+            yield from closest.attempt(untargeted.leaders(40), steps=4)
+            yield from closest.close_in(stride, steps=4)
+    elif gap <= WORTH_REFINING * effort.length:
+        yield from untargeted.sweep(SPARSE_GRID, steps=1)
+        yield from untargeted.attempt(untargeted.leaders(10), steps=4)
+        opened = by_target
+        yield from try_targets(
+            opened, untargeted.leaders(3) + untargeted.most_sensitive(7), steps=3
+        )
+        yield from race_targets(opened, effort)
 
-    while stride > 1:  # in a large image, even the finest grid skips positions
-        stride //= 2
-        yield from positions.attempt(positions.around(positions.leaders(8), stride), steps=2)
-
-    for round in ROUNDS:
-        if positions.gap <= round.gap:
-            starts = positions.leaders(round.positions) * round.restarts
-            yield from positions.attempt(starts, round.steps, targets[: round.targets])
+    # A large patch has many pixels to settle, which the short runs leave undone.
+    best = max(opened, key=attrgetter("loss"))
+    if sample.is_graded or best.gap <= 1:
+        yield from best.attempt(best.leaders(1), LONG_RUN)

@@ -8,10 +8,13 @@ from typing import NamedTuple
 from robfast.attacks.race.annealing import decay
 from robfast.attacks.race.candidates import Candidates
 from robfast.attacks.race.efforts import Effort
-from robfast.attacks.run import Move, Plan, Rule, Run, Search, Step, judged_to_the_end
+from robfast.attacks.race.targets import clean_margin
+from robfast.attacks.run import Move, Plan, Rule, Sample, Search, Step, judged_to_the_end
+from robfast.attacks.square import Square, square_plan
 from robfast.core import losses
 
 SHELVES = 20
+UNSMOOTHED = 3  # multiplies the gaps without soft slopes: a gradient then says little of a corner
 
 
 class PixelRound(NamedTuple):
@@ -21,7 +24,15 @@ class PixelRound(NamedTuple):
     candidates: int
     steps: int
     widths: tuple[float, ...]  # of the soft slopes
-    swaps: int = 0  # queries that follow
+
+
+class SwapRound(NamedTuple):
+    """While the gap is below `gap`, Sparse-RS runs from the best point, and from `starts` random
+    ones. Those reach other pixels than gradients lead to."""
+
+    gap: float
+    queries: int  # in each run
+    starts: int
 
 
 FIRST_ROUNDS = (
@@ -30,8 +41,13 @@ FIRST_ROUNDS = (
 )
 # These start from random points, so a longer effort repeats them.
 RESTART_ROUNDS = (
-    PixelRound(gap=0.4, candidates=2, steps=50, widths=(0.5, 1.0, 2.0, 4.0), swaps=200),
-    PixelRound(gap=0.15, candidates=2, steps=50, widths=(0.3, 0.7, 1.5, 3.0), swaps=600),
+    PixelRound(gap=0.4, candidates=2, steps=50, widths=(0.5, 1.0, 2.0, 4.0)),
+    PixelRound(gap=0.15, candidates=2, steps=50, widths=(0.3, 0.7, 1.5, 3.0)),
+)
+SWAP_ROUNDS = (
+    SwapRound(gap=0.6, queries=300, starts=1),
+    SwapRound(gap=0.2, queries=1000, starts=2),
+    SwapRound(gap=0.08, queries=1000, starts=3),
 )
 
 
@@ -57,24 +73,44 @@ def swap_plan(queries: int) -> Plan:
     return Plan([Step(0)] * queries, losses.margin, Move.SHELF, squares=True, unsquashed=True)
 
 
-def round_plans(round: PixelRound, has_soft_slopes: bool) -> list[Plan]:
-    if not has_soft_slopes:  # then only noise makes the runs differ
+@cache
+def fresh_swap_plan(queries: int) -> Plan:
+    return square_plan(queries, losses.margin, pace=Square.queries / queries, unsquashed=True)
+
+
+def round_plans(round: PixelRound, sample: Sample) -> list[Plan]:
+    if not sample.has_kinks:  # then only noise makes the runs differ
         return [pixel_plan(round.steps, width=0.0, is_noisy=True)] * len(round.widths)
-    is_noisy = round in RESTART_ROUNDS
+    is_noisy = round in RESTART_ROUNDS or sample.is_graded  # it may be flat at the clean image
     return [pixel_plan(round.steps, width, is_noisy) for width in round.widths]
 
 
+def swap_pixels(candidates: Candidates, leeway: float, effort: Effort) -> Search:
+    """Swaps are untargeted, so their gap is that of the clean margin."""
+    sample = candidates.sample
+    candidates.keep_best(1)
+    (leader,) = candidates.remaining
+    leader.margin = clean_margin(sample)
+    for round in SWAP_ROUNDS * int(effort.length):
+        if round is SWAP_ROUNDS[0]:  # the gap is still that of gradients alone
+            is_due = leader.gap <= leeway * round.gap
+        else:
+            is_due = 0 <= leader.gap <= round.gap
+        if is_due:
+            plans = [swap_plan(round.queries)] + [fresh_swap_plan(round.queries)] * round.starts
+            yield from candidates.run_plans([(leader, plan) for plan in plans])
+
+
 def search(candidates: Candidates, effort: Effort) -> Search:
+    sample = candidates.sample
+    leeway = 1 if sample.has_kinks else UNSMOOTHED
     for round in FIRST_ROUNDS + RESTART_ROUNDS * int(effort.length):
-        if round is not FIRST_ROUNDS[0]:
-            close = [candidate for candidate in candidates.remaining if candidate.gap <= round.gap]
-            if not close:
-                return
-            candidates.remaining = close
+        limit = leeway * round.gap
+        close = [candidate for candidate in candidates.remaining if not candidate.gap > limit]
+        if not close:
+            break
+        candidates.remaining = close
         candidates.keep_best(round.candidates)
-        plans = round_plans(round, candidates.sample.has_kinks)
+        plans = round_plans(round, sample)
         yield from candidates.run_plans(list(product(candidates.remaining, plans)))
-        if round.swaps:
-            leader = candidates.remaining[-1]
-            spare_shelf = next(candidates.free_shelves())
-            yield [Run(swap_plan(round.swaps), shelf=spare_shelf, origin=leader.shelf)]
+    yield from swap_pixels(candidates, leeway, effort)

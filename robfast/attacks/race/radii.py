@@ -19,6 +19,7 @@ MOST_HALVINGS = 12
 OVERSHOOT = 2.0  # a survivor's gradient seldom promises much more than its margin
 LOUD = 0.5  # nor does noise move its margin by such a share
 LARGE_CHANGE = 1 / 8  # of the pixel range, as a root mean square
+SATURATED = 0.95  # half the radius gains this share only if the radius is not what limits the race
 WIDENING_STEPS = 20
 
 
@@ -49,16 +50,20 @@ def change_at(sample: Sample, radius: float) -> float:
     return math.sqrt(share) if sample.norm == "L1" else share
 
 
+def is_settled(candidates: Candidates) -> bool:
+    return candidates.lowest_margin <= 0 and not candidates.sample.is_graded
+
+
 def may_overshoot(candidates: Candidates) -> bool:
     """Whether the race that these candidates ran may have been hindered by its radius."""
     sample = candidates.sample
-    is_fooled = candidates.lowest_margin <= 0
-    if is_fooled and not sample.is_graded:
+    if is_settled(candidates):
         return False
     # Only a goal is still hard to reach when the image is all but lost.
     if sample.has_goal and change_at(sample, 1) > LARGE_CHANGE:
         return True
-    if is_fooled or candidates.promised_share == 0:  # no radius makes up for a missing gradient
+    # The other signs are relative to a margin, and no radius makes up for a missing gradient.
+    if candidates.lowest_margin <= 0 or candidates.promised_share == 0:
         return False
     noise = change_at(sample, 1) / change_at(sample, sample.typical_radius)
     is_loud = any(
@@ -68,19 +73,28 @@ def may_overshoot(candidates: Candidates) -> bool:
     return is_loud or candidates.promised_share > OVERSHOOT
 
 
-def descend(race: Callable[[Candidates], Steps[object]], candidates: Candidates) -> Search:
-    """After the race that `candidates` ran, it runs again at half the radius for as long as it may
-    have overshot. Each time, its best point then gets small steps in the whole ball."""
-    whole = candidates
-    share = 1.0
-    for _ in range(MOST_HALVINGS):
-        if not may_overshoot(candidates):
+def best_gain(candidates: Candidates) -> float:
+    return max(candidate.gain for candidate in candidates.remaining)
+
+
+def descend(race: Callable[[Candidates], Steps[object]], whole: Candidates) -> Search:
+    """After the race that `whole` ran, it runs again at half the radius for as long as it may have
+    overshot. Each time, its best point then gets small steps in the whole ball."""
+    sample = whole.sample
+    goes_on = may_overshoot(whole)
+    gain = best_gain(whole)
+    for halvings in range(1, MOST_HALVINGS + 1):
+        if not goes_on:
             return
-        share /= 2
-        candidates = Candidates(at_radius(whole.sample, share))
+        share = 0.5**halvings
+        candidates = Candidates(at_radius(sample, share))
         yield from in_ball(race(candidates), share)
+        is_saturated = best_gain(candidates) > SATURATED * gain > 0
+        gain = max(gain, best_gain(candidates))
+
         candidates.keep_best(1)
-        size = change_at(whole.sample, share) / change_at(whole.sample, 1) / 2
+        size = change_at(sample, share) / change_at(sample, 1) / 2
         widening = Annealing(WIDENING_STEPS, size=size, soft=size / 4, noise=0, momentum=0.5)
         yield from candidates.attempt(candidates.remaining, [widening])
         whole.lowest_margin = min(whole.lowest_margin, candidates.lowest_margin)
+        goes_on = not is_settled(candidates) and (is_saturated or may_overshoot(candidates))

@@ -8,17 +8,23 @@ import math
 from collections.abc import Sequence
 from operator import attrgetter
 
-from robfast.attacks.race import masking, patch, pixels
+from robfast.attacks.race import graded, masking, patch, pixels
 from robfast.attacks.race.candidates import Candidates
 from robfast.attacks.race.efforts import VERTEX, Effort
-from robfast.attacks.run import Note, Sample, Search
+from robfast.attacks.run import Move, Note, Sample, Search
 
 NORMS = {"L0": pixels.SHELVES, "patch": patch.WAVE}  # with the shelves that each needs
+# A distance from the clean output has no gradient at the clean image.
+RANDOM_VERTEX = VERTEX._replace(start=Move.BALL)
 
 
 def search(sample: Sample, targets: Sequence[int], effort: Effort) -> Search:
     candidates = Candidates(sample)
-    outcomes = yield from candidates.attempt(candidates.enter(targets), [VERTEX])
+    if sample.is_graded:
+        yield from graded.open_targets(candidates, sample.rivals(sample.scores), effort.targets)
+        outcomes = yield from candidates.attempt(candidates.remaining, [RANDOM_VERTEX])
+    else:
+        outcomes = yield from candidates.attempt(candidates.enter(targets), [VERTEX])
     if not any(0 < outcome.promised < math.inf for outcome in outcomes):
         sample.notes.add(Note.NO_GRADIENT)
         yield from masking.fall_back(sample)
