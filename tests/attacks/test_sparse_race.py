@@ -43,14 +43,12 @@ def test_an_embedding_is_not_taken_for_a_model_without_gradients(norm):
 
 class TwoRivals(nn.Module):
     """Class 1 leads the wrong classes wherever a patch starts, and cannot win. Class 2 can, but
-    only with one pattern at one position. At the clean image it is flat there."""
+    only with a white square at one position, which no slope at the clean image shows."""
 
     def forward(self, x):
-        pattern = torch.tensor([[1.0, -1], [-1, 1]])
-        match = ((x[:, 0, 7:9, 4:6] - 0.5) * pattern).sum((1, 2)) / 2
+        match = 2 * x[:, 0, 7:9, 4:6].mean((1, 2)) - 1
         corner = x[:, 0, :2, :2].mean((1, 2)) - 0.5
-        elsewhere = (x - 0.5).mean((1, 2, 3))
-        hidden = 1.5 * match**3 - 0.4 + elsewhere
+        hidden = match**9 + 0.2 * (x - 0.5).sum((1, 2, 3)) - 0.2
         return torch.stack([torch.ones_like(match), 0.9 + 0.15 * corner, hidden], 1)
 
 
