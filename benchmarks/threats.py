@@ -13,7 +13,8 @@ from torchvision.transforms import RandomResizedCrop
 import robfast
 from benchmarks.tables import markdown
 
-IMAGES, SEEDS = 200, 3
+IMAGES = 200
+SEEDS = {"L0": 1, "patch": 3}
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
@@ -31,11 +32,11 @@ def cases(load, figures):
 
 
 def sparse_rows(load, figures):
-    for norm in ("L0", "patch"):
+    for norm, seeds in SEEDS.items():
         for case, size, job, _, peers in cases(load, figures[norm]):
-            results = [robfast.evaluate(*job, size, norm=norm, seed=seed) for seed in range(SEEDS)]
+            results = [robfast.evaluate(*job, size, norm=norm, seed=seed) for seed in range(seeds)]
             row = {"robust": ", ".join(str(int(result.robust.sum())) for result in results)}
-            row |= {"all peers": peers["robust"], "passes": sum(map(passes, results)) / SEEDS}
+            row |= {"all peers": peers["robust"], "passes": sum(map(passes, results)) / seeds}
             row |= {"their passes": peers["passes"]}
             yield f"{case}, {norm} {size}", row
 
@@ -66,8 +67,7 @@ def embedding_rows(*_, count=8, size=112):
     torch.manual_seed(1)  # the constants were chosen on the crops of seed 0
     crop = RandomResizedCrop(size, scale=(0.1, 1))
     images = torch.stack([crop(photo) for _ in range(count)]) / 255
-    attacks = {effort: robfast.Race(effort=effort) for effort in ("standard", "thorough")}
-    for name, attack in (attacks | {"APGD, 100 steps": robfast.APGD()}).items():
+    for name, attack in {"race": robfast.Race(), "APGD, 100 steps": robfast.APGD()}.items():
         result = robfast.evaluate(
             model, images, None, 1 / 255, attack, task="embedding", tune="off", **IMAGENET
         )

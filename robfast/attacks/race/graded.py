@@ -18,6 +18,7 @@ ANNEAL = Annealing(0, size=2, soft=0.3, noise=0, start=Move.BALL, momentum=0.5)
 # A network without kinks has no soft slopes to smooth it, and gains from a relaxed ball.
 SMOOTH_ANNEAL = ANNEAL._replace(size=3, momentum=0.65, relaxation=0.1, is_geometric=True)
 STEPS = 96  # of the main run, at the standard effort
+COUNTING_STEPS = 47  # a count, such as of wrong pixels, gains no more from a longer run
 NEAR = 0.03  # a gap at which a sample's verdict is worth further restarts
 
 
@@ -55,7 +56,8 @@ def main_runs(sample: Sample, effort: Effort) -> list[Annealing]:
         schedule = ANNEAL
     else:
         schedule = SMOOTH_ANNEAL
-    steps = round(STEPS * min(effort.length, 2))
+    usual_steps = COUNTING_STEPS if sample.has_counted_scores else STEPS
+    steps = round(usual_steps * min(effort.length, 2))
     count = 3 if effort.length > 1 else 1
     return [schedule._replace(steps=steps, finish=0)] * count
 
