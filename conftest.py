@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--autoattack-code", type=Path, help="a clone of fra31/auto-attack")
     parser.addoption("--autoattack-batches", type=int, default=0, help="of 250 images, to time")
     parser.addoption("--resnet-images", type=int, default=200, help="in the whole evaluation")
+    parser.addoption("--large-images", type=int, default=200, help="for each large network")
     parser.addoption("--repin", action="store_true", help="rewrite the attacks' pinned outputs")
     parser.addoption("--compile", action="store_true", help="time compiled passes too")
 

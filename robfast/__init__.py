@@ -3,10 +3,10 @@
 # Nothing here imports torch, which takes seconds, so that `robfast --help` need not wait for it.
 
 import sys
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = metadata.version("robfast")
+__version__ = "0.3.0"  # pyproject.toml reads it, so a clone runs without being installed
 
 
 class _TorchFirst:

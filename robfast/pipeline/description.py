@@ -2,12 +2,11 @@
 
 import platform
 from datetime import UTC, datetime
-from functools import cache
-from importlib.metadata import version
 
 import torch
 from msgspec import structs
 
+from robfast import __version__
 from robfast.attacks.description import described, joint_revision
 from robfast.core.errors import InputError
 from robfast.core.job_spec import JobSpec, StoredRegion
@@ -16,8 +15,6 @@ from robfast.core.threat import UNIT
 from robfast.engine.job import Job
 from robfast.model.fingerprint import weights_digest
 from robfast.model.judge import Judge
-
-installed_version = cache(version)  # each look-up searches the disk
 
 
 def spec_of(job: Job, judge: Judge, keeps_images: bool) -> JobSpec:
@@ -70,7 +67,7 @@ def environment(device: torch.device) -> dict[str, str]:
     is_cuda = device.type == "cuda"
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "robfast": installed_version("robfast"),
+        "robfast": __version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "hardware": torch.cuda.get_device_name(device) if is_cuda else platform.machine(),
