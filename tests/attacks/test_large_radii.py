@@ -74,3 +74,14 @@ def test_a_usual_radius_costs_no_second_race():
     result = robfast.evaluate(model, images, labels, 0.02, effort="fast", tune="off")
     passes = result.backwards[1:][worst[1:] > 0]
     assert passes.median() <= 5
+
+
+class NoisyPit(Pit):
+    def forward(self, x):
+        logits = super().forward(x)
+        return logits + 0.01 * torch.randn_like(logits)
+
+
+def test_a_random_model_is_raced_in_smaller_balls_too():
+    result = robfast.evaluate(NoisyPit(), grey_images(), [0, 0], 0.3, target=1, effort="fast")
+    assert not result.robust.any()

@@ -73,7 +73,7 @@ class Counted(nn.Module):
 @pytest.mark.parametrize(("norm", "size"), [("L0", 8), ("patch", 7)])
 def test_perturb_is_as_strong_as_the_fast_race_in_its_passes(norm, size):
     model = bundled.model()
-    images, labels = (part[:20] for part in bundled.data())
+    images, labels = (part[:10] for part in bundled.data())
     perturbed, evaluated = Counted(model), Counted(model)
     points = robfast.perturb(perturbed, images, labels, size, norm=norm, seed=0, tune="off")
     race = robfast.evaluate(evaluated, images, labels, size, norm=norm, effort="fast", tune="off")

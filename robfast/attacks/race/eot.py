@@ -8,6 +8,7 @@ from functools import cache
 from operator import attrgetter
 from typing import NamedTuple
 
+from robfast.attacks.race import radii, sparse
 from robfast.attacks.race.annealing import Annealing, annealing_plan
 from robfast.attacks.race.candidates import Candidate
 from robfast.attacks.race.targets import clean_margin
@@ -59,6 +60,7 @@ ROUNDS = (
         below=2.5,
     ),
 )
+COMPARING_DRAWS = 8
 SHELVES = ROUNDS[0].candidates
 ONE_DRAW = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True)
 
@@ -101,8 +103,10 @@ def unsettled(candidates: Sequence[Candidate], round: EotRound, noise: float) ->
     return close[: round.candidates]
 
 
-def search(sample: Sample, targets: Sequence[int], noise: float, length: float) -> Search:
-    """`length` stretches every run. Only the last draw is not quiet, so its point is the result."""
+def race(
+    sample: Sample, targets: Sequence[int], noise: float, length: float
+) -> radii.Steps[Candidate]:
+    """Returns the best candidate. `length` stretches every run."""
     margin = clean_margin(sample)
     candidates = [
         Candidate(target, margin, shelf, loss=-margin)
@@ -124,5 +128,28 @@ def search(sample: Sample, targets: Sequence[int], noise: float, length: float) 
         if round.draws:
             yield from estimate_margins(candidates, round.draws)
         candidates.sort(key=attrgetter("loss"), reverse=True)
-    best = candidates[0]
+    return candidates[0]
+
+
+def search(sample: Sample, targets: Sequence[int], noise: float, length: float) -> Search:
+    """Only the last draw is not quiet, so its point is the result. In a large ball the race is run
+    again at ever smaller radii, as in radii.py."""
+    best = yield from race(sample, targets, noise, length)
+    goes_on = radii.is_large(sample) and sample.norm not in sparse.NORMS
+    for halvings in range(1, radii.MOST_HALVINGS + 1):
+        if not goes_on:
+            break
+        yield from estimate_margins([best], COMPARING_DRAWS)
+        if best.loss > FAR * noise:
+            break
+        spare_shelf = len(targets[:SHELVES])
+        if best.shelf != spare_shelf:
+            yield [Run(ONE_DRAW.quietly, shelf=spare_shelf, origin=best.shelf)]
+            best.shelf = spare_shelf
+        share = 0.5**halvings
+        rival = yield from radii.in_ball(race(sample, targets, noise, length), share)
+        yield from estimate_margins([rival], COMPARING_DRAWS)
+        is_saturated = best.gain <= 0 or rival.gain > radii.SATURATED * best.gain
+        goes_on = is_saturated or radii.is_large(radii.at_radius(sample, share))
+        best = max(best, rival, key=attrgetter("loss"))
     yield [Run(ONE_DRAW, shelf=best.shelf, origin=best.shelf)]

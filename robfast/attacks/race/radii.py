@@ -50,6 +50,11 @@ def change_at(sample: Sample, radius: float) -> float:
     return math.sqrt(share) if sample.norm == "L1" else share
 
 
+def is_large(sample: Sample) -> bool:
+    """Only a goal is still hard to reach when the image is all but lost."""
+    return sample.has_goal and change_at(sample, 1) > LARGE_CHANGE
+
+
 def is_settled(candidates: Candidates) -> bool:
     return candidates.lowest_margin <= 0 and not candidates.sample.is_graded
 
@@ -59,8 +64,7 @@ def may_overshoot(candidates: Candidates) -> bool:
     sample = candidates.sample
     if is_settled(candidates):
         return False
-    # Only a goal is still hard to reach when the image is all but lost.
-    if sample.has_goal and change_at(sample, 1) > LARGE_CHANGE:
+    if is_large(sample):
         return True
     # The other signs are relative to a margin, and no radius makes up for a missing gradient.
     if candidates.lowest_margin <= 0 or candidates.promised_share == 0:

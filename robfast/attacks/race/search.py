@@ -29,7 +29,7 @@ from robfast.core.settings import choose
 from robfast.core.verdict import size_of
 
 # Change this whenever tests/attacks/pinned.json does.
-REVISION = 4
+REVISION = 5
 NEWCOMERS = 3  # targets that may join from beyond the nearest, since the opening raised them
 LINEAR = 1e-4  # below this roughness there are no other local maxima for restarts to find
 ROUGHEST = 15.0  # at this, the opening says too little to leave out any target
