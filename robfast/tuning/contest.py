@@ -1,7 +1,7 @@
 """Copies of the model compete on a few of the job's samples. The fastest faithful one leads."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -120,6 +120,12 @@ class Contest:
             self.trials = {size: trial for size, trial in self.trials.items() if size <= rows}
             self.compete(model, tuning, saving)
 
+        if tuning.dtype and Tuning.AUTOCAST not in tuning and self.tuning.dtype is None:
+            # The model's code may mix in float32 tensors, or need float32 in some layer.
+            with suppress(Exception):
+                self.batch.fitting(compete)
+                return
+            tuning |= Tuning.AUTOCAST
         with self.skipping(tuning):
             self.batch.fitting(compete)
 

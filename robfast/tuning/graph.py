@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +48,7 @@ class ModuleCall(Node):
     result: Node | None = None
     input_grad_fn: object = None
     output_grad_fn: object = None
+    base_grad_fn: object = None  # if the output is a view, a write in place leaves only this
 
 
 @dataclass
@@ -138,6 +139,7 @@ class Recorder(TorchFunctionMode):
         self.calls[module].append(call)
         if isinstance(output, Tensor):
             call.result, call.output_grad_fn = self.writers.get(output), output.grad_fn
+            call.base_grad_fn = base_of(output).grad_fn
             if call.result or (call.inputs and call.output_grad_fn):
                 self.bind(output, call)
 
@@ -151,6 +153,18 @@ def count_users(output: Tensor) -> Counter[object]:
             if users[grad_fn] == 1:
                 pending.append(grad_fn)
     return users
+
+
+def upstream(grad_fns: Iterable[object]) -> set[object]:
+    """These, and all that they were computed from."""
+    found: set[object] = set()
+    pending = list(grad_fns)
+    while pending:
+        grad_fn = pending.pop()
+        if grad_fn not in found:
+            found.add(grad_fn)
+            pending += [source for source, _ in getattr(grad_fn, "next_functions", ())]
+    return found
 
 
 def capture_graph(model: nn.Module, images: Tensor) -> Graph:

@@ -15,6 +15,7 @@ class Tuning(Flag):
     NATIVE = auto()  # robfast's own CPU convolutions
     BF16 = auto()
     FP16 = auto()
+    AUTOCAST = auto()  # for a model that does not work wholly in half precision
     COMPILE = auto()
     GRAPHS = auto()
     FUSED = auto()  # the whole network on robfast's CPU kernels
@@ -28,6 +29,10 @@ class Tuning(Flag):
         if Tuning.BF16 in self:
             return torch.bfloat16
         return torch.float16 if Tuning.FP16 in self else None
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        return self.dtype if Tuning.AUTOCAST in self else None
 
 
 FUSED = Tuning.FROZEN | Tuning.FUSED
@@ -50,6 +55,8 @@ def parse_tuning(text: str) -> Tuning | None:
         tuning |= choose("tuning (other than auto, float32 and off)", word, WORDS)
     if len(tuning & (Tuning.NATIVE | Tuning.BF16 | Tuning.FP16)) > 1:
         raise InputError("tune can have only one of native (which is float32), bf16 and fp16")
+    if Tuning.AUTOCAST in tuning and tuning.dtype is None:
+        raise InputError("tune can have autocast only with bf16 or fp16")
     if Tuning.FUSED in tuning and tuning != FUSED:
         raise InputError("a fused network takes no other tuning")
     return tuning

@@ -5,7 +5,6 @@ Only torch's exact classes are replaced, since a subclass may compute something 
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from robfast.kernels.dispatch import available_backends
 from robfast.tuning.fused_activations import fuse_activations
 from robfast.tuning.graph import Graph, capture_graph
 from robfast.tuning.options import Tuning
+from robfast.tuning.precision import reduce_precision
 
 
 class Affine(nn.Module):
@@ -35,18 +35,6 @@ class Affine(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addcmul(self.shift, x, self.scale)
-
-
-class Float32(nn.Module):
-    """For the last layer: bf16 resolves a logit near 8 only to 0.06."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, x: Tensor) -> Any:
-        with torch.autocast(x.device.type, enabled=False):
-            return self.layer(x.float())
 
 
 def is_swish(layer: nn.Module, device: torch.device) -> bool:
@@ -78,7 +66,7 @@ def fold_batch_norms(graph: Graph, tuning: Tuning) -> None:
             graph.replacements[convs[source]] = fuse_conv_bn_eval(convs[source], norm)
             graph.replacements[norm] = nn.Identity()
         else:
-            graph.replacements[norm] = Affine(norm).to(tuning.dtype)
+            graph.replacements[norm] = Affine(norm)
 
 
 def fuse_swish(graph: Graph, tuning: Tuning) -> None:
@@ -98,21 +86,15 @@ def lower_to_native_layers(graph: Graph, tuning: Tuning) -> None:
             graph.replacements[original] = layers.PackedLinear(layer)
 
 
-def convert_weights(graph: Graph, tuning: Tuning) -> None:
-    """To the tuning's layout and precision, in the layers that torch still runs."""
-    weighted = list(graph.modules(nn.Conv2d, nn.Linear))
-    for original, layer in weighted:
-        if not isinstance(layer, nn.Conv2d | nn.Linear):
-            continue
-        if Tuning.CHANNELS_LAST in tuning:
+def convert_layout(graph: Graph, tuning: Tuning) -> None:
+    """Of the convolutions that torch still runs."""
+    for _, layer in graph.modules(nn.Conv2d):
+        if Tuning.CHANNELS_LAST in tuning and isinstance(layer, nn.Conv2d):
             layer.to(memory_format=torch.channels_last)
-        if tuning.dtype:
-            is_last = original is weighted[-1][0]
-            graph.replacements[original] = Float32(layer) if is_last else layer.to(tuning.dtype)
 
 
 # In order. Each sees the replacements of those before it.
-REWRITES = (fold_batch_norms, fuse_swish, lower_to_native_layers, convert_weights)
+REWRITES = (fold_batch_norms, fuse_swish, lower_to_native_layers, convert_layout, reduce_precision)
 
 
 def rewritten_graph(model: nn.Module, images: Tensor, tuning: Tuning) -> Graph:
@@ -149,5 +131,5 @@ def rewritten(model: nn.Module, images: Tensor, tuning: Tuning) -> nn.Module:
     replace_layers(whole, lambda layer: graph.replacements.get(layer, layer))
     network = whole[0].requires_grad_(False)
     if images.is_cuda and "triton" in available_backends(images.device):
-        return fuse_activations(network, images, tuning.dtype)
+        return fuse_activations(network, images, tuning.autocast)
     return network

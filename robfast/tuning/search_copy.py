@@ -125,7 +125,7 @@ class SearchCopy:
     ) -> None:
         self.tuning, self.smoothing, self.full = tuning, smoothing, len(images)
         self.network = network = rewritten(model, images[:2], tuning)
-        dtype = tuning.dtype
+        dtype = tuning.autocast
         self.eager: Pass = partial(run, network, dtype, smoothing)
         self.compiled = self.eager
         if Tuning.COMPILE in tuning:

@@ -174,7 +174,7 @@ def enter_random(contest: Contest, model: nn.Module) -> None:
 def enter_pinned(contest: Contest, model: nn.Module, pinned: Tuning) -> None:
     if pinned.dtype:
         contest.batch.widen(contest.judge.device)
-    contest.enter(model, pinned, saving=None)
-    simpler = pinned & ~(Tuning.COMPILE | Tuning.GRAPHS)
-    if contest.leader is None and simpler != pinned:
-        contest.enter(model, simpler, saving=None)
+    costly = pinned & (Tuning.COMPILE | Tuning.GRAPHS)
+    contest.enter(model, pinned & ~costly, saving=None)
+    if costly and contest.leader:
+        contest.enter(model, contest.tuning | costly, saving=None)
