@@ -1,4 +1,3 @@
-# `make gpu-check PY=python3` uses an environment that already has the dependencies.
 PYTHON ?= python3
 PY ?= .venv/bin/python
 ARGS ?=
@@ -17,7 +16,7 @@ install_originals = for package in $(ORIGINALS); do \
 OLDEST ?= build/oldest
 OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: run test test-oldest lint manual sanitize bench gpu-check extension
+.PHONY: run test test-oldest lint manual sanitize bench gpu-check wheels extension
 
 run: $(READY)
 	$(PY) -m robfast evaluate $(ARGS)
@@ -52,8 +51,34 @@ bench: $(READY)
 	$(PY) -m pip install --quiet --editable ".[bench]"
 	$(PY) -m pytest benchmarks $(ARGS)
 
+# `make gpu-check PY=python3` uses that Python's torch, and installs nothing into it. For a machine
+# with no network, `make wheels` gathers the small packages that one with torch may well lack.
+REPORT ?= gpu-check.txt
+WHEELS_PYTHON ?= 3.12
+WHEELS_MACHINE ?= x86_64
+CARRIED := $(CURDIR)/build/carried
+download = $(PYTHON) -m pip download --quiet --dest .wheels --only-binary=:all: \
+	--python-version $(WHEELS_PYTHON) \
+	--platform manylinux_2_28_$(WHEELS_MACHINE) --platform manylinux2014_$(WHEELS_MACHINE)
+
+wheels:
+	rm -rf .wheels
+	$(download) msgspec typer rich safetensors nanobind ninja setuptools \
+		pytest pytest-benchmark pytest-xdist
+	$(download) --no-deps timm "pyautoattack<0.3"
+
+build/carried: $(wildcard .wheels/*.whl)
+	rm -rf $@
+	$(PY) -m pip install --quiet --no-index --no-deps --target $@ $^
+
+ifneq ($(wildcard .wheels/*.whl),)
+extension: build/carried
+extension gpu-check: export PYTHONPATH := $(CARRIED)$(PYTHONPATH:%=:%)
+extension gpu-check: export PATH := $(PATH):$(CARRIED)/bin
+endif
+
 gpu-check: $(READY)
-	$(PY) -m scripts.gpu_check gpu-check.txt $(ARGS)
+	$(PY) -m scripts.gpu_check $(REPORT) $(ARGS)
 
 .venv/installed: $(SOURCES) Makefile
 	test -x $(PY) || $(PYTHON) -m venv .venv

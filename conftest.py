@@ -13,6 +13,7 @@ NO_TESTBED = "needs the test bed: pass --testbed=FOLDER"
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where models and kernels run")
+    parser.addoption("--only-on-device", action="store_true", help="only the tests that use it")
     parser.addoption("--slow", action="store_true", help="run the tests that are marked slow too")
     parser.addoption("--testbed", type=Path, help="folder of published models and peers' figures")
     parser.addoption("--cr-code", type=Path, help="a clone of fzjcdt/constraint-relaxation-attack")
@@ -32,10 +33,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        slow = [item for item in items if item.get_closest_marker("slow")]
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
-        config.hook.pytest_deselected(items=slow)
+    def is_wanted(item):
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            return False
+        return "device" in item.fixturenames or not config.getoption("--only-on-device")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -49,7 +49,7 @@ def test_large_networks(report, request, peers, device, name):
     before = pass_times(model, images, sizes)
     ours = first_call(load, with_bare=False, device=device)
     after = pass_times(model, images, sizes)
-    profile = robfast.profile(model, images, batch_sizes=sizes[-1:], repeats=2)
+    profile = robfast.profile(model, images, batch_sizes=[1, sizes[-1]], repeats=2)
     predicted = profile.predict(len(images))["race"]
 
     passes, cr_robust = peers

@@ -27,8 +27,15 @@ from robfast.tuning.lowering import NotFusible
 from robfast.tuning.options import FUSED, Tuning, parse_tuning, reduced_precisions
 from robfast.tuning.search_copy import new_copy
 
-# Forward and backward passes per image, on a model that is robust on about half of them.
-USUAL_PASSES = {"autoattack": (5300, 1300), "cr": (105, 65), "race": (15, 10)}
+# Forward and backward passes per image, on a model that is robust on about half of them. The
+# race's are the test bed's per correctly classified image, at a clean accuracy of 85%.
+PEERS_PASSES = {"autoattack": (5300, 1300), "cr": (105, 65)}
+RACE_PASSES = (21, 15)
+# The model as given makes the checks, the calibration and tuning's trials, and then for each image
+# the clean pass and any verification.
+SETUP_PASSES = (200, 80)
+JUDGING_FORWARDS = 1.5
+LAST_STEPS = 100  # the longest searches end in batches that are nearly empty
 
 
 class Cost(NamedTuple):
@@ -57,11 +64,23 @@ class Profile:
     def predict(self, n: int) -> dict[str, float]:
         """Seconds for n images: the race at its fastest tuning, the others untuned."""
         untuned = [cost for cost in self.costs if cost.tuning == "off"] or self.costs
-        return {
-            name: n
-            * min(cost.seconds(*passes) for cost in (self.costs if name == "race" else untuned))
-            for name, passes in USUAL_PASSES.items()
-        }
+
+        def as_given(forwards: float, backwards: float) -> float:
+            return min(cost.seconds(forwards, backwards) for cost in untuned)
+
+        peers = {name: n * as_given(*passes) for name, passes in PEERS_PASSES.items()}
+        overhead = as_given(*SETUP_PASSES) + as_given(n * JUDGING_FORWARDS, 0)
+        return peers | {"race": overhead + min(self._search(cost, n) for cost in self.costs)}
+
+    def _search(self, cost: Cost, n: int) -> float:
+        """The seconds of the race's passes and steps, with this tuning and batch size."""
+        forwards, backwards = RACE_PASSES
+        step = cost.gradient * cost.step_share / (1 - cost.step_share)
+        per_image = cost.seconds(forwards - JUDGING_FORWARDS, backwards) + backwards * step
+        same_tuning = (other for other in self.costs if other.tuning == cost.tuning)
+        smallest = min(same_tuning, key=lambda other: other.batch_size)
+        lost_per_step = smallest.batch_size * max(smallest.gradient - cost.gradient, 0)
+        return n * per_image + LAST_STEPS * lost_per_step
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:

@@ -64,7 +64,7 @@ def test_every_image_is_attacked_and_stays_in_its_ball(norm, attack, device):
     assert (points.device, points.requires_grad) == (images.device, False)
     assert 0.5 * eps < lengths.min() <= lengths.max() <= eps
     assert 0 <= points.min() <= points.max() <= 1
-    labels = labels.to(device)
+    points, images, labels = (part.to(device) for part in (points, images, labels))
     assert losses(model, points, labels).mean() > losses(model, images, labels).mean()
 
 

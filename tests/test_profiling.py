@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import robfast
+from robfast import bundled
 from robfast.profiling import Cost, Profile
 
 
@@ -25,5 +26,23 @@ def test_a_setting_that_fails_is_skipped():
 
 def test_peers_are_predicted_untuned_and_the_race_tuned():
     costs = [Cost("off", 8, 1, 0, 3, 0, 0, 0), Cost("frozen", 8, 0.5, 0, 1, 0, 0, 0)]
-    expected = {"autoattack": 10 * (4000 + 3900), "cr": 10 * (40 + 195), "race": 10 * (2.5 + 10)}
+    race = (120 + 240) + 10 * (1.5 + 2.25 + 15)
+    expected = {"autoattack": 10 * (4000 + 3900), "cr": 10 * (40 + 195), "race": race}
     assert Profile("cpu", 1, costs, []).predict(10) == pytest.approx(expected)
+
+
+def test_the_race_pays_for_its_step_and_its_last_small_batches():
+    def race(*costs):
+        return Profile("cpu", 1, list(costs), []).predict(1000)["race"]
+
+    full = Cost("off", 64, 1, 0, 2, 0, 0, 0)
+    assert race(full._replace(step_share=0.2)) - race(full) == pytest.approx(1000 * 15 * 0.5)
+    assert race(full, Cost("off", 1, 4, 0, 9, 0, 0, 0)) - race(full) == pytest.approx(100 * 7)
+
+
+def test_the_prediction_follows_the_passes_of_a_real_job():
+    """Where a pass's time is its count: a second forward, and another backward."""
+    images, labels = (part[:100] for part in bundled.data())
+    result = robfast.evaluate(bundled.model(), images, labels, bundled.EPS)
+    predicted = Profile("cpu", 1, [Cost("off", 8, 1, 0, 2, 0, 0, 0)], []).predict(100)["race"]
+    assert 1 / 1.5 < predicted / int(result.forwards.sum() + result.backwards.sum()) < 1.5

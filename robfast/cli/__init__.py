@@ -32,7 +32,7 @@ COMMANDS = {
     "transfer": ("analyses", "Measure how adversarial examples transfer between models."),
     "study": ("analyses", "Repeat an analysis from the paper on the ACG or CR attack."),
     "profile": ("diagnostics", "Time a model, and predict how long an evaluation takes."),
-    "selftest": ("diagnostics", "Check and time the attack's step kernels on this machine."),
+    "selftest": ("diagnostics", "Check and time the attack's kernels on this machine."),
 }
 
 

@@ -1,4 +1,4 @@
-"""`robfast profile` and `selftest`: how a model and the step kernels run on this machine."""
+"""`robfast profile` and `selftest`: how a model and the kernels run on this machine."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from statistics import median
@@ -16,18 +17,27 @@ from rich.console import Console
 from rich.table import Column
 from rich.text import Text
 
-from robfast import profiling
+from robfast import bundled, profiling
 from robfast._core import Norm
+from robfast.attacks.pgd import PGD
 from robfast.cli import options
 from robfast.cli.summaries import print_json
-from robfast.core.errors import InputError, RobfastError
+from robfast.core.errors import InputError, RobfastError, first_line
 from robfast.core.timing import timings
+from robfast.evaluation import evaluate
 from robfast.kernels import available_backends, dispatch
+from robfast.kernels.activation import choice
+from robfast.kernels.activation.eager_activation import Activation
 from robfast.kernels.steps.comparison import compare, hs_workload
 from robfast.reports.terminal import TIGHT, plain_console, print_table, right_aligned
+from robfast.tuning.options import Tuning, reduced_precisions
 
 SHAPES = ((64, 3072), (16, 150528))
 NORM_NAMES = {Norm.LINF: "L∞", Norm.L2: "L2", Norm.L1: "L1"}
+ACTIVATIONS = (Activation("ramp", low=0.0), Activation("silu"), Activation("gelu"))
+GRAPHED_IMAGES = 8
+GRAPHED_STEPS = 100
+MARGIN_TOLERANCE = 0.05  # in the bundled model's logits
 
 
 def step_seconds(name: str, device: torch.device, rows: int, length: int) -> dict[Norm, float]:
@@ -38,9 +48,12 @@ def step_seconds(name: str, device: torch.device, rows: int, length: int) -> dic
     return {norm: median(timings(work, device, repeats)) for norm, work in works.items()}
 
 
-def selftest() -> None:
-    """A step kernel moves the images along their gradients and projects them back onto the threat's
-    ball. Each is compared with plain PyTorch on the CPU."""
+def verdict(has_passed: bool) -> Text:
+    return Text("ok", "green") if has_passed else Text("WRONG", "red")
+
+
+def check_steps() -> list[str]:
+    """Prints a table, and returns the faults."""
     lines: list[list[Text | str]] = []
     failed = set()
     for device in map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]):
@@ -57,16 +70,66 @@ def selftest() -> None:
                     case = [device.type, name, f"{rows} × {length}", NORM_NAMES[norm]]
                     errors = [f"{mismatch.state:.1g}", f"{mismatch.stats:.1g}"]
                     speed = [f"{taken * 1e3:.2f} ms", f"{seconds['eager'][norm] / taken:.1f}×"]
-                    verdict = Text("ok", "green") if mismatch.passed else Text("WRONG", "red")
-                    lines.append([*case, *errors, *speed, verdict])
+                    lines.append([*case, *errors, *speed, verdict(mismatch.passed)])
                     if not mismatch.passed:
                         failed.add(name)
     figures = right_aligned("point\nerror", "β\nerror", "HS step", "speed-up", "")
     print_table(["device", "back end", "rows × length", "norm", *figures], lines)
-    if not torch.cuda.is_available():
-        Console().print("There is no CUDA device, so the compiled Triton step was not checked.")
-    if failed:
-        raise RobfastError(f"the {' and '.join(sorted(failed))} step is wrong; use --backend eager")
+    return [f"the {name} step is wrong, so use --backend eager" for name in sorted(failed)]
+
+
+def activation_agrees(activation: Activation, dtype: torch.dtype) -> bool:
+    """With every operand, so that all of the kernel's code runs."""
+    variant = choice.Variant(activation, dtype, torch.channels_last, given=(True,) * 5)
+    return choice.agrees(choice.load(), torch.device("cuda"), variant)
+
+
+def search_agrees(tuning: Tuning) -> bool:
+    """A search must end where one on the model itself does. It would not on a stale graph."""
+    model = bundled.model().to("cuda")
+    images, labels = (part[:GRAPHED_IMAGES] for part in bundled.data())
+    job = model, images, labels, bundled.EPS / 2, PGD(steps=GRAPHED_STEPS)
+    plain = evaluate(*job, tune="off", batch_size=GRAPHED_IMAGES)
+    tuned = evaluate(*job, tune=str(tuning), batch_size=GRAPHED_IMAGES)
+    gaps = (tuned.margin - plain.margin)[plain.robust].abs()
+    return tuned.tuning == str(tuning) and bool(gaps.max() <= MARGIN_TOLERANCE)
+
+
+def check_gpu() -> list[str]:
+    """Prints a line for each check as it ends, and returns the faults."""
+    precisions = [Tuning.OFF, *reduced_precisions(torch.device("cuda"))]
+    checks = {}
+    for precision in precisions:
+        dtype = precision.dtype or torch.float32
+        for activation in ACTIVATIONS:
+            name = f"{activation.kind} kernel in {str(dtype).removeprefix('torch.')}"
+            checks[name] = partial(activation_agrees, activation, dtype)
+    for precision in precisions[:2]:
+        tuning = Tuning.FROZEN | precision | Tuning.GRAPHS
+        checks[f"search with {tuning}"] = partial(search_agrees, tuning)
+    faults = []
+    for name, check in checks.items():
+        try:
+            fault = None if check() else "is wrong"
+        except Exception as error:  # a compiler or a driver can fail in any way
+            fault = f"failed ({first_line(error)})"
+        plain_console().print(f"{name}:", verdict(fault is None))
+        if fault:
+            faults.append(f"the {name} {fault}, so use --tune off")
+    return faults
+
+
+def selftest() -> None:
+    """A step kernel moves the images along their gradients and projects them back onto the threat's
+    ball. Each is compared with plain PyTorch on the CPU. On a GPU, the activation kernels and CUDA
+    graphs are checked too."""
+    faults = check_steps()
+    if torch.cuda.is_available():
+        faults += check_gpu()
+    else:
+        Console().print("There is no CUDA device, so Triton's kernels and graphs were not checked.")
+    if faults:
+        raise RobfastError("; ".join(faults))
 
 
 def whole_numbers(option: str, text: str) -> list[int]:

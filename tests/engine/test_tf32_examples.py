@@ -45,6 +45,6 @@ def test_a_success_that_the_callers_tf32_undoes_is_thin(monkeypatch):
 
     monkeypatch.setattr(opening, "callers_tf32", lambda _: Tf32(convolutions=True))
     rows, attack = [], robfast.PGD(steps=10)
-    result = robfast.evaluate(model, [[0.405], [0.45]], [0, 0], 0.1, attack)
+    result = robfast.evaluate(model, [[0.405], [0.45]], [0, 0], 0.1, attack, device="cpu")
     assert (result.robust.tolist(), result.thin.tolist()) == ([False, False], [True, False])
     assert result.forwards.sum() == sum(rows)

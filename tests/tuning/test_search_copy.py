@@ -68,7 +68,7 @@ def gradient(model, images):
 
 def test_what_is_rewritten(tricky):
     model, images, _ = tricky
-    copy = rewritten(model, images, Tuning.FROZEN)
+    copy = rewritten(model.cpu(), images.cpu(), Tuning.FROZEN)  # CUDA's also fuses activations
     assert [type(layer) for layer in copy.stem] == [nn.Conv2d, nn.Identity, nn.SiLU]
     assert (type(copy.norm), type(copy.head[0])) == (Affine, NearlySwish)
     assert not any(parameter.requires_grad for parameter in copy.parameters())
