@@ -35,6 +35,22 @@ def obstructed_rows(folder):
         )
 
 
+def unusual_rows(folder):
+    unusual = runpy.run_path(folder / "unusual.py")
+    figures = json.loads((folder / "figures.json").read_text())["unusual"]
+    for name in unusual["NAMES"]:
+        result = robfast.evaluate(*unusual["load"](name))
+        yield (
+            name,
+            {
+                "robust": int(result.robust.sum()),
+                "reference": figures[name]["reference"],
+                "passes": passes(result),
+                "first proxy": result.proxies[0].description if result.proxies else "",
+            },
+        )
+
+
 def random_rows(folder):
     load = runpy.run_path(folder / "testbed.py")["load"]
     for case, reference in json.loads((folder / "figures.json").read_text())["random"].items():
@@ -55,7 +71,7 @@ def random_rows(folder):
 
 
 def main():
-    parts = {"obstructed": obstructed_rows, "random": random_rows}
+    parts = {"obstructed": obstructed_rows, "unusual": unusual_rows, "random": random_rows}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
     parser.add_argument("--testbed", type=Path, required=True)

@@ -191,6 +191,7 @@ class Evaluator:
         if self._workers.rank == 0:
             if result.bridges:
                 lines.insert(0, f"note: bridged {printable(', '.join(result.bridges))}")
+            lines += [f"note: attacked {printable(str(proxy))}" for proxy in result.proxies]
             if judge.probe.choice:
                 lines.insert(0, f"note: evaluated the model's {judge.probe.choice}")
             lines += [f"warning: {warning}" for warning in result.warnings]

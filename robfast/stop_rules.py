@@ -99,6 +99,14 @@ class StopRule:
     def is_done(self, sample: Sample, lowest_rank: float) -> bool:
         return False
 
+    def is_settled(self, record: Record) -> bool:
+        """Whether no search on another search model could better its outcome."""
+        return record.verdict == "broken"
+
+    def is_worse(self, record: Record, than: Record) -> bool:
+        """For the model, of two searches of one sample."""
+        return (not record.broken, record.margin) < (not than.broken, than.margin)
+
     def finish(self, judge: Judge, threat: Threat, searched: Finished) -> Finished:
         """Gives the records their last verdicts."""
         return searched
@@ -146,6 +154,12 @@ class SmallestDistance(StopRule):
         unmasked = clean[clean >= -size_of(clean.tolist())]
         return -margin >= LEAST_LEAD * float(np.ptp(unmasked))
 
+    def is_settled(self, record: Record) -> bool:
+        return False
+
+    def is_worse(self, record: Record, than: Record) -> bool:
+        return record.smallest_distance < than.smallest_distance
+
     def first_threat(self, threat: Threat, shape: torch.Size) -> Threat:
         if threat.is_discrete:
             return threat
@@ -186,6 +200,9 @@ class WorstPoint(StopRule):
 
     def is_done(self, sample: Sample, lowest_rank: float) -> bool:
         return self.ends_at_success and not sample.is_graded and lowest_rank < 0
+
+    def is_worse(self, record: Record, than: Record) -> bool:
+        return than.adversarial is None or record.margin < than.margin
 
 
 @dataclass(frozen=True)

@@ -140,6 +140,7 @@ class Sample(NamedTuple):
     length: int = 1  # its number of elements
     size: tuple[int, int] = (1, 1)  # its height and width
     has_counted_scores: bool = False  # shares of pixels, whose gradient promises no exact rise
+    had_proxies: bool = False  # it has outlasted attacks on proxies of the model
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
         """The wrong classes, highest logit first, without those that are masked with −∞."""
@@ -176,6 +177,10 @@ class Attack(ABC):
     def usual_steps(self) -> int:
         """Roughly how many engine steps its longest searches take, however few the samples."""
         return self.usual_gradients
+
+    def for_proxy(self) -> "Attack | None":
+        """What to run on each proxy of a defence, before this. None if it uses no proxies."""
+        return None
 
     def dwells_on(self, seed: int, index: int) -> bool:
         """Whether it will search this sample far longer than most, if it is robust."""

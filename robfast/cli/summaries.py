@@ -10,6 +10,7 @@ from rich.text import Text
 from robfast.catalog.entry import Entry
 from robfast.core.text import printable
 from robfast.reports.terminal import print_table
+from robfast.results.proxies import ProxyUse
 from robfast.results.result import Result
 from robfast.results.summary import Pair, Summary, counted_accuracy
 
@@ -61,6 +62,8 @@ def cost_rows(figures: Mapping[str, Any], verbose: bool) -> dict[str, str]:
         rows["tuning"] = f"{figures['tuning']}, batches of {figures['batch_size']}"
     if figures["bridges"]:
         rows["bridged"] = ", ".join(figures["bridges"])
+    for number, proxy in enumerate(figures["proxies"], 1):
+        rows[f"proxy {number}"] = str(ProxyUse(**proxy))
     return rows
 
 

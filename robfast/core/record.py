@@ -24,7 +24,7 @@ class Note(Enum):
     CONSTANT_SCORES = auto()  # Square saw the same outputs throughout
     LABELS_ONLY = auto()  # so the race turned to RayS
     RANDOM_MODEL = auto()
-    IN_DOUBT = auto()  # it would fall, if the masked part of the gradient gained like the rest
+    IN_DOUBT = auto()  # only in older folders
 
 
 @dataclass
@@ -50,6 +50,7 @@ class Record:
     backwards: int = 0
     verdict: str = "robust"  # so far; or "wrong" when clean, "broken", or "thin"
     attack: str | None = None  # that broke it
+    proxy: int | None = None  # the number of the one through which it did, from 0
     target: int | None = None  # the wrong class that the model then chose, or chose when clean
     margin: float = math.inf  # the example's, or else the lowest seen
     adversarial: Tensor | None = None  # verified, and on the CPU; a store takes it away
@@ -91,6 +92,7 @@ class Record:
         self.adversarial = point
         self.verdict = other.verdict
         self.attack = other.attack
+        self.proxy = other.proxy
         self.target = other.target
         self.margin = other.margin
         self.distance = other.distance

@@ -133,6 +133,7 @@ class Searches:
             typical_radius=model.calibrated_radius(job.threat),
             has_goal=job.objective is not WRONG_CLASS,
             is_obstructed=not model.has_own_gradient or model.visible_share < 1,
+            had_proxies=model.follows_proxies,
             is_graded=job.objective.is_graded,
             has_counted_scores=job.objective.takes_widths,
             eps=job.threat.eps,

@@ -54,11 +54,21 @@ STAIRS = (
     | named("floor_divide floordiv ifloordiv", quotient)
     | named("remainder fmod mod", lambda x, *_, **__: 0 * x)  # as in x − x % step
 )
+# A draw moves with its mean. Torch gives it a gradient of zero.
+DRAWS = {
+    "normal": lambda mean, *_, **__: mean,
+    **named("bernoulli poisson", lambda x, *_, **__: x),
+}
 LEADS = (
     named("gt ge greater greater_equal", lambda x, other: x - other)
     | named("lt le less less_equal", lambda x, other: other - x)
     | named("sign sgn heaviside", lambda x, *_, **__: x)
 )
+# Each gives the value that it keeps, the one in its place, and the lead that decides between them.
+GATES: dict[str, Callable[..., tuple[Tensor, Any, Tensor]]] = {
+    "hardshrink": lambda x, lambd=0.5: (x, 0, x.abs() - lambd),
+    "threshold": lambda x, threshold, value, inplace=False: (x, value, x - threshold),
+}
 # On truth values that have become numbers from 0 to 1.
 LOGIC = (
     named("where", lambda x, yes, no: x * yes + (1 - x) * no)

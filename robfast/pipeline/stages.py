@@ -1,8 +1,8 @@
 """The stages that run the model: the clean pass, the attacks, and any full audit."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,12 +22,15 @@ from robfast.engine.job import Job
 from robfast.engine.loop import Engine
 from robfast.engine.tracer import Trace
 from robfast.model.judge import CleanPass, Judge
+from robfast.pipeline.proxies import attack_proxies, fresh, merge
 from robfast.results.findings import due_for_audit
+from robfast.search.proxies.searching import ProxySearch, proxy_searches
 from robfast.search.readying import bridged, calibrated, with_masking_measured
 from robfast.search.search_model import SearchModel
 from robfast.tuning.tuner import Tuner
 
 FORWARDS_PER_GRADIENT = 2.5  # in time
+PROXY_GROUPS = 8
 
 # It adds to the records that it is given, and yields them as they are done.
 Stage: TypeAlias = Callable[[Iterable[Record]], Iterable[list[Record]]]
@@ -91,6 +94,7 @@ class Stages:
         self.tuner = runtime.tuner
         self.workers = runtime.workers
         self.search = SearchModel.plain(judge)  # the latest
+        self.proxies: list[ProxySearch] = []
         self.scores: dict[int, NDArray[np.float32]] = {}  # of the clean images
         self.forward_seconds = 0.0  # per image
         self.trace: list[Trace] = []
@@ -115,6 +119,7 @@ class Stages:
             "overhead": tuple(judge.passes),
             "tf32": any(self.search.tf32),
             "bridges": list(dict.fromkeys(map(str, self.search.bridges))),
+            "proxies": [search.proxy.description for search in self.proxies],
             "visible_share": self.search.visible_share,
             "soft_slopes": bool(smoothed.smoothing.scales),
             "backend": self.backend,
@@ -168,17 +173,43 @@ class Stages:
         typical_threat = self.ready_search(waiting)
         self.tune(waiting, typical_threat)
         self.judge.seed_draws(self.job.seed, self.workers.rank, "search")  # whatever tuning drew
-        yield from self.run_engine(self.job, sorted(waiting, key=self.is_long, reverse=True))
+        handed_out = self.handed_out(sorted(waiting, key=self.is_long, reverse=True))
+        if not self.proxies:
+            yield from self.run_engine(self.job, handed_out, waiting)
+            return
+        # In groups, since no survivor is stored until every search has had it.
+        group_size = max(len(waiting) // (PROXY_GROUPS * self.workers.count), self.judge.batch.rows)
+        while True:
+            group = list(islice(handed_out, group_size))
+            if not group:
+                return
+            yield from self.searched_with_proxies(group)
 
-    def run_engine(self, job: Job, waiting: list[Record]) -> Iterator[list[Record]]:
-        places = self.workers.hand_out(range(len(waiting)), self.judge.batch.rows)
-        scores = {record.id: self.scores[record.id] for record in waiting}
-        engine = Engine(job, self.search, self.backend, scores, (waiting[i] for i in places))
+    def searched_with_proxies(self, records: list[Record]) -> Iterator[list[Record]]:
+        yield from attack_proxies(self.job, self.proxies, self.backend, records)
+        stop_rule = self.job.stop_rule
+        left = {record.id: record for record in records if not stop_rule.is_settled(record)}
+        searching = [fresh(record) for record in left.values()]
+        for finished in self.run_engine(self.job, searching, searching) if searching else ():
+            for searched in finished:
+                record = left[searched.id]
+                merge(record, searched, stop_rule)
+                record.had_slope = searched.had_slope
+                record.notes = searched.notes
+            yield [left[searched.id] for searched in finished]
+
+    def handed_out(self, records: list[Record]) -> Iterator[Record]:
+        places = self.workers.hand_out(range(len(records)), self.judge.batch.rows)
+        return (records[place] for place in places)
+
+    def run_engine(
+        self, job: Job, claimed: Iterable[Record], among: list[Record]
+    ) -> Iterator[list[Record]]:
+        """On the records that this worker claims."""
+        scores = {record.id: self.scores[record.id] for record in among}
+        engine = Engine(job, self.search, self.backend, scores, claimed)
         for records in engine:
             self.check_margins(records)
-            if self.search.visible_share < 1:
-                for record in records:
-                    self.note_doubt(record)
             yield records
         if engine.tracer:
             self.trace += engine.tracer.parts
@@ -198,7 +229,7 @@ class Stages:
         for record in waiting:
             record.forwards += 1
         job = replace(self.job, attacks=(FullAudit(effort=races[-1].effort),), trace=False)
-        yield from self.run_engine(job, waiting)
+        yield from self.run_engine(job, self.handed_out(waiting), waiting)
 
     def check_margins(self, records: list[Record]) -> None:
         """A margin of the caller's may be NaN just where the attack succeeds, as a root is."""
@@ -214,12 +245,6 @@ class Stages:
     def is_long(self, record: Record) -> bool:
         """Such searches start first, so that they do not leave the last batches nearly empty."""
         return any(attack.dwells_on(self.job.seed, record.id) for attack in self.job.attacks)
-
-    def note_doubt(self, record: Record) -> None:
-        """A step gains in proportion to the cosine between its direction and the true slope."""
-        clean = self.clean_margin(record)
-        if record.robust and clean - record.margin >= clean * math.sqrt(self.search.visible_share):
-            record.notes.add(Note.IN_DOUBT)
 
     def try_out(self, attack: Attack) -> None:
         """On the job's first images. No verdict is kept."""
@@ -262,6 +287,10 @@ class Stages:
                 record.forwards += 1
         if job.needs_gradient:
             self.search = with_masking_measured(self.search, threat)
+        if any(attack.for_proxy() for attack in job.attacks) and self.judge.gives_verdicts:
+            self.proxies = list(proxy_searches(self.search, threat, job.seed))
+            has_parts = any(not search.proxy.is_fitted for search in self.proxies)
+            self.search = replace(self.search, follows_proxies=has_parts)
         return threat
 
     def tune(self, records: list[Record], threat: Threat) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from robfast.core.errors import InputError
 from robfast.core.norms import parse_eps
 from robfast.core.threat import LARGEST_EPS, Bounds
+from robfast.results.proxies import ProxyUse
 from robfast.results.result import Result
 from robfast.results.summary import Figure, counted_accuracy
 
@@ -53,6 +54,11 @@ class Curve:
     def bridges(self) -> tuple[str, ...]:
         """As in a `Result`."""
         return self._result.bridges
+
+    @property
+    def proxies(self) -> tuple[ProxyUse, ...]:
+        """As in a `Result`."""
+        return self._result.proxies
 
     def robust_accuracy(self, eps: float | str) -> float:
         """The share of the samples with no example within `eps`."""

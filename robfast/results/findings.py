@@ -168,18 +168,34 @@ def accuracy_without(records: Sequence[Record], *doubts: Note) -> str:
     return f"{sum(r.robust and r.notes.isdisjoint(doubts) for r in records) / len(records):.1%}"
 
 
+def proxy_warnings(store: Store, masked: Sequence[Record]) -> Iterator[str]:
+    """`masked` samples outlasted the proxies, and then had no useful gradient of their own."""
+    is_hidden = masked or any(facts.visible_share < 1 for facts in store.facts)
+    if not is_hidden:
+        return
+    warning = (
+        "The model's own gradient is masked, so the figure rests on attacks through proxies. An "
+        "attack written for this defence may find more."
+    )
+    missed = sum(record.broken and record.proxy is None for record in masked)
+    if missed and not store.is_curve:  # where queries may only have come a little closer
+        warning += f" Queries broke {missed} of the samples that they left; give a `surrogate`."
+    yield warning
+
+
 def masking_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
     masked = [record for record in records if not record.notes.isdisjoint(MASKING)]
+    if store.latest.proxies:
+        yield from proxy_warnings(store, masked)
+        return
     unmasked_survivors = [r for r in records if r.robust and r.notes.isdisjoint(MASKING)]
     visible = min(facts.visible_share for facts in store.facts)
     # If every survivor went to Square, the next warning says more.
     if visible < 1 and (unmasked_survivors or not masked):
-        lowest = accuracy_without(records, Note.IN_DOUBT, *MASKING)
         yield (
             f"The model hides a part of its gradient: about {1 - visible:.0%} of how its output "
-            "moves is not in it, and no bridge was found. If that part could be used like the "
-            f"rest, robust accuracy would be near {lowest}. Mend its backward pass, or give a "
-            "`surrogate` that has the whole gradient."
+            "moves is not in it, and no bridge or proxy made up for that. Mend its backward pass, "
+            "or give a `surrogate` that has the whole gradient."
         )
     gradients = "surrogate's gradients" if store.spec.surrogate else "gradients"
     remedy = "A closer surrogate" if store.spec.surrogate else "A surrogate"

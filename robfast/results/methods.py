@@ -10,6 +10,7 @@ from robfast.core.job_spec import StoredAttack
 from robfast.core.record import Note
 from robfast.core.tasks import Regression, Segmentation, Task
 from robfast.results.findings import MASKING, audit_of
+from robfast.results.proxies import proxies_of
 from robfast.results.references import REFERENCES
 from robfast.results.work_done import (
     fallbacks,
@@ -319,6 +320,15 @@ def adaptations(runs: Sequence[Store]) -> Iterator[Words]:
             f"{scope(bridges)}, with BPDA",
             Cite("athalye2018obfuscated"),
             ".",
+        ]
+    proxies = max(map(proxies_of, runs), key=len)
+    if proxies:
+        uses_proxies = [proxies_of(run) for run in runs]
+        yield [
+            f"The attack was adapted to the defence{scope(uses_proxies)}",
+            Cite("athalye2018obfuscated"),
+            f". It first climbed {'; then '.join(map(str, proxies))}. The unchanged model judged "
+            "every step.",
         ]
     surrogates = [run.spec.surrogate for run in runs]
     if any(surrogates):

@@ -22,6 +22,7 @@ from robfast.results.expected import Estimate, expected_of
 from robfast.results.findings import Audit, audit_of, warnings_of
 from robfast.results.methods import WILSON, methods_of
 from robfast.results.metrics import Metric
+from robfast.results.proxies import ProxyUse, proxies_of
 from robfast.results.statistics import wilson
 from robfast.results.summary import Summary, drawn_interval
 from robfast.store.store import Store
@@ -77,6 +78,8 @@ class Result:
     """A row for each pass, if it was asked for."""
     bridges: tuple[str, ...] = ()
     """Where the model lost its gradient, and the search made one up."""
+    proxies: tuple[ProxyUse, ...] = ()
+    """The parts of a defence that were attacked in its place, and what each broke."""
     expected: tuple[Estimate, Estimate] | None = None
     """For a random model, the clean and the robust accuracy with intervals for its noise."""
 
@@ -241,6 +244,7 @@ class Result:
             **summary.cost._asdict(),
             "audit": self.audit._asdict(),
             "bridges": list(self.bridges),
+            "proxies": [proxy._asdict() for proxy in self.proxies],
             "expected": self.expected and [part._asdict() for part in self.expected],
             "warnings": self.warnings,
             **self._settings,
@@ -310,6 +314,7 @@ def result_of(
         seconds=store.seconds if seconds is None else seconds,
         trace=trace,
         bridges=tuple(store.latest.bridges),
+        proxies=proxies_of(store),
         expected=expected_of(records),
         _records=records,
         _settings=settings_of(store),

@@ -13,11 +13,10 @@ from robfast.core.threat import Threat
 from robfast.core.verdict import Model
 from robfast.model.adapter import Adapter
 from robfast.model.batching import is_out_of_memory
-from robfast.model.bpda import Bridges, Bridging, Site
+from robfast.model.bpda import THRESHOLDS, Bridges, Bridging, Site
 from robfast.model.independence import differ
 from robfast.model.passes import Losses, forward_pass, gradient_pass
 from robfast.model.probing import FAILURES
-from robfast.model.stand_ins import LEADS
 
 WIDTHS = 0.3, 0.1, 1.0  # of a threshold's stand-in; the first is tried first
 STEPS = 1.0, 0.7, 0.4, 0.2  # in units of the typical change
@@ -118,7 +117,7 @@ def changes(sites: list[Site]) -> Iterator[tuple[list[Site], float]]:
         groups = [list(same) for _, same in groupby(sorted(sites), attrgetter("operation"))]
     for group in groups:
         yield group, 0
-        if group[0].operation in LEADS:
+        if group[0].operation in THRESHOLDS:
             for width in WIDTHS[1:]:
                 yield group, width
 

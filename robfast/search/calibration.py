@@ -107,7 +107,7 @@ class Calibrator:
         for tap in self.taps:
             tapped = tapping.at(tap, len(images))
             if tapped is not None:
-                found[tap] = tapped
+                found[tap] = tapped.detach()
         self.taps = [tap for tap in self.taps if tap in found]
         for place, rows in found.items():
             if place not in self.tables:

@@ -26,6 +26,7 @@ class SearchModel:
     bridges: Bridges = field(default_factory=dict)  # where BPDA is applied
     calibration: Calibration | None = None
     visible_share: float = 1.0  # of the model's slope, in its gradient
+    follows_proxies: bool = False  # it gets what attacks on parts of the model have left
 
     tuned: SmoothedForm | None = None  # a faster copy of `exact`
     fused: Network | None = None  # what `tuned` is, if it is one
@@ -70,9 +71,12 @@ class SearchModel:
         """That of the calibration's noise, in units of the threat's."""
         return self.calibration.eps / threat.eps if self.calibration else 1.0
 
+    def form(self, is_exact: bool) -> SmoothedForm:
+        return (self.captured if is_exact else self.tuned) or self.exact
+
     def scorer(self, widths: Tensor | None, columns: Tensor, ids: Tensor, is_exact: bool) -> Model:
         """From a batch of images to its scores. `widths` are those of its soft slopes."""
-        form = (self.captured if is_exact else self.tuned) or self.exact
+        form = self.form(is_exact)
         slopes = None if self.exact.smoothing.is_plain else widths
         objective = self.judge.objective
 

@@ -29,6 +29,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     has_slope: bool | None = None
     gradient_error: str | None = None
     bridges: list[str] = []  # where BPDA was applied
+    proxies: list[str] = []  # that were attacked in turn, in plain words
     visible_share: float = 1.0  # of the model's slope, in its gradient
 
     # The search

@@ -44,6 +44,7 @@ class StoredRecord(Struct, kw_only=True, omit_defaults=True):
     backwards: Count
     had_slope: bool | None
     notes: list[str]
+    proxy: Count | None = None
     distance: int | float | None = None
     hits: list[str] | None = None
     measured: list[Any] | None = None
@@ -63,6 +64,7 @@ class StoredRecord(Struct, kw_only=True, omit_defaults=True):
             backwards=record.backwards,
             had_slope=record.had_slope,
             notes=sorted(note.name.lower() for note in record.notes),
+            proxy=record.proxy,
             distance=record.distance,
             hits=None if record.hits is None else list(record.hits),
             measured=None if record.measured is None else list(record.measured),
@@ -80,6 +82,7 @@ class StoredRecord(Struct, kw_only=True, omit_defaults=True):
             backwards=self.backwards,
             had_slope=self.had_slope,
             notes={Note[name.upper()] for name in self.notes},
+            proxy=self.proxy,
             distance=self.distance,
             hits=self.hits,
             measured=self.measured,

@@ -43,7 +43,7 @@ def test_queries_find_a_linear_models_examples_within_the_budget(access):
     assert "queries" in result.plot().axes[-1].get_xlabel()
 
 
-def test_the_race_turns_to_labels_when_scores_never_move():
+def test_the_race_turns_to_labels_when_scores_never_move(monkeypatch):
     model, images, labels = linear()
     broken = ~exactly_robust(model, images)
     weight, bias = model[1].weight.numpy(), model[1].bias.numpy()
@@ -52,6 +52,11 @@ def test_the_race_turns_to_labels_when_scores_never_move():
         """Its scores never enter torch, so no bridge can reach them."""
         return torch.eye(2)[(x.detach().flatten(1).numpy() @ weight.T + bias).argmax(1)]
 
+    fitted = robfast.evaluate(votes, images[broken], labels[broken], EPS)
+    assert fitted.robust_accuracy == 0
+    assert "a linear fit" in fitted.proxies[0].description
+
+    monkeypatch.setattr("robfast.search.proxies.finding.MOST_REGRESSED", 0)
     result = robfast.evaluate(votes, images[broken], labels[broken], EPS)
     assert result.robust_accuracy == 0
     assert "needs no gradient (RayS" in result.warnings[0]

@@ -23,7 +23,8 @@ def queries(shape, count, device):
     image = torch.full((1, *shape), 0.5, device=device)
     result = robfast.evaluate(model, image, [0], 0.25, Square(queries=count))
     assert (result.forwards.item(), result.backwards.item()) == (CHECKS + PLACES + count + 2, 1)
-    return [(delta, model((delta + 0.5)[None]).diff().item()) for delta in seen[-count - 1 :]]
+    searched = [delta for delta in seen if delta.abs().min() == 0.25][-count - 1 :]
+    return [(delta, model((delta + 0.5)[None]).diff().item()) for delta in searched]
 
 
 def test_stripes_then_greedy_windows_of_shrinking_size(device):

@@ -1,13 +1,11 @@
 """A race whose runs carry their own radius, and move it towards the boundary as they go. They are
 quiet, so a success ends nothing. Only the last run offers its points for verification."""
 
-from collections.abc import Generator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TypeVar
 
-from robfast.attacks.closest.candidates import ClosestPoint, ClosestPoints, fools
+from robfast.attacks.closest.at_radius import first_success, quietly
+from robfast.attacks.closest.candidates import ClosestPoint, ClosestPoints
 from robfast.attacks.closest.plans import (
     ANNEAL,
     COPY,
@@ -19,55 +17,20 @@ from robfast.attacks.closest.plans import (
     Effort,
     tracking_plan,
 )
+from robfast.attacks.closest.proxy import bisect_radius
 from robfast.attacks.race import Race, graded, masking, radii, sparse
 from robfast.attacks.race.candidates import Candidates
 from robfast.attacks.race.targets import distance, nearest_first, risen, within_reach
-from robfast.attacks.run import Attack, Move, Note, Outcome, Run, Sample, Search
+from robfast.attacks.run import Attack, Move, Note, Run, Sample, Search
 from robfast.core.settings import choose
 from robfast.core.verdict import size_of
 
-T = TypeVar("T")
 REVISION = 4  # change it whenever the same settings give other results
 CHALLENGES = 20
 FURTHEST_INSIDE = 0.5  # the share of the best distance that one challenge may take off
 NEWCOMERS = 2  # targets that may join from beyond the reach, since the opening raised them
 FIRST_SEARCHES, FAR = 4, 10  # a search that changed the radius by this factor is repeated
 BEYOND = 1.04  # times max_eps: from further, a last round is unlikely to come within it
-
-
-def quietly(search: radii.Steps[T], radius: float) -> radii.Steps[T]:
-    search = radii.in_ball(search, radius)
-    try:
-        runs = next(search)
-        while True:
-            changed = [run._replace(plan=run.plan.quietly) for run in runs]
-            runs = search.send((yield changed))
-    except StopIteration as stop:
-        return stop.value  # type: ignore[no-any-return]
-
-
-def first_success(
-    search: Generator[list[Run], list[Outcome], object],
-    sample: Sample,
-    radius: float,
-    first_shelf: int,
-) -> Generator[list[Run], list[Outcome], ClosestPoint | None]:
-    """Of a search at one radius, on the shelves from the given one."""
-    search = quietly(search, radius)
-    with suppress(StopIteration):
-        runs = next(search)
-        while True:
-            runs = [
-                run._replace(shelf=first_shelf + run.shelf, origin=first_shelf + run.origin)
-                for run in runs
-            ]
-            outcomes = yield runs
-            for run, outcome in zip(runs, outcomes, strict=True):
-                if fools(sample, outcome) and outcome.loss >= run.beat:
-                    target = sample.rivals(outcome.logits)[0]
-                    return ClosestPoint(target, run.shelf, run.radius, run.radius, fools=True)
-            runs = search.send(outcomes)
-    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +66,9 @@ class Closest(Attack):
 
     def shelves(self, classes: int) -> int:
         return self.own_shelves(classes) + self.race.shelves(classes)
+
+    def for_proxy(self) -> Attack:
+        return ClosestByProxy(effort=self.effort)
 
     def own_shelves(self, classes: int) -> int:
         most = max(round.candidates * (1 + len(round.runs)) for round in self.budget.rounds)
@@ -204,6 +170,16 @@ class Closest(Attack):
             sample.notes.add(fault)
             yield from points.query(self.budget.queries)
         yield from points.land()
+
+
+class ClosestByProxy(Closest):
+    name = "closest"
+
+    def search(self, sample: Sample) -> Search:
+        if sample.norm in sparse.NORMS:
+            yield from self.fewest_pixels(sample)
+        else:
+            yield from bisect_radius(sample, self.effort)
 
 
 @dataclass(frozen=True)

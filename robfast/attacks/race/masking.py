@@ -13,6 +13,7 @@ from robfast.core import losses
 from robfast.core.verdict import ROUNDING
 
 FIRST_QUERIES = 50  # that show whether the scores move at all
+QUERIES_AFTER_PROXIES = 1000
 
 
 def trial_plan(size: float) -> Plan:
@@ -51,18 +52,20 @@ def diagnose(
 
 @cache
 def fallback_plan(queries: int) -> Plan:
-    return square_plan(queries, losses.margin, unsquashed=True)
+    pace = Square.queries / queries if queries > FIRST_QUERIES else 1
+    return square_plan(queries, losses.margin, pace, unsquashed=True)
 
 
 def fall_back(sample: Sample) -> Search:
     """Square; or in L∞, if the scores do not move at all, an attack that needs only the class."""
+    queries = QUERIES_AFTER_PROXIES if sample.had_proxies else Square.queries
     if sample.norm == "Linf":
         (outcome,) = yield [Run(fallback_plan(FIRST_QUERIES))]
         if outcome.logits == outcome.last_logits == sample.logits:
             sample.notes.add(Note.LABELS_ONLY)
-            yield from RayS(queries=Square.queries).search(sample)
+            yield from RayS(queries=queries).search(sample)
             return
-    yield [Run(fallback_plan(Square.queries))]
+    yield [Run(fallback_plan(queries))]
 
 
 class LastResort(Square):

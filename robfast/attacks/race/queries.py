@@ -2,7 +2,6 @@
 
 from functools import cache
 
-from robfast.attacks.race.candidates import Candidate
 from robfast.attacks.run import Move, Plan, Run, Search, Step
 from robfast.core import losses
 
@@ -12,19 +11,20 @@ PATIENCE = 5  # a round follows if the margin left is less than so many times th
 
 
 @cache
-def round_plan(queries: int) -> Plan:
+def round_plan(queries: int, unsquashed: bool) -> Plan:
     steps = [Step(AREAS[i % len(AREAS)]) for i in range(queries)]
-    return Plan(steps, losses.margin, Move.SHELF, squares=True, unsquashed=True)
+    return Plan(steps, losses.margin, Move.SHELF, squares=True, unsquashed=unsquashed)
 
 
-def finish(candidate: Candidate) -> Search:
-    loss_two_rounds_ago = candidate.loss
-    loss_one_round_ago = candidate.loss
+def finish(shelf: int, loss: float, unsquashed: bool = True) -> Search:
+    """From the point on this shelf, which has this loss."""
+    loss_two_rounds_ago = loss
+    loss_one_round_ago = loss
     for queries in ROUNDS:
-        (outcome,) = yield [Run(round_plan(queries), shelf=candidate.shelf, origin=candidate.shelf)]
+        (outcome,) = yield [Run(round_plan(queries, unsquashed), shelf=shelf, origin=shelf)]
         margin_left = -outcome.loss
         recent_gain = outcome.loss - loss_two_rounds_ago
-        if margin_left > PATIENCE * recent_gain:
+        if margin_left >= PATIENCE * recent_gain:
             return
         loss_two_rounds_ago = loss_one_round_ago
         loss_one_round_ago = outcome.loss

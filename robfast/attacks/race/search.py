@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from itertools import chain
 from operator import attrgetter
 
-from robfast.attacks.race import audit, eot, graded, masking, queries, radii, sparse
+from robfast.attacks.race import audit, eot, graded, masking, proxy, queries, radii, sparse
 from robfast.attacks.race.annealing import Annealing
 from robfast.attacks.race.candidates import Candidate, Candidates, shelves_for
 from robfast.attacks.race.efforts import (
@@ -87,12 +87,15 @@ class Race(Attack):
     def revision(self) -> int:
         return REVISION
 
+    def for_proxy(self) -> Attack:
+        return ProxyRace(effort=self.effort)
+
     def dwells_on(self, seed: int, index: int) -> bool:
         return audit.is_drawn(seed, index, self.budget.audited)
 
     def shelves(self, classes: int) -> int:
         opened = min(self.budget.targets + NEWCOMERS, classes - 1)
-        rounds = [*AUDIT_ROUNDS, self.budget.audit]
+        rounds = [*AUDIT_ROUNDS, self.budget.audit, *proxy.ROUNDS]
         for settings in chain(BY_NORM.values(), WITHOUT_SOFT_SLOPES.values()):
             rounds += settings.rounds(self.budget)
         return max(opened + len(masking.TRIALS), shelves_for(rounds, classes))
@@ -159,7 +162,8 @@ class Race(Attack):
         yield from candidates.halve(rounds, roughness)
 
         if sample.is_obstructed:
-            yield from queries.finish(max(candidates.remaining, key=attrgetter("loss")))
+            best = max(candidates.remaining, key=attrgetter("loss"))
+            yield from queries.finish(best.shelf, best.loss)
         return roughness, fault
 
     def open(
@@ -223,3 +227,14 @@ class FullAudit(Race):
         if sample.has_goal:
             roughness = max(roughness, GOAL_ROUGHNESS)
         yield from audit.stronger_search(sample, rivals, roughness, math.inf, self.budget)
+
+
+class ProxyRace(Race):
+    name = "race"
+
+    def search(self, sample: Sample) -> Search:
+        if sample.is_graded or sample.norm in sparse.NORMS:
+            yield from super().search(sample)
+        else:
+            targets = nearest_first(sample)[: self.budget.targets]
+            yield from proxy.search(sample, targets, self.budget)

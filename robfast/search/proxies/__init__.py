@@ -1,0 +1,1 @@
+"""Proxies: models with a useful gradient that stand for a defence. Start at finding.py."""
