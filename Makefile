@@ -61,11 +61,15 @@ download = $(PYTHON) -m pip download --quiet --dest .wheels --only-binary=:all: 
 	--python-version $(WHEELS_PYTHON) \
 	--platform manylinux_2_28_$(WHEELS_MACHINE) --platform manylinux2014_$(WHEELS_MACHINE)
 
+# The last three lines drop an example model of 42 MB.
 wheels:
 	rm -rf .wheels
 	$(download) msgspec typer rich safetensors nanobind ninja setuptools \
 		pytest pytest-benchmark pytest-xdist
 	$(download) --no-deps timm "pyautoattack<0.3"
+	cd .wheels && $(PYTHON) -m zipfile --extract pyautoattack-*.whl . && rm -r pyautoattack/examples
+	cd .wheels && $(PYTHON) -m zipfile --create pyautoattack-*.whl pyautoattack pyautoattack-*-info
+	rm -r .wheels/pyautoattack .wheels/pyautoattack-*-info
 
 build/carried: $(wildcard .wheels/*.whl)
 	rm -rf $@
