@@ -5,4 +5,4 @@ import pytest
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
     if report.failed:
-        print(f"\n{report.nodeid}\n{report.longreptext}", flush=True)
+        print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
