@@ -32,6 +32,7 @@ MOST_POSITIONS = 1024  # in the finest grid
 SPARSE_GRID = 5  # one position in so many, a knight's move apart, is next to every position
 WORTH_REFINING = 4.0  # the largest gap at which the search goes beyond its coarse grid
 SETTLED_GAP = 2.0  # stands in for the gap after a success, when only a worse point is to be had
+NEAR_MISS = 0.25  # a gap that is worth more runs even at the lowest effort
 LONG_RUN = 40  # steps
 
 
@@ -211,6 +212,19 @@ def race_targets(by_target: list[Positions], effort: Effort) -> Search:
             yield from positions.attempt(starts, round.steps)
 
 
+def refine_quickly(untargeted: Positions, by_target: list[Positions]) -> Search:
+    """With no finer grid: only the best coarse positions, and their neighbours."""
+    yield from untargeted.attempt(untargeted.leaders(60), steps=4)
+    yield from try_targets(by_target, untargeted.leaders(3), steps=5)
+    closest = max(by_target, key=attrgetter("loss"))
+    yield from closest.attempt(untargeted.leaders(30), steps=6)
+    yield from closest.close_in(closest.finest_stride, steps=5)
+    if closest.gap <= NEAR_MISS:
+        yield from untargeted.attempt(untargeted.leaders(250), steps=3)
+        yield from closest.attempt(closest.leaders(12) * 2 + untargeted.leaders(12), steps=10)
+        yield from try_targets(by_target, untargeted.leaders(6), steps=5)
+
+
 def search(sample: Sample, targets: Sequence[int], effort: Effort) -> Search:
     """`targets` come best first."""
     untargeted = Positions(sample, effort)
@@ -224,10 +238,9 @@ def search(sample: Sample, targets: Sequence[int], effort: Effort) -> Search:
     gap = min(positions.gap for positions in [untargeted, *opened])
 
     if effort.length < 1:
-        closest = min(opened, key=attrgetter("gap"))
-        if closest.gap <= 1:
-            yield from closest.attempt(untargeted.leaders(40), steps=4)
-            yield from closest.close_in(stride, steps=4)
+        if gap <= 1:
+            opened = by_target
+            yield from refine_quickly(untargeted, opened)
     elif gap <= WORTH_REFINING * effort.length:
         yield from untargeted.sweep(SPARSE_GRID, steps=1)
         yield from untargeted.attempt(untargeted.leaders(10), steps=4)
