@@ -59,7 +59,7 @@ def segmentation_rows(load, figures):
             yield f"{case}, logits × {scale}", row
 
 
-def embedding_rows(*_, count=8, size=112):
+def embedding_rows(*_, count=4, size=112):
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
@@ -67,11 +67,14 @@ def embedding_rows(*_, count=8, size=112):
     torch.manual_seed(1)  # the constants were chosen on the crops of seed 0
     crop = RandomResizedCrop(size, scale=(0.1, 1))
     images = torch.stack([crop(photo) for _ in range(count)]) / 255
-    for name, attack in {"race": robfast.Race(), "APGD, 100 steps": robfast.APGD()}.items():
-        result = robfast.evaluate(
-            model, images, None, 1 / 255, attack, task="embedding", tune="off", **IMAGENET
-        )
-        yield name, {"cosine": f"{result.metrics['cosine'].attacked:.3f}", "passes": passes(result)}
+    for levels in (1, 2, 4, 8):
+        row = {}
+        for name, attack in {"race": robfast.Race(), "APGD, 100 steps": robfast.APGD()}.items():
+            result = robfast.evaluate(
+                model, images, None, levels / 255, attack, task="embedding", tune="off", **IMAGENET
+            )
+            row[name] = f"{result.metrics['cosine'].attacked:.4f} ({passes(result):.0f})"
+        yield f"{levels}/255", row
 
 
 PARTS = {

@@ -155,6 +155,8 @@ class Race(Attack):
         roughness = max(roughness, least_roughness)
 
         rounds = settings_for(sample.norm, sample.has_kinks).rounds(self.budget)
+        if suspects and sample.had_proxies:  # their restarts had the better gradient
+            rounds = rounds[:2]
         if roughness < LINEAR:
             rounds = rounds[:2]  # the later ones are restarts
             if sample.norm != "Linf":  # in L∞ the opening was this step
