@@ -38,6 +38,14 @@ def quick_compiler(monkeypatch, device):
 
 
 @pytest.fixture(autouse=True)
+def float32_on_a_gpu(monkeypatch, request):
+    """TF32 would round the tests' own references, and its trial adds to the passes that they count.
+    `selftest` and benchmarks/families.py run with it."""
+    if request.config.getoption("--device") != "cpu":
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(autouse=True)
 def tidy(monkeypatch, tmp_path_factory):
     """A job that is cut short leaves its finished samples in the temporary folder."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.getbasetemp()))

@@ -20,10 +20,10 @@ def on_the_boundary(monkeypatch):
 
 def assert_verified(found, model, images, labels):
     points, broken = found.adversarial, found.distances.isfinite()
-    change = (points.double() - images.double()).flatten(1)
+    change = (points.double() - images.double()).flatten(1).cpu()
     lengths = torch.linalg.vector_norm(change, THREATS[found.norm].order, 1)
     torch.testing.assert_close(lengths, found.distances.where(broken, 0), atol=0, rtol=1e-12)
-    assert torch.equal(model(points).argmax(1) != labels, broken)
+    assert torch.equal((model(points).argmax(1) != labels).cpu(), broken)
     assert 0 <= points.min() <= points.max() <= 1
 
 
@@ -51,7 +51,7 @@ def test_every_pass_is_counted_and_wrong_images_are_at_zero(norm, device):
     assert (found.distances == 0).nonzero().tolist() == [[3]]
     assert found.robust_accuracy(0) == found.clean_accuracy == 23 / 24
     assert found.robust_accuracy(found.median) == 0.5
-    assert_verified(found, model.cpu(), images.cpu(), labels.cpu())
+    assert_verified(found, model, images, labels)
 
 
 @norms

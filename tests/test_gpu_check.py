@@ -9,10 +9,11 @@ import torch
 from scripts import gpu_check
 from scripts.gpu_check import PARTS, Part, check
 
-# A test or two of each part, among those that give a model and images different devices.
+# A test or two of each part: all of them would take the emulator too long.
 REHEARSED = (
-    "test_what_is_rewritten or test_a_row_per_setting or test_beta_of_the_worked_example or "
-    "test_a_step_has_no_hidden_sync or (test_every_image_is_attacked and fgsm)"
+    "test_beta_of_the_worked_example or test_what_is_rewritten or test_a_step_has_no_hidden_sync "
+    "or test_stripes_then_greedy or (test_every_image_is_attacked and fgsm) "
+    "or (test_steps_by_norm and 3072)"
 )
 
 
