@@ -27,6 +27,7 @@ from robfast.core.verdict import size_of
 
 REVISION = 4  # change it whenever the same settings give other results
 CHALLENGES = 20
+NEAR_LARGEST = 0.5  # of max_eps
 FURTHEST_INSIDE = 0.5  # the share of the best distance that one challenge may take off
 NEWCOMERS = 2  # targets that may join from beyond the reach, since the opening raised them
 FIRST_SEARCHES, FAR = 4, 10  # a search that changed the radius by this factor is repeated
@@ -100,6 +101,10 @@ class Closest(Attack):
                 return
             search = self.race_inside(radii.at_radius(sample, radius))
             found = yield from first_success(search, sample, radius, first_shelf)
+            if found is None and points.success is None and NEAR_LARGEST < radius < 1:
+                # The boundary may be further than expected, so this is what `evaluate` would try.
+                search = self.race_inside(radii.at_radius(sample, 1))
+                found = yield from first_success(search, sample, 1, first_shelf)
             if found is None:
                 if inside == least:
                     return
