@@ -56,7 +56,7 @@ struct Problem {
   Norm norm;
   float eps, low, high;
   float calibrated;   // the radius, in units of eps, at which the soft slopes were calibrated
-  float exact_below;  // a margin below this share of the largest logit needs the user's model
+  float exact_below;  // a margin within this share of the largest logit is in doubt
   uint64_t seed;
 };
 

@@ -87,7 +87,8 @@ void Progress::track(float loss) {
   radius_ = std::clamp(radius_ * factor, 1e-12f, 1.0f);
 }
 
-std::pair<Command, float> Progress::observe(const float* logits, float loss, bool valid) {
+std::pair<Command, float> Progress::observe(const float* logits, float loss, bool valid,
+                                            float doubt) {
   if (!valid) loss = NAN;
   const Plan& plan = *run_.plan;
   if (passes_ == 0) first_loss_ = loss;
@@ -98,9 +99,12 @@ std::pair<Command, float> Progress::observe(const float* logits, float loss, boo
   // FAB's points are not held to the ball. The factor allows for the error of a measured length.
   const bool is_inside = length_ <= problem_.eps * (1 - 0x1p-18f);
   const float judged = is_inside ? seen : INFINITE;
-  if (judged < outcome_.margin) outcome_.margin = judged;
+  const bool is_in_doubt = std::fabs(judged) < doubt;
+  outcome_.margin = std::min(outcome_.margin, is_in_doubt ? doubt : judged);
+  // Checkpoints need the order of the run's own points, and no other run's point competes.
+  const float discount = is_in_doubt && !plan.has_checkpoints ? doubt - judged : 0;
   outcome_.last_logits.assign(logits, logits + problem_.classes);
-  const bool best = judge != Judge::NONE && is_inside && improves(score(loss));
+  const bool best = judge != Judge::NONE && is_inside && improves(score(loss - discount));
   if (plan.tracks && !probed) track(loss);
 
   Command command = next_command();

@@ -22,20 +22,26 @@ class Progress {
   // The width of the soft slopes in the pass that `stage` asks for.
   float width() const;
   size_t steps_left() const { return run_.plan->steps.size() - step_; }
+  bool is_at_last_pass() const {
+    return stage_ == Stage::PROBE && steps_left() == (run_.plan->squares ? 0 : 1);
+  }
   int target() const;
   bool is_at_clean_image() const { return passes_ == 0 && run_.plan->start == Move::CLEAN; }
   float best_loss() const { return outcome_.loss; }
   Outcome take_outcome() { return std::move(outcome_); }
+  float margin(Judge judge, const float* logits) const;
 
   Command start() const;
+  // Changes nothing, so that the pass can be made again.
+  Command stay() const { return next_command(); }
   // Takes the pass that `stage` asked for. Returns what to do next, and the margin if it is judged.
-  // Logits that are not `valid` have no margin and no loss.
-  std::pair<Command, float> observe(const float* logits, float loss, bool valid);
+  // Logits that are not `valid` have no margin and no loss. A margin within `doubt` of 0 may be
+  // rounding, so the point ranks as if its margin were `doubt`.
+  std::pair<Command, float> observe(const float* logits, float loss, bool valid, float doubt);
   // Takes the kernel's stats for the last command.
   void absorb(const float* stats);
 
  private:
-  float margin(Judge judge, const float* logits) const;
   bool improves(float loss);
   Command next_command() const;
   float reach(float radius) const;

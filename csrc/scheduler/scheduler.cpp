@@ -7,7 +7,7 @@
 namespace robfast {
 namespace {
 
-constexpr size_t LAST_STEPS = 2;  // of a run
+constexpr size_t LAST_STEPS = 2;  // of a run whose radius follows its margin
 
 // Each of these is followed, in BatchKind, by the forward kind of the same precision.
 bool has_gradients(BatchKind kind) {
@@ -100,6 +100,8 @@ void Scheduler::begin(int sample_slot, std::vector<Run> runs) {
   run_slots_wanted_ += int(runs.size());
   s.unstarted = std::move(runs);
   s.last_candidate = INFINITE;
+  s.doubtful_slot = -1;
+  s.doubtful_margin = INFINITE;
   unstarted_.push_back(sample_slot);
 }
 
@@ -201,6 +203,48 @@ std::vector<float> Scheduler::widths() const {
   return widths;
 }
 
+Command Scheduler::observe_row(int slot, const float* logits, float loss) {
+  RunSlot& run_slot = run_slots_[slot];
+  Progress& progress = run_slot.progress;
+  SampleSlot& s = sample_slots_[run_slot.sample_slot];
+  const bool valid = is_valid(logits, problem_.classes);
+  const bool reduced = problem_.exact_below > 0 && selected_kind_ < BatchKind::EXACT_GRADIENT;
+  // An overflow in reduced precision is not the model's own.
+  if (!valid && reduced) s.exact = true;
+  else if (!valid) ++s.nonfinite;
+
+  float doubt = 0;
+  if (valid && problem_.exact_below > 0) {
+    const float rounding = problem_.exact_below * size_of(logits, problem_.classes);
+    const float margin = progress.margin(Judge::MARGIN, logits);
+    if (progress.run().plan->tracks) {
+      run_slot.is_near |= margin < rounding;
+    } else {
+      run_slot.is_near = std::fabs(margin) < rounding;
+      if (reduced && needs_exact_pass(run_slot) && progress.stage() == Stage::PROBE)
+        return progress.stay();
+      if (reduced) doubt = rounding;
+    }
+  }
+  auto [command, margin] = progress.observe(logits, loss, valid, doubt);
+  if (!s.settled && !progress.run().plan->quiet) keep_candidate(slot, margin, doubt, command);
+  return command;
+}
+
+// A run slot keeps one point for verification, so a candidate displaces its doubtful point.
+void Scheduler::keep_candidate(int slot, float margin, float doubt, Command& command) {
+  SampleSlot& s = sample_slots_[run_slots_[slot].sample_slot];
+  if (margin <= -doubt && margin < s.last_candidate) {
+    run_slots_[slot].candidate = margin;
+    if (s.doubtful_slot == slot) s.doubtful_slot = -1;
+    command.set(Flag::KEEP);
+  } else if (std::fabs(margin) < doubt && margin < s.doubtful_margin) {
+    s.doubtful_slot = slot;
+    s.doubtful_margin = margin;
+    command.set(Flag::KEEP);
+  }
+}
+
 std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, const float* losses,
                                                           size_t rows, size_t classes) {
   require(selected_kind_ != BatchKind::VERIFY, "a verification batch ends with resume");
@@ -210,22 +254,10 @@ std::pair<Ended, std::vector<Command>> Scheduler::observe(const float* logits, c
   std::vector<Command> commands;
   stepped_.clear();
   for (size_t row = 0; row < rows; ++row) {
-    RunSlot& slot = run_slots_[selected_[row]];
+    const RunSlot& slot = run_slots_[selected_[row]];
     SampleSlot& s = sample_slots_[slot.sample_slot];
-    const bool valid = is_valid(logits + row * classes, classes);
-    auto [command, margin] = slot.progress.observe(logits + row * classes, losses[row], valid);
-    // An overflow in reduced precision is not the model's own.
-    const bool reduced = problem_.exact_below > 0 && selected_kind_ < BatchKind::EXACT_GRADIENT;
-    if (!valid && reduced) s.exact = true;
-    else if (!valid) ++s.nonfinite;
+    Command command = observe_row(selected_[row], logits + row * classes, losses[row]);
     command.row = int(row);
-    if (problem_.exact_below > 0)
-      s.is_near |= margin < problem_.exact_below * size_of(logits + row * classes, classes);
-    if (margin <= 0 && margin < s.last_candidate && !s.settled &&
-        !slot.progress.run().plan->quiet) {
-      slot.candidate = margin;
-      command.set(Flag::KEEP);
-    }
     if (command.has(Flag::SAVE)) s.filled_shelves[command.shelf] = true;
     commands.push_back(command);
     const Move move = Move(command.move);
@@ -258,18 +290,39 @@ void Scheduler::end_round(int sample_slot, Ended& ended) {
   else queues_[size_t(BatchKind::VERIFY)].push_back(best);
 }
 
+bool Scheduler::needs_exact_pass(const RunSlot& slot) const {
+  if (sample_slots_[slot.sample_slot].exact) return true;
+  if (!slot.is_near) return false;
+  const Progress& progress = slot.progress;
+  if (progress.run().plan->tracks) return progress.steps_left() <= LAST_STEPS;
+  return progress.stage() == Stage::PROBE;
+}
+
 void Scheduler::next_round(int sample_slot, Ended& ended) {
   SampleSlot& s = sample_slots_[sample_slot];
-  for (int slot : s.run_slots) {
-    const Stage stage = run_slots_[slot].progress.stage();
-    if (stage == Stage::OVER) continue;
-    const bool exact = s.exact || (s.is_near && run_slots_[slot].progress.steps_left() <= LAST_STEPS);
-    const BatchKind gradient = exact ? BatchKind::EXACT_GRADIENT : BatchKind::GRADIENT;
-    const BatchKind forward = exact ? BatchKind::EXACT_FORWARD : BatchKind::FORWARD;
-    queues_[size_t(stage == Stage::GRADIENT ? gradient : forward)].push_back(slot);
+  const auto enqueue = [&](int slot, BatchKind kind) {
+    queues_[size_t(kind)].push_back(slot);
     ++s.awaited;
+  };
+  // A run's last exact pass waits for the other runs to end, so the sample waits for them only once.
+  std::vector<int> ending;
+  for (int slot : s.run_slots) {
+    const Progress& progress = run_slots_[slot].progress;
+    if (progress.stage() == Stage::OVER) continue;
+    const bool exact = needs_exact_pass(run_slots_[slot]);
+    if (progress.stage() == Stage::GRADIENT)
+      enqueue(slot, exact ? BatchKind::EXACT_GRADIENT : BatchKind::GRADIENT);
+    else if (exact && progress.is_at_last_pass()) ending.push_back(slot);
+    else enqueue(slot, exact ? BatchKind::EXACT_FORWARD : BatchKind::FORWARD);
   }
   if (s.awaited > 0) return;
+  for (int slot : ending) enqueue(slot, BatchKind::EXACT_FORWARD);
+  if (s.awaited > 0) return;
+  if (s.doubtful_slot >= 0 && !s.settled) {
+    queues_[size_t(BatchKind::VERIFY)].push_back(std::exchange(s.doubtful_slot, -1));
+    s.is_verifying_doubtful = true;
+    return;
+  }
   std::vector<Outcome> outcomes;
   for (int slot : s.run_slots) outcomes.push_back(run_slots_[slot].progress.take_outcome());
   ended.emplace_back(sample_slot, std::move(outcomes));
@@ -287,9 +340,14 @@ Ended Scheduler::resume(const bool* settled, size_t rows, bool go_on) {
   Ended ended;
   for (size_t row = 0; row < rows; ++row) {
     const int sample_slot = run_slots_[selected_[row]].sample_slot;
-    sample_slots_[sample_slot].settled = settled[row];
-    sample_slots_[sample_slot].exact |= !settled[row] && problem_.exact_below > 0;
-    if (settled[row] && !go_on) release_run_slots(sample_slots_[sample_slot]);
+    SampleSlot& s = sample_slots_[sample_slot];
+    s.settled = settled[row];
+    const bool was_in_doubt = std::exchange(s.is_verifying_doubtful, false);
+    if (!s.settled && !was_in_doubt && !s.exact && problem_.exact_below > 0) {
+      s.exact = true;  // the copy has misled this sample
+      s.last_candidate = INFINITE;
+    }
+    if (s.settled && !go_on) release_run_slots(s);
     else next_round(sample_slot, ended);
   }
   selected_.clear();

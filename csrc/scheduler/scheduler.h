@@ -13,9 +13,9 @@
 
 namespace robfast {
 
-// What the model does in one engine step. The exact kinds use the user's own model. A sample takes
-// them after a failed verification, and for a run's last steps if its margin is within the search
-// copy's rounding error.
+// What the model does in one engine step. The exact kinds use the user's own model. A forward pass
+// takes it if its margin is within the search copy's rounding. A gradient needs only its signs, so
+// it takes it only where the copy has misled the sample, or where the margin steers the radius.
 enum class BatchKind { GRADIENT, FORWARD, EXACT_GRADIENT, EXACT_FORWARD, VERIFY, COUNT };
 
 struct Batch {
@@ -69,19 +69,27 @@ class Scheduler {
     std::vector<bool> filled_shelves;  // which shelves hold a point of this sample
     std::vector<Run> unstarted;
     std::vector<int> run_slots;
-    bool exact = false, is_near = false, settled = false;
+    bool exact = false, settled = false;
     int awaited = 0;             // passes left in this round
     float last_candidate = INFINITE;  // the last candidate's margin; the next must be lower
+    // Of the present runs' points whose margins are in doubt, the lowest. It is verified last.
+    int doubtful_slot = -1;
+    float doubtful_margin = INFINITE;
+    bool is_verifying_doubtful = false;
   };
 
   struct RunSlot {
     int sample_slot = 0;
     Progress progress;
     float candidate = INFINITE;  // its margin, if this round's pass found one
+    bool is_near = false;        // its last margin was within the copy's rounding of 0
   };
 
   SampleSlot& idle_sample_slot(int sample_slot);
   bool needs_gradient(int slot) const;
+  bool needs_exact_pass(const RunSlot& slot) const;
+  Command observe_row(int slot, const float* logits, float loss);
+  void keep_candidate(int slot, float margin, float doubt, Command& command);
   void end_round(int sample_slot, Ended& ended);
   void next_round(int sample_slot, Ended& ended);
   void release_run_slots(SampleSlot& s);

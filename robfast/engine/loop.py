@@ -28,6 +28,9 @@ from robfast.search.search_model import SearchModel
 
 KINDS = tuple(BatchKind)
 TUNED_KINDS = BatchKind.GRADIENT, BatchKind.FORWARD
+# Under reduced precision, samples wait for these and go on. Each is due after so many steps.
+CHECKING_KINDS = BatchKind.EXACT_FORWARD, BatchKind.VERIFY
+LONGEST_WAIT = 4
 FORWARD_KINDS = BatchKind.FORWARD, BatchKind.EXACT_FORWARD
 # For each kind of gradient batch, the forward-only rows of its precision, which may ride with it.
 RIDERS = {BatchKind.GRADIENT: BatchKind.FORWARD, BatchKind.EXACT_GRADIENT: BatchKind.EXACT_FORWARD}
@@ -37,7 +40,7 @@ Arrival: TypeAlias = Callable[[], list[NDArray[Any]]]
 
 def download(*tensors: Tensor) -> Arrival:
     """Start copying to the host. The function returned waits for these copies, and not for the
-    work queued after them. It is the only wait in an engine step."""
+    work queued after them. An engine step waits in no other way."""
     device = tensors[0].device
     if device.type != "cuda":
         return lambda: [tensor.contiguous().cpu().numpy() for tensor in tensors]
@@ -90,6 +93,7 @@ class Engine:
         self.fused = model.fused if is_plain and not self.tracer else None
         self.stats = torch.empty(0, COLUMNS, device=self.device)  # of the last step's moves
         self.ended: Ended = []
+        self.steps_waited = 0  # by the rows of the checking kinds
         # A device works on the next batch meanwhile. The tracer takes starts and steps in turn.
         self.hides_host_work = self.device.type != "cpu" and not self.tracer
 
@@ -129,7 +133,9 @@ class Engine:
             yield self.searches.take_finished()
             if not self.searches.active:
                 return
-            self.step(self.next_kind())
+            kind = self.next_kind()
+            self.count_wait(kind)
+            self.step(kind)
 
     @property
     def few_rows(self) -> int:
@@ -142,6 +148,9 @@ class Engine:
     def next_kind(self) -> BatchKind:
         """The one with most rows waiting. Candidates wait until they make a group."""
         waiting = self.scheduler.waiting()
+        checks = [kind for kind in CHECKING_KINDS if waiting[kind]]
+        if checks and self.steps_waited >= LONGEST_WAIT:
+            return checks[0]
         candidates = waiting[BatchKind.VERIFY]
         if candidates <= self.few_rows and candidates < sum(waiting):
             waiting[BatchKind.VERIFY] = 0
@@ -149,6 +158,16 @@ class Engine:
             if waiting[kind] and waiting[riders] <= self.few_rows:
                 waiting[kind] += waiting[riders]
         return max(KINDS, key=waiting.__getitem__)
+
+    def count_wait(self, kind: BatchKind) -> None:
+        """It is the longest searches that need checks in float32. If those waited for a group
+        while batches have room, they would run after all the others."""
+        waiting = self.scheduler.waiting()
+        has_room = waiting[BatchKind.GRADIENT] < self.judge.batch.rows
+        if not (self.model.exact_below and any(waiting[check] for check in CHECKING_KINDS)):
+            self.steps_waited = 0
+        elif has_room and kind not in CHECKING_KINDS:
+            self.steps_waited += 1
 
     def catch_up(self) -> None:
         """The host's work: the attacks' next runs, and new samples."""
@@ -240,13 +259,33 @@ class Engine:
         points = self.pool.images(slots, rows)
         clean = self.pool.clean_images(slots)
         with torch.no_grad():
-            outputs = self.judge.model(points.clone())
-            verdicts, scores = self.judge.judged(outputs, columns, ids)
             if any(self.judge.callers_tf32):
-                verdicts = self.judge.confirmed(verdicts, points, columns, ids)
+                outputs, rounded = self.strict_and_rounded(points, batch.sample_slots)
+                verdicts, scores = self.judge.judged(outputs, columns, ids)
+                verdicts = self.judge.confirmed(verdicts, rounded, columns, ids)
+            else:
+                outputs = self.judge.model(points.clone())
+                verdicts, scores = self.judge.judged(outputs, columns, ids)
         distances = self.job.threat.distances(points, clean)
         allowed = self.job.threat.allows(points, clean, distances)
         return download(verdicts, allowed, points, scores.double(), distances, outputs.argmax(1))
+
+    def strict_and_rounded(self, points: Tensor, slots: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
+        """The outputs in strict float32 where a verdict needs that, and in the caller's TF32."""
+        judge = self.judge
+        with judge.callers_tf32.allowed():
+            rounded = judge.model(points.clone()).clone()
+        narrow = np.arange(len(points))
+        if judge.probe.tf32_doubt is not None:
+            (is_narrow,) = download(judge.needs_strict_pass(rounded))()
+            narrow = narrow[is_narrow]
+        if not len(narrow):
+            return rounded, rounded
+        rows = upload(narrow, self.device)
+        strict = rounded.index_copy(0, rows, judge.model(points[rows]))
+        for slot in slots[narrow].tolist():
+            self.searches.active[slot].record.forwards += 1
+        return strict, rounded
 
     def settle(self, slots: list[int], arrived: list[NDArray[Any]]) -> Ended:
         """Keep the verified candidates. The runs of a rejected or thin one go on."""
@@ -265,8 +304,6 @@ class Engine:
                 chosen=int(chosen[row]),
                 attack=active.attack,
             )
-            if any(self.judge.callers_tf32):
-                record.forwards += 1
             clean = self.searches.clean[record.id][: self.columns]
             is_settled[row] &= self.job.stop_rule.is_clear(record.margin, clean)
 

@@ -136,6 +136,7 @@ class Searches:
             had_proxies=model.follows_proxies,
             is_graded=job.objective.is_graded,
             has_counted_scores=job.objective.takes_widths,
+            doubt=model.exact_below,
             eps=job.threat.eps,
             largest_radius=self.largest_radius,
             length=self.shape.numel(),

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from robfast.core import limits
+from robfast.core.classification import WRONG_CLASS
 from robfast.core.errors import InputError
 from robfast.core.objective import Objective, lowest_margins
 from robfast.core.randomness import generators, seed_generators, with_one_draw
 from robfast.core.record import Passes
 from robfast.core.settings import Normalisation
 from robfast.core.tasks import Task
-from robfast.core.verdict import Model, Verdict
+from robfast.core.verdict import Model, Verdict, without_masks
 from robfast.data.sources import Source
 from robfast.model.adapter import Adapter
 from robfast.model.batching import BatchSize, layer_sizes
@@ -26,6 +27,9 @@ from robfast.model.precision import Tf32
 from robfast.model.probing import Probe, check_logits, thinned
 
 FIRST_IMAGES = 16  # that the checks and the calibration look at
+# A verdict in the caller's TF32 stands if the top class leads by more than both of these.
+TF32_ERRORS = 32  # times the largest error that TF32 made on the first images
+TF32_LEAD = 0.02  # of the largest logit. TF32 rounds each factor to 0.0005 of its size.
 
 
 class Witness(NamedTuple):
@@ -170,10 +174,33 @@ class Judge:
         """Each row's `Verdict`, and its scores."""
         return self.objective.judged(*self.labelled(outputs, columns, ids))
 
-    def confirmed(self, verdicts: Tensor, points: Tensor, columns: Tensor, ids: Tensor) -> Tensor:
-        """A success that the caller's own TF32 undoes is thin. This takes a pass."""
+    @property
+    def may_trust_tf32(self) -> bool:
+        """Not where rounding can make the outputs jump, or where a verdict is more than a class."""
+        is_continuous = self.gradient.has_slope and not self.gradient.may_be_partial
+        is_plain = self.objective is WRONG_CLASS and not self.is_random
+        return any(self.callers_tf32) and is_continuous and is_plain
+
+    def measure_tf32(self, images: Tensor, strict: Tensor) -> None:
+        """From these images' outputs in strict float32."""
         with self.callers_tf32.allowed():
-            again, _ = self.judged(self.model(points.clone()), columns, ids)
+            rounded = self.outputs(images)
+        self.passes.add(len(images))
+        error = torch.where(rounded == strict, 0, rounded - strict).abs().max()
+        usual_size = without_masks(strict).abs().amax(1).median()
+        self.probe.tf32_doubt = float(torch.maximum(TF32_ERRORS * error, TF32_LEAD * usual_size))
+
+    def needs_strict_pass(self, rounded: Tensor) -> Tensor:
+        """Whether strict float32 could choose another class than each of these rows in TF32."""
+        assert self.probe.tf32_doubt is not None
+        first, second = rounded.topk(2).values.unbind(1)
+        lead = first - second
+        size = without_masks(rounded).abs().amax(1)
+        return ~((lead > self.probe.tf32_doubt) & (lead > TF32_LEAD * size) & first.isfinite())
+
+    def confirmed(self, verdicts: Tensor, rounded: Tensor, columns: Tensor, ids: Tensor) -> Tensor:
+        """A success is thin if the outputs in the caller's own TF32 undo it."""
+        again, _ = self.judged(rounded, columns, ids)
         is_undone = (verdicts == Verdict.BROKEN) & (again != Verdict.BROKEN)
         return verdicts.masked_fill(is_undone, Verdict.THIN)
 
@@ -189,6 +216,17 @@ class Judge:
             measurements += map(Measured, verdicts.tolist(), margins.tolist(), task.measure(*batch))
         return measurements
 
+    def outputs_in_tf32(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """With the narrow calls made again in strict float32. Also, which those were."""
+        with self.callers_tf32.allowed():
+            outputs = self.outputs(images)
+        is_strict = self.needs_strict_pass(outputs).cpu()
+        rows = is_strict.nonzero()[:, 0].tolist()
+        if rows:
+            outputs[rows] = self.outputs(images[rows])
+            self.passes.add(len(rows))
+        return outputs, is_strict
+
     def clean_pass(self, ids: Sequence[int], model: Model | None = None) -> CleanPass:
         """Over these samples' clean images. `model` may add unsquashed logits to the outputs."""
         # Filled in place: small tensors kept between large ones would fragment the heap.
@@ -200,14 +238,19 @@ class Judge:
         layer_bytes = 0
         seconds = math.inf
         smallest_lead = math.inf
+        takes_tf32 = self.may_trust_tf32 and model is None  # after the first batch
         for batch_ids, images in self.source.batches(ids, self.batch.rows):
             is_first_batch = done == 0
             rows = slice(done, done + len(batch_ids))
             done = rows.stop
 
             started = time.perf_counter()
+            is_strict = torch.ones(len(batch_ids), dtype=torch.bool, device="cpu")
             with layer_sizes(self.model if is_first_batch else None) as sizes:
-                outputs = self.outputs(images, model)
+                if takes_tf32 and not is_first_batch:
+                    outputs, is_strict = self.outputs_in_tf32(images)
+                else:
+                    outputs = self.outputs(images, model)
             chosen[rows] = outputs[:, : self.classes].argmax(1)
             seconds = min(seconds, (time.perf_counter() - started) / len(batch_ids))
 
@@ -220,8 +263,11 @@ class Judge:
                 witnesses = [witness, witness]
                 layer_bytes = sum(sizes) // len(batch_ids) + self.objective_bytes
                 scores = scores.new_empty(len(ids), batch_scores.shape[1])
+                if takes_tf32:
+                    self.measure_tf32(images[:FIRST_IMAGES], outputs[:FIRST_IMAGES])
             scores[rows] = batch_scores
 
+            leads = leads.masked_fill(~is_strict, math.inf)  # a witness is compared in float32
             closest = int(leads.argmin())
             if leads[closest] < smallest_lead:
                 smallest_lead = float(leads[closest])

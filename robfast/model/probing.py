@@ -83,6 +83,7 @@ class Probe:
         self.choice: str | None = None  # what is taken as the logits, unless that is plain
         self.first_logits: Tensor | None = None  # the pair's, from the very first call
         self.steady_logits: Tensor | None = None  # the pair's, if they must stay so to the end
+        self.tf32_doubt: float | None = None  # a wider lead in the caller's TF32 is one in float32
 
     def finder(self, source: Source | None = None) -> HeadFinder:
         rows = min(self.rows, 2)

@@ -32,7 +32,7 @@ class SearchModel:
     fused: Network | None = None  # what `tuned` is, if it is one
     captured: SmoothedForm | None = None  # `exact` in CUDA graphs
     tf32: Tf32 = NO_TF32  # for passes that need not be exact
-    exact_below: float = 0.0  # a margin below this share of the largest logit needs exact passes
+    exact_below: float = 0.0  # a margin within this share of the largest logit is in doubt
 
     draws: int = 1  # of a random model, that each pass averages over
     noise: Mapping[int, float] = field(default_factory=dict)  # by id: how far its margin varies

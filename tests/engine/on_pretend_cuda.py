@@ -126,7 +126,9 @@ def main():
     def counted(engine, kind, step=Engine.step):
         before, replayed = counts.syncs.total(), counts.replays
         step(engine, kind)
-        waits.append(counts.syncs.total() - before)
+        # Verification in TF32 waits once more, to learn which rows need strict float32.
+        is_sifted = kind == BatchKind.VERIFY and engine.judge.probe.tf32_doubt is not None
+        waits.append(counts.syncs.total() - before - (1 if is_sifted else 0))
         if kind != BatchKind.VERIFY and engine.model.tuned:
             replays.append((kind.name, counts.replays - replayed))
 

@@ -1,5 +1,7 @@
 """Examples under a user's ordinary check on a GPU, where convolutions round to TF32."""
 
+from collections import Counter
+
 import pytest
 import torch
 from torch import nn
@@ -48,3 +50,33 @@ def test_a_success_that_the_callers_tf32_undoes_is_thin(monkeypatch):
     result = robfast.evaluate(model, [[0.405], [0.45]], [0, 0], 0.1, attack, device="cpu")
     assert (result.robust.tolist(), result.thin.tolist()) == ([False, False], [True, False])
     assert result.forwards.sum() == sum(rows)
+
+
+def narrow_job(count=200):
+    """TF32 adds 0.001 to the label's logit, and many leads are smaller than that."""
+
+    def model(x):
+        is_rounded = torch.backends.cudnn.allow_tf32
+        rows["tf32" if is_rounded else "strict"] += len(x)
+        return torch.cat([0.5 + 0.001 * is_rounded + 0 * x, x], 1)
+
+    rows = Counter()
+    images = torch.linspace(0.05, 0.95, count)[:, None]
+    images[100::10, 0] = 0.5005  # wrong, but right in TF32
+    images[101::10, 0] = 0.2005  # it can be broken, but not in TF32
+    return model, images, torch.zeros(count, dtype=torch.long), rows
+
+
+def test_only_narrow_verdicts_take_strict_float32_and_none_changes(monkeypatch):
+    model, images, labels, rows = narrow_job()
+    attack = "fgsm"
+    strict = robfast.evaluate(model, images, labels, 0.3, attack)
+    monkeypatch.setattr(opening, "callers_tf32", lambda _: Tf32(convolutions=True))
+    rows.clear()
+    result = robfast.evaluate(model, images, labels, 0.3, attack, batch_size=16)
+    assert torch.equal(result.clean, strict.clean)
+    assert torch.equal(result.robust, strict.robust)
+    assert not result.clean[100::10].any()
+    assert result.thin[101::10].all()
+    assert rows["strict"] < len(images) * 0.7
+    assert result.forwards.sum() == rows.total()

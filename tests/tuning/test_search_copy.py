@@ -116,18 +116,6 @@ def test_fp16_keeps_the_signs_and_size_of_tiny_gradients(tricky):
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
-def test_near_the_boundary_the_users_model_searches(tricky):
-    model, images, labels = tricky
-    dtypes = []
-    model.register_forward_pre_hook(
-        lambda net, x: dtypes.append(net.conv.weight.dtype) if x[0].requires_grad else None
-    )
-    robfast.evaluate(model, images, labels, 0.01, "apgd-t", tune="bf16")
-    searched = dtypes[3:]  # after the trial
-    assert searched.count(torch.bfloat16) > 100
-    assert searched.count(torch.float32) >= 2  # each run's last steps
-
-
 def test_buckets_pad_a_batch_and_drop_the_padding(tricky, monkeypatch):
     model, images, _ = tricky
     sizes = []

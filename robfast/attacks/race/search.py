@@ -23,6 +23,7 @@ from robfast.attacks.race.efforts import (
     Effort,
     settings_for,
 )
+from robfast.attacks.race.exact_finish import exact_finish
 from robfast.attacks.race.targets import distance, nearest_first, risen, within_reach
 from robfast.attacks.run import Attack, Note, Outcome, Run, Sample, Search
 from robfast.core.settings import choose
@@ -162,6 +163,7 @@ class Race(Attack):
             if sample.norm != "Linf":  # in L∞ the opening was this step
                 yield from candidates.attempt(candidates.remaining, [VERTEX])
         yield from candidates.halve(rounds, roughness)
+        yield from exact_finish(candidates)
 
         if sample.is_obstructed:
             best = max(candidates.remaining, key=attrgetter("loss"))
