@@ -19,8 +19,8 @@ from robfast.attacks import AttackSpec
 from robfast.attacks.access import parse_access
 from robfast.core.config import CALL, HELP, Config, options_of, with_options
 from robfast.core.errors import InputError, first_line
+from robfast.core.notes import note
 from robfast.core.settings import check_whole, parse_device, parse_normalisation
-from robfast.core.text import printable
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.sources import Source
@@ -121,6 +121,7 @@ class Evaluator:
         """The arguments are `evaluate`'s. `provenance` is stored with a folder's records."""
         started = time.monotonic()
         config = replace(self._config, **options)
+        is_first_worker = self._workers.rank == 0
         storage = self._storage(config, provenance or {})
         model = unwrapped(model)
         with BORROWING, ExitStack() as stack:
@@ -139,14 +140,18 @@ class Evaluator:
 
             def run(judge: Judge) -> Result:
                 invocation = Invocation(self._job, judge, runtime, storage, started)
-                return invocation.run(shows_progress=config.progress and self._workers.rank == 0)
+                result = invocation.run(shows_progress=config.progress and is_first_worker)
+                if invocation.has_worked:
+                    self._print_notes(judge, result)
+                return result
 
             try:
                 result = run(judge)
             except FoundRandom:
                 self._workers.lead(lambda: forget_if_empty(storage.out))
                 result = run(judge.as_random())
-        self._print_notes(judge, result)
+        for warning in result.warnings if is_first_worker else ():
+            print(f"warning: {warning}", file=sys.stderr)
         return result
 
     def _storage(self, config: Config, provenance: dict[str, Any]) -> Storage:
@@ -187,16 +192,15 @@ class Evaluator:
         return until.enter_context(opening)
 
     def _print_notes(self, judge: Judge, result: Result) -> None:
-        lines = [f"note: skipped {skipped}" for skipped in self._tuner.skipped[-1:]]
         if self._workers.rank == 0:
-            if result.bridges:
-                lines.insert(0, f"note: bridged {printable(', '.join(result.bridges))}")
-            lines += [f"note: attacked {printable(str(proxy))}" for proxy in result.proxies]
             if judge.probe.choice:
-                lines.insert(0, f"note: evaluated the model's {judge.probe.choice}")
-            lines += [f"warning: {warning}" for warning in result.warnings]
-        for line in lines:
-            print(line, file=sys.stderr)
+                note(f"evaluated the model's {judge.probe.choice}")
+            if result.bridges:
+                note(f"bridged {', '.join(result.bridges)}")
+            for proxy in result.proxies:
+                note(f"attacked {proxy}")
+        for skipped in self._tuner.skipped[-1:]:
+            note(f"skipped {skipped}")
 
 
 @with_options(list(HELP))

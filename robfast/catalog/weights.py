@@ -1,7 +1,6 @@
 """Puts a checkpoint into a model, without running any code from it."""
 
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from robfast.catalog.averages import AVERAGE, Tensors, by_name, by_order, tensor_lists
 from robfast.catalog.preprocessing import Preprocessing, among_left_out, named_pairs
 from robfast.core.errors import InputError
-from robfast.core.text import printable
+from robfast.core.notes import note
 from robfast.core.verdict import Model
 from robfast.data.files import read_tensors
 
@@ -191,8 +190,7 @@ def load_weights(model: Model, path: Path, key: str | None = None) -> Preprocess
         name: value for name, value in weights.left_out.items() if id(value) not in averaged
     }
     if left_out:
-        note = f"left out {len(left_out)} tensors of {path.name}, such as {next(iter(left_out))}"
-        print(f"note: {printable(note)}", file=sys.stderr)
+        note(f"left out {len(left_out)} tensors of {path.name}, such as {next(iter(left_out))}")
     settings = {
         name: values
         for name, values in named_pairs(stored)

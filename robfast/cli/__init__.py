@@ -14,6 +14,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from robfast import __version__
 from robfast.core.errors import RobfastError, one_line
+from robfast.core.notes import each_note_once
 from robfast.core.text import printable
 
 # Each command's module, which has a function of the command's name, and its summary. That
@@ -121,7 +122,8 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     words = [word for word in sys.argv[1:] if word != "--debug"]
     try:
-        sys.exit(app(words or ["--help"], prog_name="robfast", standalone_mode=False) or 0)
+        with each_note_once():
+            sys.exit(app(words or ["--help"], prog_name="robfast", standalone_mode=False) or 0)
     except Exception as error:
         if "--debug" in sys.argv:
             raise

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+from robfast.attacks.access import USUAL_QUERIES
 from robfast.catalog import guards
 from robfast.catalog.entry import Entry, Published
 from robfast.cli import options, summaries
@@ -23,7 +24,7 @@ from robfast.store.writers import rescue_folder
 
 def folder_name(entry: Entry) -> str:
     """Of one radius among several."""
-    return f"eps-{entry.threat.radius.replace('/', '_')}"
+    return f"eps-{entry.threat.radius_in_paths}"
 
 
 def save_plot(path: Path, results: list[Result]) -> None:
@@ -142,7 +143,8 @@ def evaluate(
         return
     rows = {"model": model or summaries.BUNDLED, "attack": " → ".join(search.names)}
     if settings["access"] != "gradients":
-        rows["attack"] = f"queries of {settings['access']}"
+        queries = settings.get("queries", USUAL_QUERIES)
+        rows["attack"] = f"up to {queries:,} queries of {settings['access']} per image"
     if has_several_radii:
         rows |= summaries.radius_rows(results)
     else:

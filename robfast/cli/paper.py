@@ -18,6 +18,7 @@ from robfast.cli import options
 from robfast.cli.radii import parse_threats
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.norms import THREATS
+from robfast.core.notes import note
 from robfast.core.objective import Objective
 from robfast.core.tasks import name_of
 from robfast.core.text import printable
@@ -85,7 +86,7 @@ class PaperRuns:
         failed: set[str] = set()
         for seed in range(self.search.seed, self.search.seed + seeds):
             search = replace(self.search, seed=seed)
-            board = f"{threat.norm}-{threat.radius.replace('/', '_')}-seed-{seed}"
+            board = f"{threat.norm}-{threat.radius_in_paths}-seed-{seed}"
             settings = search.settings_for(list(entries.values()))
             # A cell that was refused gets no new seeds, which would mix two jobs in one mean.
             sound = {name: entry for name, entry in entries.items() if name not in failed}
@@ -171,7 +172,7 @@ def paper(
     is_by_queries = search.query_settings().get("access", "gradients") != "gradients"
     if curves and (is_by_queries or any(entry.model.is_onnx for entry in named)):
         curves = False
-        print("note: no curves are drawn, since their search needs gradients", file=sys.stderr)
+        note("no curves are drawn, since their search needs gradients")
     place = options.use_device(device)
     cells = [(name, entry) for column in columns.values() for name, entry in column.items()]
     entries = [entry for _, entry in cells]

@@ -14,7 +14,7 @@ from robfast.core.errors import InputError
 from robfast.core.region import Region
 from robfast.core.settings import Numbers, check_whole, parse_numbers
 from robfast.core.sparse import L0, Patch
-from robfast.core.text import radius_text
+from robfast.core.text import is_in_levels, radius_text
 from robfast.core.threat import UNIT, Bounds, Threat
 
 Norm: TypeAlias = str | type[Threat]
@@ -63,6 +63,10 @@ class Linf(Lp):
     @property
     def radius(self) -> str:
         return radius_text(self.eps)
+
+    @property
+    def radius_in_paths(self) -> str:
+        return f"{255 * self.eps:.0f}_255" if is_in_levels(self.eps) else self.radius
 
     def __str__(self) -> str:
         return f"L∞ ε = {self.radius}" + (f" {self.region}" if self.region else "")

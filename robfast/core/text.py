@@ -6,8 +6,13 @@ from io import StringIO
 from typing import Any
 
 
+def is_in_levels(eps: float) -> bool:
+    return 0 < eps < 1 and round(eps * 255) / 255 == eps
+
+
 def radius_text(eps: float, exact: bool = False) -> str:
-    if eps > 0 and round(eps * 255) / 255 == eps and eps < 1:
+    """As it is usually typed: 8/255, but 0.2 and not 51/255."""
+    if is_in_levels(eps) and eps != round(eps, 2):
         return f"{eps * 255:.0f}/255"
     return repr(eps) if exact else f"{eps:g}"
 

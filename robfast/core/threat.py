@@ -163,6 +163,11 @@ class Threat(ABC):
     def radius(self) -> str:
         return f"{self.eps:g}"
 
+    @property
+    def radius_in_paths(self) -> str:
+        """A job finds its earlier folder by this, so it must not change between releases."""
+        return self.radius
+
     def __str__(self) -> str:
         return f"{self.norm} ε = {self.radius}"
 

@@ -1,6 +1,5 @@
 """Data as the command line names it. A results folder keeps this, to find its images again."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from robfast.core.errors import InputError
 from robfast.core.norms import parse_bounds
+from robfast.core.notes import note
 from robfast.core.tasks import Embedding, Segmentation
 from robfast.core.text import printable
 from robfast.core.threat import Bounds
@@ -150,9 +150,7 @@ class DataRecipe:
             return {"nchw": self.with_maps(path, workers)}
         if self.has_pictures and self.task:
             if self.task != Embedding.name and workers.rank == 0:
-                print(
-                    f"note: a folder gives no {self.task} labels; {OTHER_LABELS}", file=sys.stderr
-                )
+                note(f"a folder gives no {self.task} labels; {OTHER_LABELS}")
             found = vision.all_pictures(segmentation_sets.without_maps(path))
             return self.for_task([(file, NO_LABEL) for file in found], sizing, workers)
         if self.has_pictures:
@@ -268,5 +266,5 @@ class DataRecipe:
                 if len(skipped) == 1
                 else f"{len(skipped)} files that are not pictures, such as"
             )
-            print(f"note: skipped {files_text} {first}", file=sys.stderr)
+            note(f"skipped {files_text} {first}")
         return readings

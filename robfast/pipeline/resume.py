@@ -1,10 +1,10 @@
 """Whether a folder holds this very job, so that its finished samples stand."""
 
-import sys
 from itertools import islice
 
 from robfast.core.errors import InputError
 from robfast.core.job_spec import JobSpec
+from robfast.core.notes import note
 from robfast.model.fingerprint import changed_attributes, has_same_gradient, is_same_surrogate
 from robfast.model.judge import Judge
 from robfast.results.identity import differences
@@ -75,7 +75,4 @@ def check_revision(folder: Folder, spec: JobSpec) -> None:
         return
     if not folder.is_finished and any(attack.kind is None for attack in spec.attacks):
         raise another_search(f"{folder.path} was begun with another revision of the attack")
-    print(
-        f"note: {folder.path} has samples that another revision of the attack finished. {GO_ON}",
-        file=sys.stderr,
-    )
+    note(f"{folder.path} has samples that another revision of the attack finished. {GO_ON}")

@@ -1,6 +1,5 @@
 """Going on from an earlier result, so that the new figure is never the weaker one."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from robfast.core.errors import InputError
 from robfast.core.job_spec import JobSpec
+from robfast.core.notes import note
 from robfast.core.record import Note, Record
 from robfast.core.tasks import Task
 from robfast.core.verdict import FOOLED, Verdict
@@ -69,7 +69,7 @@ class EarlierResult:
         self.flipped = self.check_records()
         if not folder.is_finished and workers.rank == 0:
             done = f"{len(folder.records)} of {folder.count}"
-            print(f"note: {folder.path} has {done} samples; the rest start afresh", file=sys.stderr)
+            note(f"{folder.path} has {done} samples; the rest start afresh")
 
     def check_records(self) -> set[int]:
         """Returns the ids whose verdicts rounding has flipped."""

@@ -53,6 +53,7 @@ class Invocation:
         self.storage = storage
         self.workers = runtime.workers
         self.started = started
+        self.has_worked = False  # so the job was not finished already
         self.id = self.workers.lead(lambda: uuid4().hex)
         self.environment = environment(judge.device)
         self.spec = spec_of(self.job, judge, storage.keeps_images)
@@ -108,6 +109,7 @@ class Invocation:
         self, finished: dict[int, bool], writer: MemoryWriter | FolderWriter, shows_progress: bool
     ) -> None:
         """`finished` says of each sample that needs no more work whether it is robust."""
+        self.has_worked = True
         labels = self.source.labels.tolist()
         todo = [Record(index, label) for index, label in enumerate(labels) if index not in finished]
         stages: list[Stage] = [self.stages.clean_pass, self.stages.attack]

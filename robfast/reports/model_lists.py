@@ -1,6 +1,5 @@
 """Turns names, patterns, folders of checkpoints and TOML files into entries."""
 
-import sys
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from robfast.catalog.entry import Entry, Published, new_entry
 from robfast.catalog.recipe import ModelRecipe, absolute, full_name
 from robfast.core.errors import InputError
 from robfast.core.norms import parse_norm
+from robfast.core.notes import note
 from robfast.core.settings import check_whole, choose
 from robfast.core.text import printable
 from robfast.data.class_folders import LOGITS
@@ -131,8 +131,7 @@ def from_folder(folder: Path, defaults: Defaults) -> list[Entry]:
             nested = folder.glob("*/*") if pattern == "*" else ()
             below = [path for path in nested if path.suffix.lower() in CHECKPOINTS]
             if below:
-                note = f"note: skipped checkpoints in subfolders, such as {min(below)}"
-                print(printable(note), file=sys.stderr)
+                note(f"skipped checkpoints in subfolders, such as {min(below)}")
             return [entry for path in checkpoints for entry in from_checkpoint(path, defaults)]
     raise InputError(f"{folder} has no checkpoint ({', '.join(CHECKPOINTS)})")
 
@@ -228,8 +227,7 @@ def from_toml(path: Path, defaults: Defaults) -> list[Entry]:
         listed = {key for table in tables for key in checked(table)} | shared.keys()
         both = ", ".join(sorted(listed & defaults.keys_in_command()))
         if both:
-            note = f"note: where {printable(str(path))} sets {both}, the command's own is not used"
-            print(note, file=sys.stderr)
+            note(f"where {printable(str(path))} sets {both}, the command's own is not used")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be; save it so") from None
     except tomllib.TOMLDecodeError as error:

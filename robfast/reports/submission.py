@@ -1,6 +1,5 @@
 """What RobustBench asks for in an external evaluation of one of its models."""
 
-import sys
 from pathlib import Path
 
 from robfast.catalog.entry import read_entry
@@ -8,6 +7,7 @@ from robfast.catalog.published import SAMPLES
 from robfast.core.classification import WRONG_CLASS
 from robfast.core.errors import InputError, writing
 from robfast.core.norms import parse_eps
+from robfast.core.notes import note
 from robfast.data.recipe import DataRecipe
 from robfast.results.export import write_tensor
 from robfast.results.result import result_of
@@ -51,5 +51,5 @@ def write_submission(folder: Folder, data: DataRecipe) -> list[Path]:
         write_tensor(tensor, source, folder.examples)
         text.write_text("\n".join([*lines, "", "## Method", "", result.methods()]), "utf-8")
     if round(accuracy, 2) >= best:
-        print(f"note: {accuracy:.2f}% is not below the best known {best:.2f}%", file=sys.stderr)
+        note(f"{accuracy:.2f}% is not below the best known {best:.2f}%")
     return [text, tensor]

@@ -1,5 +1,7 @@
 """Tables and reports on a terminal."""
 
+import os
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +14,7 @@ from robfast.core.text import printable
 from robfast.reports.tables import Report
 
 WIDE = 140  # columns; in fewer, a cell's second part goes on a line of its own
+UNLIMITED = 10_000
 NARROW_HEADINGS = {
     "rank": "#",
     "AutoAttack": "Auto-\nAttack",
@@ -27,8 +30,11 @@ def say(line: str) -> None:
 
 
 def plain_console() -> Console:
-    """Prints users' text as it is, even where it looks like Rich's markup."""
-    return Console(highlight=False, markup=False, emoji=False)
+    """Prints users' text as it is, even where it looks like Rich's markup. Into a pipe or a file
+    it wraps no line, unless `COLUMNS` asks for that."""
+    has_width = sys.stdout.isatty() or "COLUMNS" in os.environ
+    width = None if has_width else UNLIMITED
+    return Console(highlight=False, markup=False, emoji=False, width=width)
 
 
 def right_aligned(*headings: str, **options: Any) -> list[Column]:
@@ -43,7 +49,11 @@ def print_table(
     table = Table(*columns, pad_edge=False, show_edge=False, **style)
     for row in rows:
         table.add_row(*row)
-    plain_console().print(table)
+    console = plain_console()
+    with console.capture() as captured:
+        console.print(table)
+    for line in captured.get().splitlines():
+        print(line.rstrip())
 
 
 def cell_text(column: str, text: str, is_narrow: bool) -> str:

@@ -110,15 +110,15 @@ def draw_convergence(ax: Axes, records: list[Record]) -> None:
     ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if spent[-1] < 300 else (1,)))
     ax.xaxis.set_minor_formatter("")
     ax.grid(alpha=0.25)
-    idle = 1 - spent[np.argmax(accuracy == accuracy[-1])] / spent[-1]
+    last_fall = spent[np.argmax(accuracy == accuracy[-1])]
     if accuracy[-1] == 0:
         tail = "no image is left to break"
     elif len(spent) == 1:
         tail = "no image was attacked"
-    elif idle < 0.01:
-        tail = "images fell up to the last passes"
+    elif accuracy[-1] == accuracy[0]:
+        tail = "no image was broken"
     else:
-        tail = f"nothing fell in the last {idle:.0%} of the passes"
+        tail = f"last image broken after {last_fall:,.0f} of {spent[-1]:,.0f} passes"
     ax.set_title(f"{accuracy[-1]:.2%} robust\n{tail}", fontsize=10)
 
 

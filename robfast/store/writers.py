@@ -4,7 +4,6 @@ import fcntl
 import json
 import os
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from robfast.core.errors import InputError, writing
 from robfast.core.job_spec import JobSpec
+from robfast.core.notes import note
 from robfast.core.objective import Objective
 from robfast.core.record import Record
 from robfast.core.threat import Threat
@@ -123,8 +123,7 @@ def rescue_folder(how_to_go_on: str = "give it as out (--out)") -> Iterator[Path
     except BaseException:
         is_kept = any(path.rglob("records-*"))
         if is_kept:
-            note = f"note: finished samples are kept in {path}; to go on, {how_to_go_on}"
-            print(note, file=sys.stderr)
+            note(f"finished samples are kept in {path}; to go on, {how_to_go_on}")
         raise
     finally:
         if not is_kept:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import robfast
 from robfast import bundled
 from robfast.kernels import dispatch
 from tests import toys
@@ -78,3 +79,19 @@ def test_profile_gives_json_and_a_plot(run, tmp_path):
     assert "batch size" in (tmp_path / "p.svg").read_text()
     status, _, err = run("profile mine.py:build")
     assert (status, "failed on images of shape" in err) == (1, True)
+
+
+def test_a_table_is_not_wrapped_in_a_pipe(run, monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
+    folder = "a-long-name-" * 12
+    job = f"evaluate mine.py:build --weights w.pt --data test.npz --eps 0.2 --out {folder}"
+    lines = run(job)[1].splitlines()
+    assert lines[-1].split() == ["results", folder]
+    assert lines[1].endswith("ε = 0.2")
+
+
+def test_a_finished_job_does_not_repeat_its_notes(tmp_path, capsys):
+    model, images, labels, _ = toys.linear(8)
+    for is_first in (True, False):
+        robfast.evaluate(lambda x: model(x).data, images, labels, 0.05, out=tmp_path)
+        assert ("note: bridged" in capsys.readouterr().err) == is_first
