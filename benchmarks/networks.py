@@ -53,6 +53,20 @@ NETWORKS = {
 }
 
 
+def ra_wide_resnet():
+    zoo = pytest.importorskip("robustbench.model_zoo.architectures.robustarch_wide_resnet")
+    return zoo.get_model("ra_wrn70_16")
+
+
+# Too large to time on a CPU.
+COUNTED = {
+    "ConvNeXt-B": (lambda: from_timm("convnext_base"), 224, 1),
+    "ViT-B": (lambda: from_timm("vit_base_patch16_224"), 224, 1),
+    "Swin-B": (lambda: from_timm("swin_base_patch4_window7_224"), 224, 1),
+    "RaWideResNet-70-16": (ra_wide_resnet, 32, 1),
+}
+
+
 def load(name, n, device):
     """The model, with batch norm statistics that fit, and n random images."""
     build, side, _ = NETWORKS[name]

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 from robfast.core.errors import InputError, first_line
 from robfast.core.verdict import Model
 from robfast.data.files import require_file
-from robfast.tuning.search_copy import padded
+from robfast.tuning.cuda_graphs import padded
 
 
 def import_source(source: str) -> ModuleType:

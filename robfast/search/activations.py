@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from robfast.kernels.activation.fused import fused_activation
 from robfast.kernels.activation.slopes import Pair, Spread, Window
@@ -123,6 +123,14 @@ class ActivationMode(TorchFunctionMode):
         return self.at_activation(activation, lambda x: func(x, *args[1:], **kwargs), args[0])
 
 
+def as_one_call(run: Call, activations: int, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a part of a model outside all modes. `SoftSlopes` gives it `slopes=`, for its own
+    activations."""
+    if has_torch_function((x,)):
+        return handle_torch_function(as_one_call, (x,), run, activations, x, *args, **kwargs)
+    return run(x, *args, **kwargs)
+
+
 class SoftSlopes(ActivationMode):
     """`widths` has one for each image. A model that works through its batch in parts meets its
     activations again for each part."""
@@ -141,7 +149,22 @@ class SoftSlopes(ActivationMode):
         if func is fused_activation and args[0].kind == "ramp":
             activation, operands, _ = args
             return func(activation, operands, self.next_spread(operands.x, operands.needs_gradient))
+        if func is as_one_call and args[1]:
+            return func(*args, **kwargs or {}, slopes=self.next_slopes(args[1], len(args[2])))
         return ActivationMode.__torch_function__(self, func, types, args, kwargs)
+
+    def next_slopes(self, activations: int, rows: int) -> "SoftSlopes":
+        """Counts so many activations, and hands them over."""
+        self.wrap_around()
+        scales = self.scales[self.number : self.number + activations]
+        self.number += activations
+        self.rows = rows
+        return SoftSlopes(scales, self.widths[self.first_row : self.first_row + rows].clone())
+
+    def wrap_around(self) -> None:
+        if self.number == len(self.scales):  # the next part begins
+            self.number = 0
+            self.first_row += self.rows
 
     def at_activation(self, activation: Piecewise, call: Call, x: Tensor) -> Tensor:
         spread = self.next_spread(x, x.requires_grad and torch.is_grad_enabled())
@@ -149,9 +172,7 @@ class SoftSlopes(ActivationMode):
 
     def next_spread(self, x: Tensor, needs_gradient: bool) -> Spread | None:
         """Counts an activation. None leaves it its true slope."""
-        if self.number == len(self.scales):  # the next part begins
-            self.number = 0
-            self.first_row += self.rows
+        self.wrap_around()
         scale = self.scales[self.number]
         self.number += 1
         if scale is None or x.shape[1:2] != scale.shape:

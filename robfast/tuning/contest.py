@@ -12,15 +12,17 @@ from robfast.core.errors import first_line
 from robfast.core.threat import Threat
 from robfast.model.precision import NO_TF32, Tf32
 from robfast.search.search_model import SearchModel
+from robfast.tuning.cuda_graphs import Graphs
 from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.lowering import NotFusible
 from robfast.tuning.options import Tuning
-from robfast.tuning.search_copy import Copy, Graphs, Pass, SearchCopy, new_copy
+from robfast.tuning.search_copy import Copy, SearchCopy, new_copy
 from robfast.tuning.trial import Trial
 
 PASSES_PER_TRIAL_ROW = 200
+USUAL_HALF_SHARE = 0.4  # of float32's time, where half precision is not timed
 CHECKED_ROWS = 8  # in a trial that is not timed
-EXACT_BUCKETS = 8, 32  # few samples are near the boundary at once
+MOST_EXACT_ROWS = 32  # few samples are near the boundary at once
 ERRORS_IN_DOUBT = 4  # a margin within so many of the copy's largest errors needs float32
 
 
@@ -69,6 +71,7 @@ class Contest:
     def winner(self) -> SearchModel:
         if isinstance(self.leader, SearchCopy) and self.leader.graphs:
             self.batch.holders.add(self.leader.graphs)
+            self.leader.graphs.passes = self.judge.passes  # it may be an earlier call's
         return replace(
             self.search,
             tuned=self.leader,
@@ -91,7 +94,7 @@ class Contest:
 
     def trial(self, tuning: Tuning, is_timed: bool) -> Trial:
         rows = min(self.timed_rows, self.batch.rows)
-        if Tuning.COMPILE in tuning:  # compiled code runs on a full batch alone
+        if Tuning.COMPILE in tuning:  # compiled code may run on a full batch alone
             rows = self.batch.rows
         elif not is_timed:
             rows = min(rows, CHECKED_ROWS)
@@ -130,20 +133,29 @@ class Contest:
             self.batch.fitting(compete)
 
     def compete(self, model: nn.Module, tuning: Tuning, saving: float | None) -> None:
+        with self.tf32.allowed():
+            copy = self.new_copy(model, tuning)
         trial = self.trial(tuning, is_timed=saving is not None)
-        has_fixed_size = tuning & (Tuning.COMPILE | Tuning.GRAPHS)
-        images = self.tiled(self.images, self.batch.rows if has_fixed_size else 2)
         share_of_time = 1.0
         with self.tf32.allowed():
-            copy = new_copy(model, images, tuning, self.search.exact.smoothing)
-            self.judge.passes.add(2)
             error = trial.check(copy, self.is_reduced(tuning))
             if saving is not None:
                 share_of_time = trial.seconds(copy) / trial.seconds(self.leader or trial.model)
+            elif tuning.dtype and not self.tuning.dtype:
+                share_of_time = USUAL_HALF_SHARE
         if share_of_time <= 1 - (saving or 0):
             self.leader = copy
             self.error = error
             self.seconds *= share_of_time
+
+    def new_copy(self, model: nn.Module, tuning: Tuning) -> Copy:
+        needs_full_batch = tuning & (Tuning.COMPILE | Tuning.GRAPHS)
+        images = self.tiled(self.images, self.batch.rows if needs_full_batch else 2)
+        if isinstance(self.leader, SearchCopy) and tuning == self.tuning | Tuning.GRAPHS:
+            return self.leader.with_graphs(images, self.judge.passes)
+        copy = new_copy(model, images, tuning, self.search.exact.smoothing, self.judge.passes)
+        self.judge.passes.add(2)
+        return copy
 
     def enter_again(self, model: nn.Module, kept: Copy) -> None:
         """An earlier call's copy takes the model's present weights, and leads if it is faithful."""
@@ -158,11 +170,9 @@ class Contest:
 
     def capture_exact(self) -> None:
         """The model itself, for samples near the boundary. It is borrowed, so no call keeps it."""
-        sizes = [min(size, self.batch.rows) for size in EXACT_BUCKETS]
         smoothed = self.search.exact
-        exact: Pass = smoothed.__call__  # torch would take the tuple for several models
-        images = self.tiled(self.images, max(sizes))
-        graphs = Graphs(dict.fromkeys(sizes, exact), exact, images, smoothed.smoothing)
+        images = self.tiled(self.images, min(MOST_EXACT_ROWS, self.batch.rows))
+        graphs = Graphs(smoothed, images, smoothed.smoothing, self.judge.passes)
         self.trial(Tuning.OFF, is_timed=False).check(graphs, is_reduced=False)
         self.batch.holders.add(graphs)
         self.captured = graphs

@@ -26,7 +26,7 @@ READS_GRADIENTS = {"register_hook", "retain_grad", "grad", "backward"}
 # These are common in a shortcut, which may run while the other branch is held back.
 NEVER_WRITE = {"to", "pad", "avg_pool2d", "__getitem__"}
 READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy"}
-READS_VALUES |= {"equal", "allclose", "is_nonzero"}
+READS_VALUES |= {"equal", "allclose", "is_nonzero", "cpu"}
 SUMS = {torch.add, Tensor.add, Tensor.__add__, Tensor.add_, Tensor.__iadd__}
 SILUS, GELUS = set(spellings("silu")), set(spellings("gelu"))
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -124,7 +124,8 @@ class Deferring(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in READS_GRADIENTS:
             raise NotDeferrable(f"the model calls {name}")
-        self.may_branch |= name in READS_VALUES
+        if name in READS_VALUES and args[0].device == self.device:  # others are the copy's switches
+            self.may_branch = True
         is_in_place = name == "__iadd__" or name.rstrip("_") + "_" == name or kwargs.get("inplace")
         if func is torch.conv2d and len(args) == 7:
             result = self.convolve(*real(args))

@@ -16,6 +16,7 @@ from robfast.tuning.fused_activations import fuse_activations
 from robfast.tuning.graph import Graph, capture_graph
 from robfast.tuning.options import Tuning
 from robfast.tuning.precision import reduce_precision
+from robfast.tuning.waits import download_switches, upload_constants
 
 
 class Affine(nn.Module):
@@ -75,6 +76,14 @@ def fuse_swish(graph: Graph, tuning: Tuning) -> None:
             graph.replacements[module] = nn.SiLU()
 
 
+def remove_drop_paths(graph: Graph, tuning: Tuning) -> None:
+    """Those that do nothing. Each has its own rate, for which its block would be compiled again."""
+    for module, calls in graph.calls.items():
+        is_drop_path = type(module).__name__.endswith(("DropPath", "StochasticDepth"))
+        if is_drop_path and not (module.training or any(call.body for call in calls)):
+            graph.replacements[module] = nn.Identity()
+
+
 def lower_to_native_layers(graph: Graph, tuning: Tuning) -> None:
     if Tuning.NATIVE not in tuning:
         return
@@ -94,7 +103,16 @@ def convert_layout(graph: Graph, tuning: Tuning) -> None:
 
 
 # In order. Each sees the replacements of those before it.
-REWRITES = (fold_batch_norms, fuse_swish, lower_to_native_layers, convert_layout, reduce_precision)
+REWRITES = (
+    fold_batch_norms,
+    fuse_swish,
+    remove_drop_paths,
+    lower_to_native_layers,
+    convert_layout,
+    reduce_precision,
+    upload_constants,
+    download_switches,
+)
 
 
 def rewritten_graph(model: nn.Module, images: Tensor, tuning: Tuning) -> Graph:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from robfast.core.timing import synchronize
 from robfast.core.verdict import Model, without_masks
 from robfast.model.passes import Losses, gradient_pass
 from robfast.search.smoothing import SmoothedForm, SmoothedModel
+
+SHORT_PASS = 0.1  # seconds
+LONG_PASS = 1.0
 
 
 class Unfaithful(Exception):
@@ -31,7 +35,8 @@ class Trial:
     comparable: Callable[[Model], Model]  # gives a random model the same draws in each call
 
     def __post_init__(self) -> None:
-        self.logits, self.gradient = self.run(self.model)
+        self.logits, self.gradient, self.model_seconds = self.timed_run(self.model)
+        self.checked_seconds: WeakKeyDictionary[SmoothedForm, float] = WeakKeyDictionary()
 
     def run(self, model: SmoothedForm) -> tuple[Tensor, Tensor]:
         self.passes.add(len(self.images), len(self.images))
@@ -45,20 +50,30 @@ class Trial:
         )
         return logits, gradient().flatten(1)
 
+    def timed_run(self, model: SmoothedForm) -> tuple[Tensor, Tensor, float]:
+        synchronize(self.images.device)
+        started = time.perf_counter()
+        logits, gradient = self.run(model)
+        synchronize(self.images.device)
+        return logits, gradient, time.perf_counter() - started
+
     def seconds(self, model: SmoothedForm) -> float:
-        """Of a gradient pass that has run before. A short one is timed twice, against noise."""
-        times: list[float] = []
-        while not times or (len(times) < 2 and times[0] < 0.1):
-            synchronize(self.images.device)
-            started = time.perf_counter()
-            self.run(model)
-            synchronize(self.images.device)
-            times.append(time.perf_counter() - started)
-        return min(times)
+        """Of a gradient pass. A short one is timed twice, against noise. On a CPU, a long first
+        pass is not repeated; on a GPU, its time may have gone into loading kernels."""
+        first = self.model_seconds if model is self.model else self.checked_seconds.get(model, 0)
+        if first > LONG_PASS and self.images.is_cpu:
+            return first
+        _, _, seconds = self.timed_run(model)
+        if seconds < SHORT_PASS:
+            _, _, again = self.timed_run(model)
+            return min(seconds, again)
+        return seconds
 
     def check(self, copy: SmoothedForm, is_reduced: bool) -> float:
         """The copy's largest error in a logit, as a share of its row's largest logit."""
-        logits, gradient = self.run(copy)
+        logits, gradient, seconds = self.timed_run(copy)
+        if copy is not self.model:
+            self.checked_seconds[copy] = seconds
         errors = torch.where(logits == self.logits, 0, logits - self.logits).abs().amax(1)
         error = (errors / without_masks(self.logits).abs().amax(1).clamp(min=1e-30)).max()
         weights = self.gradient.abs()

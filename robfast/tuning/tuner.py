@@ -10,6 +10,7 @@ from robfast._core import INSTRUCTION_SETS
 from robfast.core.threat import Threat
 from robfast.model.precision import NO_TF32
 from robfast.search.search_model import SearchModel
+from robfast.tuning.compiling import layers_to_compile
 from robfast.tuning.contest import Contest
 from robfast.tuning.options import FUSED, Tuning, keeps_float32, parse_tuning, reduced_precisions
 from robfast.tuning.search_copy import Copy
@@ -22,11 +23,11 @@ FEWEST_PASSES_ONCE = 300  # with fewer, a copy for one call costs what it saves
 MOST_NATIVE_WEIGHTS = 10**8  # Winograd's forward and backward filters take eight times the memory
 # What compiling takes in seconds, and the share of a job that it usually saves.
 COMPILE_BASE = 10
-COMPILE_PER_LAYER = 0.2
-COMPILE_SAVING = 0.15
-# A graph saves launches in each engine step, however few its rows. Capturing all of them takes
-# as many launches as about 70 steps do.
-FEWEST_CAPTURED_STEPS = 150
+COMPILE_PER_LAYER = 0.5
+COMPILE_SAVING = 0.1
+GPU_COMPILE_SAVING = 0.25  # more of a GPU's pass is outside the matrix products
+FEWEST_CAPTURED_STEPS = 50  # a graph saves launches in each engine step, however few its rows
+FEWEST_LINEAR_WEIGHTS = 4 * 10**6  # for bf16 to be taken on a CPU without timing
 LEAST_GPU_STEP = 1e-3  # seconds, without graphs
 LEAST_REDUCED_SAVING = 0.25  # of a pass's time, since rounding costs a little strength
 LAID_OUT = Tuning.FROZEN | Tuning.CHANNELS_LAST
@@ -76,7 +77,7 @@ class Tuner:
             with contest.skipping("tuning"):
                 self.enter_copies(contest, steps)
         if Tuning.GRAPHS in contest.tuning and contest.exact_below:
-            with contest.skipping("graphs in float32"):
+            with suppress(Exception):  # the model may wait for the device where its copy does not
                 contest.capture_exact()
         return self.close(contest)
 
@@ -130,35 +131,62 @@ class Tuner:
     def enter_each(self, contest: Contest, model: nn.Module, steps: int) -> None:
         """Each option in turn joins the best so far, and stays if it wins."""
         device = contest.judge.device
-        weights = sum(parameter.numel() for parameter in model.parameters())
-        forms = [LAID_OUT, Tuning.FROZEN]
-        if device.type == "cpu" and weights <= MOST_NATIVE_WEIGHTS:
-            has_vectors = INSTRUCTION_SETS > 1
-            is_sure = has_vectors and contest.seconds < SHORTEST_TIMED_JOB
-            contest.enter(model, FUSED, saving=None if is_sure else 0)
-            if contest.leader and is_sure:
-                return
-            forms.insert(0, LAID_OUT | Tuning.NATIVE)
-        for tuning in forms:
-            if contest.leader is None:
-                contest.enter(model, tuning)
-
         precisions = [] if self.keeps_float32 else reduced_precisions(device)
-        for precision in precisions:
-            if contest.tuning.dtype is None:
-                has_layout = contest.tuning not in (Tuning.OFF, FUSED)
-                layout = contest.tuning & LAID_OUT if has_layout else LAID_OUT
-                contest.enter(model, layout | precision, LEAST_REDUCED_SAVING)
+        # On a GPU, a trial of a few rows would time the host.
+        if device.type == "cuda" or is_mostly_linear(model):
+            enter_half(contest, model, precisions, saving=None)
+            if contest.leader is None:
+                enter_float32(contest, model)
+        else:
+            is_short = contest.seconds < SHORTEST_TIMED_JOB
+            enter_float32(contest, model)
+            if not (contest.tuning == FUSED and is_short):
+                enter_half(contest, model, precisions, LEAST_REDUCED_SAVING)
         if contest.tuning.dtype:
             contest.batch.widen(device)
 
-        layers = len(list(model.modules()))
-        repays = contest.seconds * COMPILE_SAVING > COMPILE_BASE + COMPILE_PER_LAYER * layers
         # Around robfast's own kernels, compiling only loses time.
-        if repays and not contest.tuning & (Tuning.NATIVE | Tuning.FUSED):
+        if not contest.tuning & (Tuning.NATIVE | Tuning.FUSED) and repays_compiling(contest, model):
             contest.enter(model, contest.tuning | Tuning.FROZEN | Tuning.COMPILE)
         if device.type == "cuda" and steps >= FEWEST_CAPTURED_STEPS:
             contest.enter(model, contest.tuning | Tuning.FROZEN | Tuning.GRAPHS, saving=None)
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def is_mostly_linear(model: nn.Module) -> bool:
+    """As a large ViT, Swin or ConvNeXt is. No float32 form of theirs comes near half precision."""
+    linear = sum(count_weights(layer) for layer in model.modules() if isinstance(layer, nn.Linear))
+    return linear >= max(FEWEST_LINEAR_WEIGHTS, count_weights(model) / 2)
+
+
+def enter_float32(contest: Contest, model: nn.Module) -> None:
+    forms = [LAID_OUT, Tuning.FROZEN]
+    if contest.judge.device.type == "cpu" and count_weights(model) <= MOST_NATIVE_WEIGHTS:
+        is_sure = INSTRUCTION_SETS > 1 and contest.seconds < SHORTEST_TIMED_JOB
+        contest.enter(model, FUSED, saving=None if is_sure else 0)
+        forms.insert(0, LAID_OUT | Tuning.NATIVE)
+    for tuning in forms:
+        if contest.leader is None:
+            contest.enter(model, tuning)
+
+
+def enter_half(
+    contest: Contest, model: nn.Module, precisions: list[Tuning], saving: float | None
+) -> None:
+    has_layout = contest.tuning not in (Tuning.OFF, FUSED)
+    layout = contest.tuning & LAID_OUT if has_layout else LAID_OUT
+    for precision in precisions:
+        if contest.tuning.dtype is None:
+            contest.enter(model, layout | precision, saving)
+
+
+def repays_compiling(contest: Contest, model: nn.Module) -> bool:
+    is_gpu = contest.judge.device.type == "cuda"
+    saved = contest.seconds * (GPU_COMPILE_SAVING if is_gpu else COMPILE_SAVING)
+    return saved > COMPILE_BASE + COMPILE_PER_LAYER * layers_to_compile(model)
 
 
 def enter_random(contest: Contest, model: nn.Module) -> None:

@@ -16,6 +16,7 @@ import robfast
 from robfast._core import BatchKind
 from robfast.engine.loop import Engine
 from robfast.kernels import dispatch
+from robfast.tuning import cuda_graphs
 from tests import pretend_cuda as pretend
 
 generator = torch.Generator().manual_seed(0)
@@ -43,8 +44,36 @@ def evaluate(model, eps=0.03, tune="off", **options):
 
 def automatic(model):
     result = robfast.evaluate(model, IMAGES.repeat(3, 1, 1, 1), LABELS.repeat(3), 0.03)
-    assert "graphs" in result.tuning
+    assert result.tuning == "frozen+channels-last+fp16+graphs"
     return result.robust[: len(IMAGES)]
+
+
+class Switched(torch.nn.Module):
+    """Branches on a buffer, as MeanSparse does."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.tensor(1.0))
+
+    def forward(self, x):
+        return x if self.gain == 0 else self.gain * x
+
+
+class Uploading(torch.nn.Module):
+    """Uploads a constant in every pass, as RaWideResNet does."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.mean = torch.zeros(1, 1, 1)
+
+    def forward(self, x):
+        return self.model(x - self.mean.to(x.device))
+
+
+def with_waits(model):
+    layers = model[0], Switched().to(model[0].weight.device), *model[1:]
+    return evaluate(Uploading(torch.nn.Sequential(*layers)).eval(), tune="graphs")
 
 
 def perturb(model, eps=0.03, **options):
@@ -70,6 +99,7 @@ JOBS = {
     "evaluate with a mask": lambda model: evaluate(model, MASK / 2),
     "evaluate with graphs": lambda model: evaluate(model, tune="fp16+graphs"),
     "evaluate chooses graphs": automatic,
+    "evaluate with graphs a model that waits": with_waits,
     "evaluate a function that moves its images": lambda model: evaluate(moving(model)),
     "evaluate logits on the CPU": lambda model: evaluate(lambda x: model(x).cpu()),
     "curve": curve,
@@ -121,6 +151,7 @@ def main():
     stand_in = pretend.as_kernel("step", dispatch.cpp_step)
     dispatch.load = lambda name, load=dispatch.load: stand_in if name == "triton" else load(name)
     dispatch.checked = lambda name, *_: name
+    cuda_graphs.COMMON_CALLS = 1  # so that every step must replay a graph
     counts, waits, replays = pretend.counts, [], []
 
     def counted(engine, kind, step=Engine.step):

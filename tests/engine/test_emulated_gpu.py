@@ -6,20 +6,16 @@ from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
-from torch import nn
 
 import robfast
-from robfast import InputError, bundled
-from robfast.compat import AutoAttack
+from robfast import bundled
+from robfast.core.record import Passes
 from robfast.engine import loop
-from robfast.kernels import dispatch
 from robfast.model import opening
 from robfast.model.batching import BatchSize
-from robfast.model.borrowing import device_behind
 from robfast.model.precision import Tf32
 from robfast.search.smoothing import PLAIN
-from robfast.tuning import search_copy, tuner
-from tests import toys
+from robfast.tuning import cuda_graphs
 
 CUDA = torch.device("cuda", 0)
 
@@ -31,19 +27,19 @@ def small_job():
 def test_graphs_end_with_their_call(monkeypatch):
     class Graph:
         def __init__(self, model, *_):
-            self.model, self.cycle = model, self  # as torch's is
+            self.model = model
             graphs.append(weakref.ref(self))
 
         def __call__(self, *inputs):
             return self.model(*inputs)
 
     graphs = []
-    monkeypatch.setattr(search_copy, "capture", Graph)
+    monkeypatch.setattr(cuda_graphs, "Captured", Graph)
     gc.disable()
     try:
         result = robfast.evaluate(*small_job(), tune="graphs", batch_size=16)
         assert result.tuning == "frozen+graphs"
-        assert [graph() for graph in graphs] == [None, None]
+        assert {graph() for graph in graphs} == {None}
     finally:
         gc.enable()
 
@@ -104,16 +100,18 @@ def test_tf32_is_left_out_where_its_rounding_would_hide_eps(monkeypatch):
 
 
 @pytest.mark.slow
-def test_out_of_memory_in_a_trial_halves_the_batch_and_keeps_the_tuning(monkeypatch, capsys):
+def test_a_size_that_cannot_be_captured_runs_without_a_graph(monkeypatch, capsys):
     def capture(model, images, *_):
-        if len(images) > 16:
+        sizes.append(len(images))
+        if len(images) > 8:
             raise torch.OutOfMemoryError
         return model
 
-    monkeypatch.setattr(search_copy, "capture", capture)
-    off, tuned = (robfast.evaluate(*small_job(), tune=t, batch_size=64) for t in ("off", "graphs"))
-    assert (tuned.tuning, tuned.summary()["batch_size"]) == ("frozen+graphs", 16)
-    assert tuned.backwards[0] - off.backwards[0] < 20  # trials do not fill a batch
+    sizes = []
+    monkeypatch.setattr(cuda_graphs, "Captured", capture)
+    result = robfast.evaluate(*small_job(), tune="graphs", batch_size=16)
+    assert (result.tuning, result.summary()["batch_size"]) == ("frozen+graphs", 16)
+    assert sizes == [8, 16]
     assert not capsys.readouterr().err
 
 
@@ -131,11 +129,12 @@ def test_a_small_batch_that_fails_halves_the_size_once_and_frees_graphs(monkeypa
             raise RuntimeError(message)
         return rows
 
-    monkeypatch.setattr(search_copy, "capture", lambda model, *_: model)
-    forms, images = dict.fromkeys([64, 128, 256], torch.sin), torch.zeros(256, 1)
-    graphs, batch = search_copy.Graphs(forms, torch.sin, images, PLAIN), BatchSize(256)
+    monkeypatch.setattr(cuda_graphs, "Captured", lambda model, *_: model)
+    images = torch.zeros(256, 1)
+    graphs, batch = cuda_graphs.Graphs(torch.sin, images, PLAIN, Passes()), BatchSize(256)
     batch.holders.add(graphs)
-    assert (batch.fitting(work, 4), batch.rows, [*graphs.buckets]) == (2, 128, [64, 128])
+    assert (batch.fitting(work, 4), batch.rows) == (2, 128)
+    assert (graphs.captured, graphs.largest) == ({}, 128)
 
 
 def test_a_failed_capture_puts_the_stream_back(monkeypatch):
@@ -146,95 +145,15 @@ def test_a_failed_capture_puts_the_stream_back(monkeypatch):
         finally:
             current[0] = own
 
-    def fail(*_):
-        current[0] = "side"
-        raise RuntimeError("capture failed")
+    def graph(_graph, _pool, side, **_):
+        current[0] = side
+        return nullcontext()
 
     current = ["own"]
-    stand_ins = {"stream": stream, "current_stream": lambda _: current[0], "device": nullcontext}
-    stand_ins |= {"get_sync_debug_mode": int, "set_sync_debug_mode": str}
-    for name, stand_in in (stand_ins | {"make_graphed_callables": fail}).items():
+    stand_ins = {"stream": stream, "current_stream": lambda: current[0], "graph": graph}
+    for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    with pytest.raises(RuntimeError, match="capture failed"):
-        search_copy.capture(torch.sin, torch.zeros(2, 3))
+    with pytest.raises(ZeroDivisionError), cuda_graphs.Shared("side").capturing(None):
+        _ = 1 / 0
     assert current == ["own"]
-
-
-def test_long_rows_are_tried_at_their_own_length_a_few_at_a_time(monkeypatch):
-    def step(state, gradient, commands, seed):
-        seen.append((len(commands), state.shape[2]))
-        return dispatch.cpp_step(state, gradient, commands, seed)
-
-    seen = []
-    monkeypatch.setattr(dispatch, "load", lambda _: step)
-    monkeypatch.setattr(dispatch, "LONGEST_TRIAL", 28)
-    assert dispatch.checked("cpp", torch.device("cpu"), 100, thresholds=True) == "cpp"
-    assert seen == [(10, 100)] * 3 + [(6, 100)]
-
-
-def test_a_function_gets_its_images_where_its_model_is():
-    model, images = nn.Sequential(nn.Linear(3, 2, device="meta")), torch.rand(2, 3)
-
-    def elsewhere(x):
-        model(x.to("meta"))
-        return x + model[0].weight[0]
-
-    assert device_behind(elsewhere, images).type == "meta"
-    assert device_behind(lambda x: model(x.to("meta")), images).type == "cpu"
-    assert model.training
-
-
-def test_a_drop_in_stays_in_float32_unless_asked_and_then_says_so(monkeypatch, capsys):
-    monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", 0)
-    monkeypatch.setattr(tuner, "reduced_precisions", lambda _: pytest.fail("asked"))
-    monkeypatch.setattr(tuner, "SHORTEST_TIMED_JOB", 0)
-    model, images, labels, eps = small_job()
-    for options, is_reduced in (({}, False), ({"tune": "bf16"}, True)):
-        AutoAttack(model, eps=eps, version="race", **options).run_standard_evaluation(
-            images, labels
-        )
-        assert ("bfloat16" in capsys.readouterr().out) == is_reduced
-
-
-@pytest.mark.parametrize("way", ["evaluate", "folder", "goal", "curve", "perturb", "data set"])
-def test_another_default_device_is_left_to_the_model(way, tmp_path):
-    """Any tensor that robfast made there would have no values."""
-    model, images, labels, eps = small_job()
-    calls = {
-        "evaluate": lambda: robfast.evaluate(model, images, labels, eps, tune="fused").adversarial,
-        "folder": lambda: robfast.evaluate(model, images, labels, eps, out=tmp_path).adversarial,
-        "goal": lambda: (
-            robfast.evaluate(
-                model, images, labels.tolist(), eps, top=2, levels=256, mean=0, std=1
-            ).adversarial
-        ),
-        "curve": lambda: (
-            robfast.curve(model, images[:4], labels[:4], "L2", effort="fast").distances
-        ),
-        "perturb": lambda: robfast.perturb(model, images, labels, eps, seed=0, tune="off"),
-        "data set": lambda: robfast.evaluate(model, [*zip(images, labels, strict=True)]).robust,
-    }
-    with torch.device("meta"):
-        got = calls[way]()
-    assert torch.equal(got, calls[way]())
-
-
-def test_apples_gpu_is_refused_by_name():
-    with pytest.raises(InputError, match="float64"):
-        robfast.evaluate(*toys.wavy(), device="mps")
-
-
-@pytest.mark.usefixtures("untuned")
-@pytest.mark.parametrize("attack", ["race", "cr"])
-def test_hiding_the_hosts_work_changes_no_result(monkeypatch, attack):
-    def hiding(engine, *given):
-        original(engine, *given)
-        engine.hides_host_work = True
-
-    (model, images, labels), original = toys.wavy(), loop.Engine.__init__
-    job = toys.RowByRow(model), images, labels, 0.02, attack
-    plain = robfast.evaluate(*job, batch_size=5)
-    monkeypatch.setattr(loop.Engine, "__init__", hiding)
-    hidden = robfast.evaluate(*job, batch_size=5)
-    for field in ("adversarial", "forwards", "backwards", "margin"):
-        assert torch.equal(getattr(hidden, field), getattr(plain, field))
+    assert gc.isenabled()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 # These models move tensors between devices themselves, and wait for that.
-MOVING = "moves its images", "on the CPU", "NumPy"
+MOVING = "moves its images", "on the CPU", "NumPy", "that waits"
 
 
 # Not marked slow, though it takes some seconds: no other quick test runs whole jobs on "cuda".

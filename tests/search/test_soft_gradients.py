@@ -141,7 +141,7 @@ def test_a_tuned_copy_has_the_same_soft_gradients(tune, device, monkeypatch):
     if "native" in tune and device.type != "cpu":
         pytest.skip("for a CPU")
     if device.type != "cuda":
-        monkeypatch.setattr("robfast.tuning.search_copy.capture", lambda form, *_: form)
+        monkeypatch.setattr("robfast.tuning.cuda_graphs.Captured", lambda form, *_: form)
     kinks = nn.Sequential(nn.ReLU(inplace=True), nn.MaxPool2d((3, 1), 1, (1, 0)))
     model, images = nn.Sequential(Net(kinks), nn.Sigmoid()).to(device), pictures(device, 16)
     view, widths = view_of(model, images), torch.linspace(0.1, 1, 16, device=device)

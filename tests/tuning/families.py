@@ -20,11 +20,11 @@ class Logits(nn.Module):
         return self.network(x).logits
 
 
-SWIN = {"embed_dim": 8, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4}
+SWIN = {"embed_dim": 8, "depths": (4, 2), "num_heads": (1, 2), "window_size": 4}
 VIT = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8}
 FAMILIES = {
     "timm ConvNeXt": lambda: from_timm(
-        "convnext_atto", dims=(8, 8, 16, 16), depths=(1, 1, 3, 1), conv_mlp=False, ls_init_value=0.5
+        "convnext_atto", dims=(4, 8, 12, 16), depths=(1, 1, 3, 1), conv_mlp=False, ls_init_value=0.5
     ),
     "timm ViT": lambda: from_timm(
         "vit_tiny_patch16_224", img_size=32, patch_size=8, embed_dim=24, depth=3

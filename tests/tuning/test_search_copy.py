@@ -8,7 +8,8 @@ from torch import nn
 
 import robfast
 from robfast import InputError, bundled
-from robfast.tuning import tuner
+from robfast.core.record import Passes
+from robfast.tuning import cuda_graphs, tuner
 from robfast.tuning.options import Tuning, parse_tuning
 from robfast.tuning.rewrite import Affine, rewritten
 from robfast.tuning.search_copy import SearchCopy
@@ -116,18 +117,25 @@ def test_fp16_keeps_the_signs_and_size_of_tiny_gradients(tricky):
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
-def test_buckets_pad_a_batch_and_drop_the_padding(tricky, monkeypatch):
+def test_a_size_is_captured_once_it_is_common_and_its_warm_up_is_counted(tricky, monkeypatch):
     model, images, _ = tricky
     sizes = []
     monkeypatch.setattr(
-        "robfast.tuning.search_copy.capture", lambda f, _: lambda x: sizes.append(len(x)) or f(x)
+        cuda_graphs, "Captured", lambda form, _: lambda x: sizes.append(len(x)) or form(x)
     )
-    copy = SearchCopy(model, images, Tuning.GRAPHS)
-    for count in (1, 12, 13, 24):
+    passes = Passes()
+    copy = SearchCopy(model, images, Tuning.GRAPHS, passes=passes)
+    for count in [1, 24] + [13] * cuda_graphs.COMMON_CALLS + [9, 24]:
         torch.testing.assert_close(
             gradient(copy, images[:count]), gradient(model, images[:count]), atol=1e-3, rtol=0
         )
-    assert sizes == [12, 12, 24, 24]
+    assert sizes == [8, 16, 16]
+    assert tuple(passes) == (8 + 8 + 16, 8 + 8 + 16)
+
+
+def test_padding_adds_at_most_seven_rows_or_a_quarter():
+    for rows in range(1, 1025):
+        assert rows <= cuda_graphs.padded_size(rows) <= max(rows + 7, 1.25 * rows)
 
 
 def uncopyable(model):
@@ -198,6 +206,20 @@ def test_auto_gives_up_precision_only_for_a_large_saving(monkeypatch, share, is_
     monkeypatch.setattr(tuner, "reduced_precisions", lambda _: [tuner.Tuning.BF16])
     result = robfast.evaluate(bundled.model(), *(part[:20] for part in bundled.data()), bundled.EPS)
     assert ("bf16" in result.tuning) == is_reduced
+
+
+@pytest.mark.parametrize(("fewest", "is_timed"), [(100, False), (10**6, True)])
+def test_a_mostly_linear_network_takes_bf16_without_timing(monkeypatch, fewest, is_timed):
+    timed = []
+    monkeypatch.setattr(Trial, "seconds", lambda _, model: timed.append(model) or 1)
+    monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", 0)
+    monkeypatch.setattr(tuner, "FEWEST_LINEAR_WEIGHTS", fewest)
+    monkeypatch.setattr(tuner, "reduced_precisions", lambda _: [Tuning.BF16])
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(48, 16), nn.LayerNorm(16), nn.Linear(16, 3))
+    images = torch.rand(12, 3, 4, 4)
+    result = robfast.evaluate(model.eval(), images, model(images).argmax(1), 0.05)
+    assert (bool(timed), "bf16" in result.tuning) == (is_timed, not is_timed)
 
 
 def test_auto_skips_a_tiny_job(monkeypatch):
