@@ -5,11 +5,11 @@
 Networks and AutoAttack's budgets are cut down, and the CPU's kernels stand in for Triton's.
 """
 
-import argparse
 import json
 import runpy
 import sys
 from functools import partial
+from itertools import takewhile
 
 import pyautoattack
 import pytest
@@ -94,12 +94,11 @@ def status_of(part, pytest_options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*")
-    options, pytest_options = parser.parse_known_args()
+    names = list(takewhile(PARTS.__contains__, sys.argv[1:]))
+    pytest_options = sys.argv[1 + len(names) :]
     install_device()
     cut_down()
-    statuses = {name: status_of(PARTS[name], pytest_options) for name in options.parts or PARTS}
+    statuses = {name: status_of(PARTS[name], pytest_options) for name in names or PARTS}
     print(json.dumps(statuses))
 
 

@@ -53,7 +53,7 @@ def test_a_clone_that_was_never_installed_has_its_version(request):
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="the emulator needs torch 2.14's internals")
 def test_every_part_passes_on_the_emulated_device(request):
     run = subprocess.run(
-        [sys.executable, "-m", "tests.rehearsal", f"-k={REHEARSED}"],
+        [sys.executable, "-m", "tests.rehearsal", "-k", REHEARSED],
         cwd=request.config.rootpath,
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
