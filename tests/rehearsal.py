@@ -98,7 +98,11 @@ def main():
     pytest_options = sys.argv[1 + len(names) :]
     install_device()
     cut_down()
-    statuses = {name: status_of(PARTS[name], pytest_options) for name in names or PARTS}
+    statuses = {}
+    for name in names or PARTS:
+        pretend.counts.reset()
+        statuses[name] = status_of(PARTS[name], pytest_options)
+        print(f"{name} replayed {pretend.counts.replays} graphs")
     print(json.dumps(statuses))
 
 

@@ -55,10 +55,11 @@ def test_every_part_passes_on_the_emulated_device(request):
     run = subprocess.run(
         [sys.executable, "-m", "tests.rehearsal", "-k", REHEARSED],
         cwd=request.config.rootpath,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stderr
     assert json.loads(run.stdout.splitlines()[-1]) == dict.fromkeys(PARTS, 0), run.stdout
+    assert "selftest replayed 0 " not in run.stdout
     assert run.stdout.count("as fast as AutoAttack") == 4
