@@ -23,7 +23,7 @@ from robfast.tuning.options import Tuning
 from robfast.tuning.search_copy import SearchCopy
 
 BATCH = 1024
-CASES = "cifar-cnn-adv", "cifar-resnet20"
+CASES = "cifar-cnn-adv", "cifar-resnet20", "mnist-cnn-adv"
 
 
 def rounding_copy(model, images, tuning, smoothing=PLAIN):
