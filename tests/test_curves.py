@@ -99,7 +99,7 @@ def test_a_model_without_gradients_is_queried_with_a_warning(norm):
     found = robfast.curve(black_box, images, labels, norm, effort="fast")
     assert_verified(found, black_box, images, labels)
     assert found.distances.isfinite().all()
-    assert "Gradient masking on 8 of 8" in found.warnings[0]
+    assert "gradient is masked" in found.warnings[0]
 
 
 def test_a_constant_model_has_no_boundary():
