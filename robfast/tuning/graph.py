@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 # These read no pixel, and are left out of the graph.
 QUERIES = {"size", "dim", "len", "shape", "ndim", "dtype", "device", "is_floating_point", "numel"}
 QUERIES |= {"is_contiguous", "requires_grad", "grad_fn", "is_leaf", "register_hook", "retain_grad"}
+QUERIES |= {"base"}
 # These may return their argument, or a view of it, without having written to it.
 ALIASES = {"contiguous", "clone", "to", "float", "dropout", "dropout2d"}
 ALIASES |= {"flatten", "view", "reshape", "squeeze"}
