@@ -9,18 +9,22 @@ a pass of a large one. docs/benchmarks.md lists the assumptions.
 import argparse
 import json
 import runpy
+from collections import Counter
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 
 import robfast
 from benchmarks.launches import pass_costs
 from benchmarks.tables import markdown
+from robfast.model import opening
+from robfast.model.precision import Tf32
+from robfast.tuning.cuda_graphs import COMMON_CALLS, SMALLEST_SIZE, padded_size
 
 BATCH = 1024
-COUNTED = "cifar-cnn-adv", "mnist-cnn-adv"
+COUNTED = "cifar-cnn-adv"
 NETWORKS = "ResNet-18", "WRN-28-10 with SiLU"
 
 # Shares of an H100 SXM's peak rates, which are from its data sheet.
@@ -30,24 +34,32 @@ GRAPH_LAUNCH = 3e-6  # seconds for a kernel in a CUDA graph, however small
 EAGER_LAUNCH = 10e-6
 HOST_PER_CALL = 3e-4
 HOST_PER_IMAGE = 2e-4  # the attacks' Python
+COPYING = 0.05  # the model, for the search
+CAPTURE = 0.01  # of one size's two graphs
 
 
 class Call(NamedTuple):
     rows: int
     kind: str  # "forward" or "gradient"
-    is_reduced: bool
+    precision: str  # a key of `FLOPS`
 
 
-def calls_of(load, case, tune, copies=1):
-    (model, images, labels, eps), calls = load(case), []
+def calls_of(model, images, labels, eps):
+    """In fp16, and with TF32 allowed as it is by default on a GPU."""
+    calls = []
 
     def note(layer, inputs):
-        (x,), is_reduced = inputs, next(layer.parameters()).dtype != torch.float32
-        calls.append(Call(len(x), "gradient" if x.requires_grad else "forward", is_reduced))
+        (x,) = inputs
+        precision = "tf32" if torch.backends.cudnn.allow_tf32 else "float32"
+        if next(layer.parameters()).dtype == torch.float16:
+            precision = "fp16"
+        calls.append(Call(len(x), "gradient" if x.requires_grad else "forward", precision))
 
-    model.register_forward_pre_hook(note)
-    data = images.repeat(copies, 1, 1, 1), labels.repeat(copies)
-    robfast.evaluate(model, *data, eps, batch_size=BATCH, tune=tune)
+    with (
+        model.register_forward_pre_hook(note),
+        patch.object(opening, "callers_tf32", lambda _: Tf32(convolutions=True)),
+    ):
+        robfast.evaluate(model, images, labels, eps, batch_size=BATCH, tune="fp16")
     return calls
 
 
@@ -55,15 +67,29 @@ def per_image(cost, precision):
     return cost.flops / FLOPS[precision] + cost.bytes / BYTES_PER_SECOND
 
 
+def pass_seconds(cost, rows, precision, launch):
+    return max(rows * per_image(cost, precision), cost.launches * launch)
+
+
 def race_seconds(calls, images, tuned, plain):
-    """The host's time is added, as if none of it were hidden behind the device's."""
-    total = images * HOST_PER_IMAGE
-    for rows, kind, is_reduced in calls:
-        cost = (tuned if is_reduced else plain)[kind]
-        launch = GRAPH_LAUNCH if is_reduced else EAGER_LAUNCH
-        device = rows * per_image(cost, "fp16" if is_reduced else "float32")
-        total += HOST_PER_CALL + max(device, cost.launches * launch)
-    return total
+    """By part. The host's time is added, as if none of it were hidden behind the device's."""
+    seconds = Counter(host=images * HOST_PER_IMAGE + len(calls) * HOST_PER_CALL)
+    seconds["warm-up"] = COPYING
+    uses = Counter({SMALLEST_SIZE: COMMON_CALLS - 1})  # this size is captured at once
+    for rows, kind, precision in calls:
+        if precision != "fp16":
+            seconds["own model"] += pass_seconds(plain[kind], rows, precision, EAGER_LAUNCH)
+            continue
+        size = padded_size(rows)
+        uses[size] += 1
+        if uses[size] == COMMON_CALLS:
+            seconds["warm-up"] += pass_seconds(tuned["gradient"], size, "fp16", EAGER_LAUNCH)
+            seconds["warm-up"] += CAPTURE
+        if uses[size] >= COMMON_CALLS:
+            seconds["fp16"] += pass_seconds(tuned[kind], size, "fp16", GRAPH_LAUNCH)
+        else:
+            seconds["fp16"] += pass_seconds(tuned[kind], rows, "fp16", EAGER_LAUNCH)
+    return seconds
 
 
 def autoattack_seconds(passes, images, plain):
@@ -76,26 +102,29 @@ def autoattack_seconds(passes, images, plain):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--testbed", type=Path, required=True)
+    parser.add_argument("--images", type=int, default=1000)
     options = parser.parse_args()
     load = runpy.run_path(options.testbed / "testbed.py")["load"]
-    counts = {}
-    for case in COUNTED:
-        rows = [call.rows for call in calls_of(load, case, "off")]
-        counts[case] = {"calls": len(rows), "median rows": median(rows)}
+    model, images, labels, eps = load(COUNTED)
+    chosen = torch.arange(options.images) % len(images)
+    calls = calls_of(model, images[chosen], labels[chosen], eps)
+    counts = {precision: Counter() for precision in FLOPS}
+    for rows, kind, precision in calls:
+        counts[precision].update({"calls": 1, f"{kind} rows": rows})
     print(markdown(counts), end="\n\n", flush=True)
 
-    # bf16 stands in for fp16, to tell the calls of the faster copy from those of the user's model.
-    jobs = {1000 * copies: calls_of(load, COUNTED[0], "bf16", copies) for copies in (1, 10)}
-    passes = json.loads((options.testbed / "peers.json").read_text())[COUNTED[0]]["autoattack"]
+    passes = json.loads((options.testbed / "peers.json").read_text())[COUNTED]["autoattack"]
     estimates = {}
     for name in NETWORKS:  # last, since the pretend device cannot be uninstalled
         tuned = pass_costs(name, "channels-last+fp16")
         plain = pass_costs(name, "off", soft=False, fused=False)
-        for images, calls in jobs.items():
-            ours = race_seconds(calls, images, tuned, plain)
-            theirs = autoattack_seconds(passes, images, plain)
-            row = {"calls": len(calls), "robfast, s": ours, "AutoAttack, s": theirs}
-            estimates[f"{name}, {images:,} images"] = row | {"ratio": theirs / ours}
+        parts = race_seconds(calls, options.images, tuned, plain)
+        theirs = autoattack_seconds(passes, options.images, plain)
+        estimates[name] = {f"{part}, s": seconds for part, seconds in parts.items()} | {
+            "robfast, s": parts.total(),
+            "AutoAttack, s": theirs,
+            "ratio": theirs / parts.total(),
+        }
     print(markdown(estimates))
 
 
