@@ -25,7 +25,6 @@ MOST_NATIVE_WEIGHTS = 10**8  # Winograd's forward and backward filters take eigh
 COMPILE_BASE = 10
 COMPILE_PER_LAYER = 0.5
 COMPILE_SAVING = 0.1
-GPU_COMPILE_SAVING = 0.25  # more of a GPU's pass is outside the matrix products
 FEWEST_CAPTURED_STEPS = 50  # a graph saves launches in each engine step, however few its rows
 FEWEST_LINEAR_WEIGHTS = 4 * 10**6  # for bf16 to be taken on a CPU without timing
 LEAST_GPU_STEP = 1e-3  # seconds, without graphs
@@ -184,8 +183,7 @@ def enter_half(
 
 
 def repays_compiling(contest: Contest, model: nn.Module) -> bool:
-    is_gpu = contest.judge.device.type == "cuda"
-    saved = contest.seconds * (GPU_COMPILE_SAVING if is_gpu else COMPILE_SAVING)
+    saved = contest.seconds * COMPILE_SAVING
     return saved > COMPILE_BASE + COMPILE_PER_LAYER * layers_to_compile(model)
 
 
