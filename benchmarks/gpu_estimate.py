@@ -19,7 +19,7 @@ import torch
 import robfast
 from benchmarks.launches import pass_costs
 from benchmarks.tables import markdown
-from robfast.model import opening
+from robfast.model import batching, opening
 from robfast.model.precision import Tf32
 from robfast.tuning.cuda_graphs import COMMON_CALLS, SMALLEST_SIZE, padded_size
 
@@ -45,7 +45,7 @@ class Call(NamedTuple):
 
 
 def calls_of(model, images, labels, eps):
-    """In fp16, and with TF32 allowed as it is by default on a GPU."""
+    """In fp16, with a GPU's default batch size and TF32 setting."""
     calls = []
 
     def note(layer, inputs):
@@ -58,8 +58,9 @@ def calls_of(model, images, labels, eps):
     with (
         model.register_forward_pre_hook(note),
         patch.object(opening, "callers_tf32", lambda _: Tf32(convolutions=True)),
+        patch.object(batching, "best_batch_size", lambda *_: BATCH),
     ):
-        robfast.evaluate(model, images, labels, eps, batch_size=BATCH, tune="fp16")
+        robfast.evaluate(model, images, labels, eps, tune="fp16")
     return calls
 
 

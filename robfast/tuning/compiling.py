@@ -4,7 +4,7 @@ That takes a fraction of the time of compiling the whole network, and fuses near
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -21,7 +21,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(own, dynamic=False)
 
 
-def kind_of(block: nn.Module) -> Hashable:
+def kind_of(block: nn.Module) -> tuple[object, ...]:
     return type(block), tuple(weight.shape for weight in block.parameters())
 
 

@@ -172,7 +172,7 @@ class Contest:
         """The model itself, for samples near the boundary. It is borrowed, so no call keeps it."""
         smoothed = self.search.exact
         images = self.tiled(self.images, min(MOST_EXACT_ROWS, self.batch.rows))
-        graphs = Graphs(smoothed, images, smoothed.smoothing, self.judge.passes)
+        graphs = Graphs(smoothed.__call__, images, smoothed.smoothing, self.judge.passes)
         self.trial(Tuning.OFF, is_timed=False).check(graphs, is_reduced=False)
         self.batch.holders.add(graphs)
         self.captured = graphs
