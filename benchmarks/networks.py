@@ -1,5 +1,8 @@
 """The usual architectures, with random weights: a pass costs the same whatever they are."""
 
+import sys
+from importlib.util import find_spec, module_from_spec
+
 import pytest
 import torch
 from torch import nn
@@ -54,8 +57,12 @@ NETWORKS = {
 
 
 def ra_wide_resnet():
-    zoo = pytest.importorskip("robustbench.model_zoo.architectures.robustarch_wide_resnet")
-    return zoo.get_model("ra_wrn70_16")
+    # The two packages' own code is skipped: it imports much that no architecture needs.
+    for name in ("robustbench", "robustbench.model_zoo"):
+        sys.modules.setdefault(name, module_from_spec(find_spec(name)))
+    from robustbench.model_zoo.architectures.robustarch_wide_resnet import get_model
+
+    return get_model("ra_wrn70_16")
 
 
 # Too large to time on a CPU.
