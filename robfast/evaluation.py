@@ -123,6 +123,8 @@ class Evaluator:
         config = replace(self._config, **options)
         is_first_worker = self._workers.rank == 0
         storage = self._storage(config, provenance or {})
+        job = replace(self._job, budget=self._job.budget._replace(goes_on=bool(storage.survivors_of)))
+        job.budget.check()
         model = unwrapped(model)
         with BORROWING, ExitStack() as stack:
             device = self._device_for(model)
@@ -139,7 +141,7 @@ class Evaluator:
             runtime = Runtime(backend, self._tuner, self._workers)
 
             def run(judge: Judge) -> Result:
-                invocation = Invocation(self._job, judge, runtime, storage, started)
+                invocation = Invocation(job, judge, runtime, storage, started)
                 result = invocation.run(shows_progress=config.progress and is_first_worker)
                 if invocation.has_worked:
                     self._print_notes(judge, result)

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from robfast.attacks import AttackSpec, cascade
 from robfast.attacks.closest import Closest, Pilot
 from robfast.attacks.run import Attack, Outcome, Sample
+from robfast.core.budget import FIRST_DRAWS
 from robfast.core.errors import InputError
 from robfast.core.norms import is_by_element, parse_eps
 from robfast.core.record import Note, Record
 from robfast.core.tasks import Task
 from robfast.core.threat import Threat, left_the_ball
 from robfast.core.verdict import FOOLED, Verdict, size_of
-from robfast.model.draws import FIRST_DRAWS, accuracy_draws, mean_scores
+from robfast.model.draws import accuracy_draws, mean_scores
 from robfast.model.judge import Judge
 from robfast.search.search_model import SearchModel
 
@@ -45,7 +46,7 @@ class StopRule:
     def searched_threat(self, given: Threat, shape: torch.Size) -> Threat:
         return given
 
-    def for_model(self, judge: Judge, draws: int) -> "StopRule":
+    def for_model(self, judge: Judge, draws: int, final_draws: int | None) -> "StopRule":
         """A task measures every sample. No single success settles anything about a random model."""
         if isinstance(judge.objective, Task):
             if judge.is_random:
@@ -54,7 +55,7 @@ class StopRule:
                     "for each image; look for dropout that stays on in eval mode"
                 )
             return WorstMeasured(task=judge.objective)
-        return WorstOnAverage(draws) if judge.is_random else self
+        return WorstOnAverage(draws, final_draws) if judge.is_random else self
 
     def stored(self) -> dict[str, Any]:
         """Its part of a job's identity."""
@@ -136,7 +137,7 @@ class SmallestDistance(StopRule):
             raise InputError("max_eps must be above 0; leave it out to search every radius")
         return replace(given, eps=eps)
 
-    def for_model(self, judge: Judge, draws: int) -> StopRule:
+    def for_model(self, judge: Judge, draws: int, final_draws: int | None) -> StopRule:
         if judge.is_random:
             raise InputError(
                 "the model is random, so no one distance fools it; run `evaluate` at each radius, "
@@ -184,7 +185,7 @@ class WorstPoint(StopRule):
     ends_at_success: bool = False  # for an attack that would otherwise take many times the passes
     keeps_worst_point = True
 
-    def for_model(self, judge: Judge, draws: int) -> StopRule:
+    def for_model(self, judge: Judge, draws: int, final_draws: int | None) -> StopRule:
         return self
 
     def judge_clean(self, record: Record, is_correct: bool, chosen: int) -> None:
@@ -211,6 +212,7 @@ class WorstOnAverage(StopRule):
     at the end, and the verdict goes by their majority."""
 
     draws: int
+    final_draws: int | None  # None gives most to the points whose outcome is in doubt
     keeps_worst_point = True
 
     def stored(self) -> dict[str, Any]:
@@ -244,15 +246,15 @@ class WorstOnAverage(StopRule):
 
     def draw_verdicts(self, judge: Judge, threat: Threat, records: list[Record]) -> None:
         ids, clean, points = kept_points(judge, threat, records)
-        before = accuracy_draws(judge, clean, ids)
-        after = accuracy_draws(judge, points, ids) if threat.eps else before
+        before = accuracy_draws(judge, clean, ids, self.final_draws)
+        after = accuracy_draws(judge, points, ids, self.final_draws) if threat.eps else before
         for row, record in enumerate(records):
             record.hits = [before.hits[row], after.hits[row]]
             record.adversarial = points[row].clone()
             record.margin = float(after.margins[row])
-            record.forwards += FIRST_DRAWS + len(before.hits[row])
+            record.forwards += before.passes(row)
             if threat.eps:
-                record.forwards += FIRST_DRAWS + len(after.hits[row])
+                record.forwards += after.passes(row)
             if not is_mostly_right(before.hits[row]):
                 record.verdict = "wrong"
                 record.target = int(before.rivals[row])

@@ -141,6 +141,7 @@ class Sample(NamedTuple):
     size: tuple[int, int] = (1, 1)  # its height and width
     has_counted_scores: bool = False  # shares of pixels, whose gradient promises no exact rise
     had_proxies: bool = False  # it has outlasted attacks on proxies of the model
+    passes: float = math.inf  # the most that its search may take, forward and backward
     doubt: float = 0.0  # the share of the largest score that reduced precision may be wrong by
 
     def rivals(self, logits: Sequence[float]) -> list[int]:

@@ -16,6 +16,7 @@ from robfast.catalog.entry import Entry, new_entry
 from robfast.catalog.guards import CLEAN_TOLERANCE
 from robfast.catalog.recipe import BUNDLED, ModelRecipe, absolute, full_name
 from robfast.core.classification import parse_objective
+from robfast.core.budget import parse_budget
 from robfast.core.config import HELP, HELP_NORMS, Config
 from robfast.core.errors import InputError
 from robfast.core.norms import parse_bounds, parse_norm
@@ -506,6 +507,8 @@ class SearchOptions(EffortOptions):
         ),
     ] = None
     queries: Annotated[int | None, threat_option(metavar="N", help=HELP["queries"])] = None
+    passes: Annotated[int | None, attack_option(metavar="N", help=HELP["passes"])] = None
+    draws: Annotated[int | None, attack_option(metavar="N", help=HELP["draws"])] = None
 
     @property
     def names(self) -> list[str]:
@@ -514,7 +517,11 @@ class SearchOptions(EffortOptions):
     def settings_for(self, entries: list[Entry]) -> dict[str, Any]:
         for norm in {entry.norm for entry in entries}:
             cascade(self.names, self.effort, norm)
-        return self.settings() | {"attack": self.names} | self.query_settings()
+        return self.settings() | {"attack": self.names} | self.query_settings() | self.budget()
+
+    def budget(self) -> dict[str, Any]:
+        parse_budget(self.passes, self.draws)
+        return without_none({"passes": self.passes, "draws": self.draws})
 
     def query_settings(self) -> dict[str, Any]:
         """Only those given, since an ONNX model implies its own access."""
@@ -522,8 +529,9 @@ class SearchOptions(EffortOptions):
         return without_none({"access": access, "queries": self.queries})
 
     def arguments(self) -> list[str]:
-        queries = (f"--{name}={value}" for name, value in self.query_settings().items())
-        return ["--attack", ",".join(self.names), *queries, *super().arguments()]
+        given = self.query_settings() | self.budget()
+        limits = (f"--{name}={value}" for name, value in given.items())
+        return ["--attack", ",".join(self.names), *limits, *super().arguments()]
 
 
 def is_distributed(out: Path | None) -> bool:

@@ -173,6 +173,16 @@ class Config:
         "With access to scores or labels, the most queries of the model for one sample, "
         "at least 10. Default: 5,000.",
     )
+    passes: int | None = option(
+        None,
+        "For a random model, the most passes, forward and backward, that any sample may take; at "
+        "least 24. Default: what the effort needs.",
+    )
+    draws: int | None = option(
+        None,
+        "For a random model, how many fresh draws measure each clean image, and each worst point; "
+        "at least 4. Default: a sixteenth of any passes, or else 4 to 40, as the doubt requires.",
+    )
     task: str | Objective | None = option(
         None,
         f"What the model does: classification, or one of {', '.join(TASKS)}. "

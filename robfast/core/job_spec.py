@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct, field, structs
 
+from robfast.core.budget import Budget
 from robfast.core.classification import stored_objective
 from robfast.core.norms import THREATS, parse_bounds
 from robfast.core.objective import Objective
@@ -40,6 +41,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     revision: int  # of the attacks that began the job; `Facts` has that of each invocation
     seed: int
     draws: int | None  # of a random model, in each pass
+    passes: int | None = None  # the caller's limit for each sample of a random model
+    final_draws: int | None = None  # the caller's
 
     # Digests take time, so a job that touches no folder has None for `weights` and "" for `data`.
     weights: str | None  # None for a function
@@ -57,6 +60,9 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     def threat(self) -> Threat:
         region = stored_region(structs.asdict(self.region)) if self.region else None
         return THREATS[self.norm](self.eps, parse_bounds(self.bounds), region)
+
+    def budget(self) -> Budget:
+        return Budget(self.passes, self.final_draws)
 
     def objective(self) -> Objective | None:
         """None if it is the caller's own, or of a later release."""

@@ -11,6 +11,7 @@ from robfast.attacks.fab import FAB, UntargetedFAB
 from robfast.attacks.rays import RayS
 from robfast.attacks.run import Attack
 from robfast.attacks.square import Square
+from robfast.core.budget import UNLIMITED, Budget
 from robfast.core.classification import WRONG_CLASS
 from robfast.core.objective import Objective
 from robfast.core.threat import Threat
@@ -27,6 +28,7 @@ class Job:
     stop_rule: StopRule = FIRST_SUCCESS
     radius_shares: NDArray[np.float32] | None = None  # of eps, if each sample has its own radius
     trace: bool | Literal["full"] = False  # with "full", a search goes on after its success
+    budget: Budget = UNLIMITED  # for a random model
 
     @property
     def draws(self) -> int:

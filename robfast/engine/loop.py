@@ -252,7 +252,10 @@ class Engine:
         else:
             scores, values, backward = gradient_pass(scorer, images, losses)
         arrival = download(scores[:, : self.columns], values, self.stats)
-        return arrival, None if backward is None else self.pool.ball.gradient(slots, backward())
+        if backward is None:
+            return arrival, None
+        gradient = self.model.weighted(backward(), values, self.job.threat)
+        return arrival, self.pool.ball.gradient(slots, gradient)
 
     def launch_verification(self, batch: Batch) -> Arrival:
         rows, columns, _, slots, ids = self.uploaded(batch)

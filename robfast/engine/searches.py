@@ -142,6 +142,7 @@ class Searches:
             length=self.shape.numel(),
             size=picture_size(self.shape),
             noise=model.noise.get(record.id),
+            passes=job.budget.search_passes,
         )
 
     def next_runs(self, slot: int, outcomes: list[Outcome] | None) -> None:

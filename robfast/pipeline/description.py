@@ -36,6 +36,8 @@ def spec_of(job: Job, judge: Judge, keeps_images: bool) -> JobSpec:
         revision=joint_revision(job.attacks),
         seed=job.seed,
         draws=stop_rule["draws"],
+        passes=job.budget.passes,
+        final_draws=job.budget.draws,
         weights=None,
         surrogate=surrogate,
         mean=tuple(normalisation.mean) if normalisation else None,

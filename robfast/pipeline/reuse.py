@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from robfast.core.budget import COMPARING_DRAWS
 from robfast.core.errors import InputError
 from robfast.core.job_spec import JobSpec
 from robfast.core.notes import note
@@ -20,7 +21,6 @@ from robfast.results.verification import check_records
 from robfast.store.folder import Folder
 
 NOTES_OF_ONE_ATTACK = {Note.CLOSE, Note.AUDITED, Note.AUDIT_SURVIVED}
-COMPARING_DRAWS = 8
 
 
 def check_comparable(folder: Folder, spec: JobSpec, access: str) -> None:

@@ -4,7 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from robfast.attacks.access import parse_access, query_attack
+from robfast.attacks.race import Race
 from robfast.attacks.run import Attack
+from robfast.core.budget import Budget, parse_budget
 from robfast.core.classification import parse_objective
 from robfast.core.config import USUAL_EPS, Config
 from robfast.core.errors import InputError
@@ -57,6 +59,13 @@ def attacks_of(config: Config, stop_rule: StopRule, norm: str) -> list[Attack]:
     return [query_attack(access, config.queries, norm)]
 
 
+def budget_of(config: Config, attacks: list[Attack]) -> Budget:
+    budget = parse_budget(config.passes, config.draws)
+    if budget.passes is not None and [type(attack) for attack in attacks] != [Race]:
+        raise InputError("only the race keeps to a number of passes; leave out attack and access")
+    return budget
+
+
 def laid_out(source: Source, config: Config) -> Source:
     layout = parse_layout("layout", config.layout)
     if layout == LAST:
@@ -78,6 +87,7 @@ def set_up(
     bounds = images.bounds if isinstance(images, Source) else config.bounds
     threat = parse_threat(config.eps, bounds, kind, config.levels)
     attacks = attacks_of(config, stop_rule, threat.norm)
+    budget = budget_of(config, attacks)
     seed = check_seed(config.seed)
     task = parse_task(config.task)
 
@@ -96,4 +106,5 @@ def set_up(
     if threat.region:
         for _, clean in source.batches(range(len(source)), first_batch_size(source.shape.numel())):
             threat.region.check_images(clean, threat.eps, threat.bounds)
-    return Job(threat, tuple(attacks), seed, objective, stop_rule, trace=config.trace), source
+    job = Job(threat, tuple(attacks), seed, objective, stop_rule, trace=config.trace, budget=budget)
+    return job, source

@@ -67,6 +67,12 @@ def fitted(job: Job, judge: Judge) -> Job:
             f"this attack's DLR loss needs {needed} classes and {cause} {classes}",
             in_python="use another attack, such as the default",
         )
+    if job.budget.is_given and not judge.is_random:
+        raise InputError(
+            "passes and draws are for random models, and this one is not random: it must verify "
+            "each success, however many passes that takes; leave them out, and to spend less, "
+            "choose the effort 'fast'"
+        )
     gradient = (judge.surrogate or judge).gradient
     if gradient.is_fault and job.needs_gradient:
         raise GradientUnavailable(
@@ -80,7 +86,7 @@ def fitted(job: Job, judge: Judge) -> Job:
         job,
         threat=job.threat.less_rounding(judge.source.rounding, judge.source.shape),
         attacks=job.attacks if gradient.exists else tuple(without_gradients(job.attacks)),
-        stop_rule=job.stop_rule.for_model(judge, job.draws),
+        stop_rule=job.stop_rule.for_model(judge, job.draws, job.budget.final_draws),
     )
 
 

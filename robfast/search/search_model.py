@@ -10,6 +10,7 @@ from robfast.core.threat import Threat
 from robfast.core.verdict import Model
 from robfast.kernels.cpu.network import Network
 from robfast.model.bpda import Bridges
+from robfast.model.draws import by_nearness
 from robfast.model.judge import Judge
 from robfast.model.precision import NO_TF32, Tf32
 from robfast.search.calibration import Calibration
@@ -87,6 +88,12 @@ class SearchModel:
             return self.judge.scores(outputs, columns, ids)
 
         return scores
+
+    def weighted(self, gradient: Tensor, losses: Tensor, threat: Threat) -> Tensor:
+        """A batch's gradient, as momentum should add it to those of other draws."""
+        if not self.judge.is_random or self.draws > 1:
+            return gradient
+        return by_nearness(gradient, losses, threat.typical_change(gradient.shape[1:]))
 
     def precision(self, is_exact: bool) -> AbstractContextManager[None]:
         return nullcontext() if is_exact else self.tf32.allowed()
