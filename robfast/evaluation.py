@@ -123,7 +123,9 @@ class Evaluator:
         config = replace(self._config, **options)
         is_first_worker = self._workers.rank == 0
         storage = self._storage(config, provenance or {})
-        job = replace(self._job, budget=self._job.budget._replace(goes_on=bool(storage.survivors_of)))
+        job = replace(
+            self._job, budget=self._job.budget._replace(goes_on=bool(storage.survivors_of))
+        )
         job.budget.check()
         model = unwrapped(model)
         with BORROWING, ExitStack() as stack:

@@ -227,13 +227,17 @@ class WorstOnAverage(StopRule):
         judge = search.judge
         scores: ScoresById = {}
         noise: dict[int, float] = {}
+        repeating: set[int] = set()
         for ids, images in judge.source.batches([r.id for r in records], judge.batch.rows):
-            batch_scores, batch_noise = mean_scores(judge, search.unsquashed, images, ids)
+            batch_scores, margins = mean_scores(judge, search.unsquashed, images, ids)
             scores.update(zip(ids, batch_scores.numpy(), strict=True))
-            noise.update(zip(ids, batch_noise.tolist(), strict=True))
+            noise.update(zip(ids, margins.std(0).tolist(), strict=True))
+            for index, drawn in zip(ids, margins.T.tolist(), strict=True):
+                if len(set(drawn)) < len(drawn):
+                    repeating.add(index)
         for record in records:
             record.forwards += FIRST_DRAWS
-        return replace(search, draws=self.draws, noise=noise), scores
+        return replace(search, draws=self.draws, noise=noise, with_few_outcomes=repeating), scores
 
     def is_done(self, sample: Sample, lowest_rank: float) -> bool:
         return lowest_rank < -SURE * (sample.noise or 0)

@@ -15,8 +15,8 @@ from robfast.catalog import code
 from robfast.catalog.entry import Entry, new_entry
 from robfast.catalog.guards import CLEAN_TOLERANCE
 from robfast.catalog.recipe import BUNDLED, ModelRecipe, absolute, full_name
-from robfast.core.classification import parse_objective
 from robfast.core.budget import parse_budget
+from robfast.core.classification import parse_objective
 from robfast.core.config import HELP, HELP_NORMS, Config
 from robfast.core.errors import InputError
 from robfast.core.norms import parse_bounds, parse_norm

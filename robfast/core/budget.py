@@ -8,7 +8,7 @@ from robfast.core.settings import MOST_STEPS, check_whole
 
 FIRST_DRAWS = 6  # that show how far a margin varies
 FEW_DRAWS = 4
-MANY_DRAWS = 40
+MANY_DRAWS = 24
 COMPARING_DRAWS = 8  # for each of a new point and an earlier result's
 PASSES_PER_DRAW = 16  # so the draws at the clean image and at the worst point take an eighth
 SHORTEST_SEARCH = 9
@@ -53,7 +53,7 @@ class Budget(NamedTuple):
             parts.append(f"at most {self.passes:,} passes per image")
         if self.draws is not None:
             parts.append(f"{self.draws:,} final draws")
-        return ", ".join(parts)
+        return " and ".join(parts)
 
 
 UNLIMITED = Budget()

@@ -142,6 +142,7 @@ class Searches:
             length=self.shape.numel(),
             size=picture_size(self.shape),
             noise=model.noise.get(record.id),
+            has_few_outcomes=record.id in model.with_few_outcomes,
             passes=job.budget.search_passes,
         )
 

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from robfast.core.verdict import Model
 from robfast.data.layouts import in_model_layout, with_classes_first
 from robfast.model.bpda import Bridges, Bridging
+from robfast.model.chains import Checkpointing, in_steps
 from robfast.model.heads import Head
 
 
@@ -30,6 +32,14 @@ class Normalise(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         shape = [-1] + [1] * (x.ndim - 2)
         return (x - self.mean.view(shape)) / self.std.view(shape)
+
+
+class Chain(NamedTuple):
+    """The modules that run many times in a pass, and are checkpointed."""
+
+    steps: list[str]  # their names
+    spared_bytes: int  # of the layers' outputs, for each image
+    generators: set[str]  # that the model draws from
 
 
 class Adapter(nn.Module):
@@ -55,6 +65,7 @@ class Adapter(nn.Module):
         self.detaches = False  # the model has no gradient, and may fail if it is asked for one
         self.enables_grad = False  # the model takes gradients in its forward pass
         self.bridges: Bridges = {}
+        self.chain: Chain | None = None
 
     def with_bridges(self, bridges: Bridges) -> "Adapter":
         other = copy.copy(self)
@@ -93,6 +104,17 @@ class Adapter(nn.Module):
                 stack.enter_context(workaround())
             return self.call(self.prepared(x))
 
+    def in_steps(self, x: Tensor, bridging: Bridging | None) -> AbstractContextManager[None]:
+        if not (self.chain and isinstance(self.model, nn.Module)):
+            return nullcontext()
+        checkpointing = None
+        if x.requires_grad:
+            generators = self.chain.generators
+            checkpointing = Checkpointing(x.device, generators, self.workarounds, bridging)
+        return in_steps(
+            [self.model.get_submodule(name) for name in self.chain.steps], checkpointing
+        )
+
     def logits(self, x: Tensor, may_detach: bool = True) -> Tensor:
         if self.pairs_lone_images and len(x) == 1:
             return self.logits(torch.cat([x, x]), may_detach)[:1]
@@ -101,12 +123,15 @@ class Adapter(nn.Module):
         return logits.to(x.device) if is_elsewhere else logits
 
     def bridged(self, x: Tensor, bridging: Bridging) -> Tensor:
-        with bridging:
+        with self.in_steps(x, bridging), bridging:
             return bridging.reconnected(self.logits(x, may_detach=False))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bridges and x.requires_grad:
             return self.bridged(x, Bridging(self.bridges))
+        if self.chain:
+            with self.in_steps(x, None):
+                return self.logits(x)
         return self.logits(x)
 
     def as_given(self) -> Model:

@@ -3,15 +3,18 @@ backward pass, which is called a bridge. The forward pass keeps its values. See 
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
+from robfast.model.chains import Running, saved_copy
 from robfast.model.rankings import RANKINGS, Ranking, ranking_of, soft_one_hot, soft_writing
 from robfast.model.stand_ins import (
     DRAWS,
@@ -76,6 +79,18 @@ def is_in_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+@contextmanager
+def recording() -> Iterator[None]:
+    """For a backward pass, in a block that has switched that off."""
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if not Running.is_in_step:  # where nothing is saved
+            stack.enter_context(saved_tensors_hooks(saved_copy, lambda tensor: tensor))
+        yield
+
+
 def name_of(func: Any) -> tuple[str, bool]:
     """However it is spelt, and whether it writes to its first argument."""
     name = getattr(func, "__name__", "")
@@ -120,15 +135,26 @@ class Bridging(TorchFunctionMode):
         self.otherwise = otherwise
         self.softens_values = softens_values
         self.met: dict[Site, None] = {}
-        # These four are by id, and hold the tensor so that its id is not used again.
+        # Each is replaced wherever it is used, for as long as the model holds it.
+        self.reconnections = WeakIdKeyDictionary()
+        # These three are by id, and hold the tensor so that its id is not used again.
         self.weights: dict[int, Tensor] = {}  # with a gradient, but made of parameters alone
         self.softened: dict[int, WithStandIn] = {}  # truth values and whole numbers
-        self.reconnections: dict[int, WithStandIn] = {}  # each is replaced wherever it is used
         self.rankings: dict[int, tuple[Ranking, Site]] = {}  # of indices
         self.latest: dict[torch.Size, Tensor] = {}  # the last input-dependent tensor of each shape
         self.awaited: dict[torch.Size, Tensor] = {}  # the same, when something left torch
         self.block: str | None = None  # what has switched gradients off, if anything has
         self.ignores_block = False
+
+    def __copy__(self) -> "Bridging":
+        """One that goes on from here by itself, to repeat a part of the pass."""
+        other = Bridging(self.bridges, self.otherwise, self.softens_values)
+        other.weights = dict(self.weights)
+        other.softened = dict(self.softened)
+        other.rankings = dict(self.rankings)
+        other.block = self.block
+        other.ignores_block = self.ignores_block
+        return other
 
     def width_at(self, site: Site) -> float | None:
         """Of its bridge, if it has one."""
@@ -144,14 +170,14 @@ class Bridging(TorchFunctionMode):
     def reconnected(self, x: Tensor, may_reconnect: bool = True) -> Tensor:
         """After a tensor leaves torch, as for NumPy, the next one of its shape that has no
         gradient is taken to be a function of it."""
-        if id(x) in self.reconnections:
-            return self.reconnected(self.reconnections[id(x)].stand_in, may_reconnect=False)
+        if x in self.reconnections:
+            return self.reconnected(self.reconnections[x], may_reconnect=False)
         lacks_gradient = x.is_floating_point() and not x.requires_grad
         if not (may_reconnect and lacks_gradient and x.shape in self.awaited):
             return x
         with torch.enable_grad():
             stand_in = through(x, best_line(x, self.awaited.pop(x.shape)))
-        self.reconnections[id(x)] = WithStandIn(x, stand_in)
+        self.reconnections[x] = stand_in
         return stand_in
 
     def soft_form(self, x: Tensor) -> Tensor:
@@ -165,6 +191,9 @@ class Bridging(TorchFunctionMode):
         if self.awaited or self.reconnections:
             is_used = not in_place and func.__name__ != "__get__" and name not in ("size", "dim")
             args = replaced(args, lambda x: self.reconnected(x, is_used))
+            kwargs = dict(
+                zip(kwargs, replaced(list(kwargs.values()), self.reconnected), strict=True)
+            )
         tensors = tensors_in(args) + tensors_in(list(kwargs.values()))
         dependent = [x for x in tensors if self.depends_on_input(x)]
         self.latest |= {x.shape: x for x in dependent if x.ndim > 1}
@@ -179,7 +208,7 @@ class Bridging(TorchFunctionMode):
             self.awaited = dict(self.latest)
             return func(args[0].detach(), *args[1:], **kwargs)
         if self.ignores_block and name != "set_grad_enabled":  # which ends the block
-            with torch.enable_grad():
+            with recording():
                 return self.call_in_block(func, args, kwargs, tensors)
         return self.call(func, args, kwargs, tensors)
 
@@ -188,15 +217,19 @@ class Bridging(TorchFunctionMode):
     ) -> Any:
         """Code that expects no gradient may overwrite what a backward pass needs. And a custom
         Function gives its result a backward pass of its own, so it is handed an alias."""
+        if isinstance(kwargs.get("out"), Tensor):  # which autograd refuses
+            others = {key: value for key, value in kwargs.items() if key != "out"}
+            args = kwargs["out"], self.call(func, args, others, tensors)
+            return self.call_in_block(Tensor.copy_, args, {}, list(args))
         _, in_place = name_of(func)
         target = args[0] if in_place and args and isinstance(args[0], Tensor) else None
         if target is not None and self.depends_on_input(target) and target._base is None:
             args = (target.clone(), *args[1:])
-            self.reconnections[id(target)] = WithStandIn(target, args[0])
+            self.reconnections[target] = args[0]
         result = self.call(func, args, kwargs, tensors)
         if self.block == CUSTOM_FUNCTION and isinstance(result, Tensor) and result.requires_grad:
             alias = result.detach()
-            self.reconnections[id(alias)] = WithStandIn(alias, result)
+            self.reconnections[alias] = result
             return alias
         return result
 

@@ -12,8 +12,8 @@ from robfast.model.judge import Judge
 
 SETTLED = 3.5  # standard deviations between the mean margin and 0
 # In radii: at so far from its boundary, a draw's gradient counts half.
-FOOLED_WIDTH = 0.1
-UNFOOLED_WIDTH = 0.4
+WIDTH = 0.5
+REPEATED_WIDTH = 0.1  # if it is fooled, and will come again just as it is
 
 
 def drawn_margins(judge: Judge, draws: list[Tensor], ids: list[int]) -> Tensor:
@@ -26,18 +26,17 @@ def drawn_margins(judge: Judge, draws: list[Tensor], ids: list[int]) -> Tensor:
 def mean_scores(
     judge: Judge, model: Model, images: Tensor, ids: list[int]
 ) -> tuple[Tensor, Tensor]:
-    """The scores of this form's mean outputs, and how far each image's margin varies."""
+    """The scores of this form's mean outputs, and the margins, with a row for each draw."""
     draws = [judge.outputs(images, model).float() for _ in range(FIRST_DRAWS)]
-    noise = drawn_margins(judge, draws, ids).std(0)
-    return judge.clean_scores(torch.stack(draws).mean(0), ids), noise
+    return judge.clean_scores(torch.stack(draws).mean(0), ids), drawn_margins(judge, draws, ids)
 
 
-def by_nearness(gradient: Tensor, losses: Tensor, change: float) -> Tensor:
+def by_nearness(gradient: Tensor, losses: Tensor, change: float, draws_repeat: bool) -> Tensor:
     """Each draw's gradient gets the same length, and then fades with the distance from its
     boundary, since it is the share of draws that counts. `change` is the threat's, per pixel."""
     lengths = gradient.flatten(1).abs().sum(1)
     distances = losses / (change * lengths)  # in radii, and above 0 for a draw that is fooled
-    widths = torch.where(distances > 0, FOOLED_WIDTH, UNFOOLED_WIDTH)
+    widths = torch.where(distances > 0, REPEATED_WIDTH, WIDTH) if draws_repeat else WIDTH
     weights = 1 / (1 + (distances / widths).square()) / lengths
     return gradient * weights.nan_to_num(0, 0, 0).view(-1, *[1] * (gradient.ndim - 1))
 

@@ -262,6 +262,8 @@ class Judge:
                 witness = Witness(batch_ids[last], thinned(outputs[[last]]).cpu())
                 witnesses = [witness, witness]
                 layer_bytes = sum(sizes) // len(batch_ids) + self.objective_bytes
+                if self.differentiable.chain:
+                    layer_bytes = max(layer_bytes - self.differentiable.chain.spared_bytes, 0)
                 scores = scores.new_empty(len(ids), batch_scores.shape[1])
                 if takes_tf32:
                     self.measure_tf32(images[:FIRST_IMAGES], outputs[:FIRST_IMAGES])

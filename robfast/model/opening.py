@@ -24,6 +24,7 @@ from robfast.data.sources import Source
 from robfast.model.adapter import Adapter, Normalise
 from robfast.model.batching import BatchSize, first_batch_size
 from robfast.model.borrowing import BORROWING, borrowed, on_device, unwrapped
+from robfast.model.chain_finding import chain_of
 from robfast.model.gradients import GradientCheck, check_gradient, in_float32
 from robfast.model.independence import check_still_steady, is_repeatable
 from robfast.model.judge import FIRST_IMAGES, Judge
@@ -137,6 +138,8 @@ def checked(judge: Judge, purpose: Purpose) -> Judge:
 
 
 def with_gradient_checked(judge: Judge, differentiable: Adapter) -> Judge:
+    if judge.is_random:
+        differentiable.chain = chain_of(differentiable, judge.probe)
     gradient = check_gradient(differentiable, judge.probe)
     differentiable.detaches = not gradient.exists
     return replace(judge, differentiable=differentiable, gradient=gradient)

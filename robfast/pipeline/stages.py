@@ -302,6 +302,8 @@ class Stages:
     def tune(self, records: list[Record], threat: Threat) -> None:
         if self.judge.access != "gradients":  # a copy's answers would be no queries of the model
             return
+        if self.judge.differentiable.chain:  # a captured copy would have no checkpoints
+            return
         gradients = sum(attack.usual_gradients for attack in self.job.attacks)
         passes = len(records) * gradients // self.workers.count
         self.search = self.tuner.tuned(

@@ -120,7 +120,10 @@ def attack_row(folder: Folder, result: Result, entry: Entry | None, name: str) -
     published = entry.published if entry else Published()
     robust = {"autoattack": published.autoattack, "best_known": published.best_known}
     cascade = cascade_of(folder.spec)
-    attack = THEN.join(one.text for one in cascade)
+    budget = f" with {folder.spec.budget()}" if folder.spec.budget().is_given else ""
+    attack = THEN.join(one.text for one in cascade) + budget
+    attacks_in_words = [in_words(one) for one in cascade]
+    attacks_in_words[-1] += budget
     unknown = dict.fromkeys(("autoattack", "minus_autoattack", "best_known", "minus_best_known"))
     digest = folder.spec.data
     return AttackRow(
@@ -136,7 +139,7 @@ def attack_row(folder: Folder, result: Result, entry: Entry | None, name: str) -
             if number is not None
         },
         labels={"published_clean": published.clean, **unknown, "attack": attack},
-        attacks_in_words=[in_words(one) for one in cascade],
+        attacks_in_words=attacks_in_words,
         plot=result.plot,
         folder=folder,
         result=result,

@@ -8,7 +8,8 @@ import numpy as np
 
 from robfast.core.record import Record
 
-STUDENT_95 = 2.02  # for 40 draws
+# The 97.5% point of Student's t, as a series in one over the degrees of freedom.
+STUDENT_SERIES = 1.960, 2.372, 2.822, 2.556, 1.590
 
 
 class Estimate(NamedTuple):
@@ -19,6 +20,10 @@ class Estimate(NamedTuple):
     high: float
 
 
+def student_95(draws: int) -> float:
+    return sum(term / (draws - 1) ** power for power, term in enumerate(STUDENT_SERIES))
+
+
 def estimate(hits: Sequence[str]) -> Estimate:
     """The samples' nth draws may come from one call, so they count as one cluster."""
     table = np.zeros((max(map(len, hits)),))
@@ -27,8 +32,9 @@ def estimate(hits: Sequence[str]) -> Estimate:
         misses = np.array([*map(int, row)]) - share
         table[: len(row)] += misses / math.sqrt(len(row) * (len(row) - 1))
     accuracy = sum(shares) / len(hits)
+    error = float(np.linalg.norm(table)) / len(hits)
     # The last term stands for a flip too rare to have been drawn.
-    half = STUDENT_95 * float(np.linalg.norm(table)) / len(hits) + 1 / sum(map(len, hits))
+    half = student_95(len(table)) * error + 1 / sum(map(len, hits))
     return Estimate(accuracy, max(accuracy - half, 0), min(accuracy + half, 1))
 
 

@@ -220,9 +220,12 @@ def masking_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
     if store.task:
         blind = [r for r in blind if r.measured and store.task.is_counted(r.measured[0])]
     if blind:
+        advice = "The default attack sends those to Square."
+        if store.is_random:
+            advice = "Give a `surrogate` that has a gradient."
         yield (
             f"The gradients are zero or not finite on {len(blind)} of the samples left robust, so "
-            "gradient attacks prove nothing of them. The default attack sends those to Square."
+            f"gradient attacks prove nothing of them. {advice}"
         )
 
 

@@ -345,6 +345,9 @@ def judging(runs: Sequence[Store]) -> Iterator[Words]:
             Cite("athalye2018obfuscated"),
             ", and accuracies are means over fresh draws.",
         ]
+    budgets = [str(run.spec.budget()) for run in runs]
+    if any(budgets):
+        yield [f"We took {listed(filter(None, budgets))}{scope(budgets)}."]
     graded = [run.is_graded for run in runs]
     if any(graded):
         yield [

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from robfast.kernels.activation.fused import fused_activation
 from robfast.kernels.activation.slopes import Pair, Spread, Window
+from robfast.model.chains import Running
 from robfast.search.slopes import Call, MaxPool, Ramp
 
 Piecewise: TypeAlias = Ramp | MaxPool
@@ -118,7 +119,7 @@ class ActivationMode(TorchFunctionMode):
             func in ACTIVATIONS and args and args[0].is_floating_point() and "out" not in kwargs
         )
         activation = ACTIVATIONS[func](*args, **kwargs) if is_known else None
-        if activation is None:
+        if activation is None or Running.is_in_step:
             return func(*args, **kwargs)
         return self.at_activation(activation, lambda x: func(x, *args[1:], **kwargs), args[0])
 

@@ -1,6 +1,6 @@
 """Scores and gradients, by the fastest faithful means. No verdict rests on them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
@@ -37,6 +37,7 @@ class SearchModel:
 
     draws: int = 1  # of a random model, that each pass averages over
     noise: Mapping[int, float] = field(default_factory=dict)  # by id: how far its margin varies
+    with_few_outcomes: Collection[int] = ()  # the ids whose draws repeat
 
     @classmethod
     def plain(cls, judge: Judge) -> "SearchModel":
@@ -93,7 +94,10 @@ class SearchModel:
         """A batch's gradient, as momentum should add it to those of other draws."""
         if not self.judge.is_random or self.draws > 1:
             return gradient
-        return by_nearness(gradient, losses, threat.typical_change(gradient.shape[1:]))
+        draws_repeat = 2 * len(self.with_few_outcomes) > len(self.noise)
+        return by_nearness(
+            gradient, losses, threat.typical_change(gradient.shape[1:]), draws_repeat
+        )
 
     def precision(self, is_exact: bool) -> AbstractContextManager[None]:
         return nullcontext() if is_exact else self.tf32.allowed()

@@ -12,6 +12,7 @@ from torch import nn
 import robfast
 from robfast.compat import AutoAttack
 from robfast.results.expected import estimate
+from robfast.store.folder import Folder
 from tests import toys
 
 LINEAR, IMAGES, LABELS, WORST = toys.linear(100, classes=2, eps=0.03)
@@ -129,3 +130,75 @@ def test_votes_that_are_steady_on_the_first_images_are_found_random(generator, t
     fresh = [(job[0](result.adversarial).argmax(1) == labels).float().mean() for _ in range(30)]
     assert result.expected
     assert result.robust_accuracy == pytest.approx(float(sum(fresh)) / 30, abs=0.06)
+
+
+@pytest.mark.parametrize("passes", [24, 37, 61, 150])
+@pytest.mark.parametrize("goal", [{"eps": 0.03}, {"eps": 0.3, "target": 1}])
+def test_no_sample_takes_more_than_its_passes(passes, goal):
+    network, images, labels, _ = toys.linear(12, classes=6)
+    result = robfast.evaluate(
+        lambda x: network(x + 0.1 * torch.randn_like(x)), images, labels, passes=passes, **goal
+    )
+    taken = (result.forwards + result.backwards)[1:]  # the first has the job's overhead too
+    assert passes / 2 < taken.max() <= passes
+    assert result.robust_accuracy < result.clean_accuracy
+
+
+def test_passes_and_draws_are_part_of_a_job(tmp_path):
+    job = Noisy(), IMAGES[:4], LABELS[:4], 0.03
+    result = robfast.evaluate(*job, passes=40, draws=5, out=tmp_path)
+    assert {len(hits) for r in Folder(tmp_path).records.values() for hits in r.hits} == {5}
+    assert "at most 40 passes per image" in result.methods()
+    assert robfast.evaluate(*job, passes=40, draws=5, out=tmp_path).expected == result.expected
+    with pytest.raises(robfast.InputError, match="passes 40 there, 50 here"):
+        robfast.evaluate(*job, passes=50, draws=5, out=tmp_path)
+    with pytest.raises(robfast.InputError, match="draws 5 there, 6 here"):
+        robfast.evaluate(*job, passes=40, draws=6, out=tmp_path)
+    further = robfast.evaluate(*job, passes=60, survivors_of=tmp_path)
+    added = further.forwards + further.backwards - result.forwards - result.backwards
+    assert added[1:].max() <= 60
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (Noisy(), {"passes": 23}, "passes"),
+        (Noisy(), {"draws": 3}, "draws"),
+        (Noisy(), {"passes": 50, "draws": 20}, "fewer draws"),
+        (Noisy(), {"passes": 50, "attack": "pgd"}, "only the race"),
+        (LINEAR, {"passes": 50}, "not random"),
+    ],
+)
+def test_a_budget_that_cannot_hold_is_refused(model, options, message):
+    with pytest.raises(robfast.InputError, match=message):
+        robfast.evaluate(model, IMAGES, LABELS, 0.03, **options)
+
+
+def test_the_interval_is_as_sure_with_few_draws():
+    tables = np.random.default_rng(0).random((400, 30, 4)) < 0.6
+    found = [estimate(["".join(map(str, row)) for row in table.astype(int)]) for table in tables]
+    assert np.mean([part.low < 0.6 < part.high for part in found]) > 0.93
+
+
+def test_an_ensembles_members_count_alike_whatever_their_scale():
+    """Each member reads its own half of the image, and weakly the other's, with the other sign."""
+    first = torch.cat([torch.ones(18), -0.1 * torch.ones(18)])
+    slopes = [100 * first, first.flip(0)]
+
+    def ensemble(x):
+        slope = random.choice(slopes)
+        lead = slope.max() - (x.flatten(1) - 0.5) @ slope
+        return torch.stack([lead, torch.zeros_like(lead)], 1)
+
+    result = robfast.evaluate(ensemble, torch.full((4, 1, 6, 6), 0.5), [0] * 4, 0.1)
+    assert (result.clean_accuracy, result.robust_accuracy) == (1, 0)
+
+
+def test_no_attack_is_said_to_have_run_that_did_not():
+    def opaque(x):
+        noisy = np.array(x.tolist())[:, 0, 0, :2] + np.random.randn(len(x), 2)
+        return torch.tensor(noisy, dtype=torch.float32)
+
+    result = robfast.evaluate(opaque, IMAGES[:8], LABELS[:8], 0.03, effort="fast")
+    assert any("surrogate" in warning for warning in result.warnings)
+    assert "Square" not in " ".join([*result.warnings, result.methods()])

@@ -13,78 +13,79 @@ from typing import NamedTuple
 from robfast.attacks.race import radii, sparse
 from robfast.attacks.race.annealing import Annealing, annealing_plan
 from robfast.attacks.race.targets import clean_margin
-from robfast.attacks.run import Judge, Move, Plan, Run, Sample, Search
+from robfast.attacks.run import Judge, Move, Plan, Run, Sample, Search, Step
 from robfast.core import losses
 
 PASSES_PER_STEP = 2
 
 
 class EotRound(NamedTuple):
-    """The best `candidates` targets get a run and then fresh `draws`, unless the outcome is
-    settled: the margin is far below 0, or would stay far above it if its gain so far grew by the
-    share `gap`."""
+    """The best `candidates` targets get a run, and then fresh `draws` to rank them. A target goes
+    no further if its margin would stay far above 0 though its gain grew by the share `gap`."""
 
-    gap: float
     candidates: int
     run: Annealing
-    draws: int
-    share: float  # the most that it may take of the passes left
-    is_targeted: bool = True
-    below: float = 4.0  # the best of several noisy estimates looks lower than it is
+    draws: int = 0
+    gap: float = math.inf
 
     def stretched(self, length: float) -> "EotRound":
         return self._replace(run=self.run._replace(steps=math.ceil(length * self.run.steps)))
 
-    def within(self, passes: float, candidates: int) -> "EotRound":
-        """Shortened in proportion, so that so many candidates take at most so many passes."""
-        each = passes / candidates
+    def within(self, passes: float) -> "EotRound":
+        """Shortened in proportion, so that a candidate takes at most so many passes."""
         wanted = PASSES_PER_STEP * self.run.steps + self.draws
-        if wanted <= each:
+        if wanted <= passes:
             return self
-        draws = math.ceil(self.draws * each / wanted)
-        steps = int((each - draws) // PASSES_PER_STEP)
+        draws = math.ceil(self.draws * passes / wanted)
+        steps = int((passes - draws) // PASSES_PER_STEP)
         return self._replace(run=self.run._replace(steps=steps), draws=draws)
 
 
-FAR = 2.5  # above 0. This and `below` are in standard deviations of one draw's margin.
-BEHIND = 1.5  # a target is dropped if it would stay so far behind the best
+OPENING = Annealing(2, size=2.0, soft=0.6, noise=0, start=Move.CLEAN, momentum=0.8)
+CLIMB = Annealing(7, size=1.0, soft=0.5, noise=0, momentum=0.9)
+AVERAGING = Annealing(58, size=0.5, soft=0.3, noise=0, momentum=0.98)  # untargeted
 ROUNDS = (
-    EotRound(
-        gap=math.inf,
-        candidates=5,
-        run=Annealing(3, size=1.5, soft=0.6, noise=0, start=Move.CLEAN, momentum=0.8),
-        draws=2,
-        share=0.2,
-    ),
-    EotRound(
-        gap=1.0,
-        candidates=3,
-        run=Annealing(16, size=1.0, soft=0.5, noise=0, momentum=0.9),
-        draws=8,
-        share=0.3,
-        below=6,
-    ),
-    EotRound(
-        gap=0.2,
-        candidates=1,
-        run=Annealing(80, size=0.4, soft=0.2, noise=0, momentum=0.97),
-        draws=0,
-        share=1.0,
-        is_targeted=False,
-        below=2.5,
-    ),
+    EotRound(candidates=5, run=OPENING, draws=1, gap=3.0),
+    EotRound(candidates=2, run=CLIMB, draws=4, gap=1.0),
+    EotRound(candidates=1, run=AVERAGING),
 )
+# One point must fool several members at once, and each target leads to another set of them.
+ENSEMBLE_ROUNDS = (
+    EotRound(candidates=6, run=OPENING._replace(steps=3), draws=2),
+    EotRound(candidates=4, run=CLIMB._replace(steps=14), draws=10),
+    EotRound(candidates=2, run=AVERAGING, draws=12),
+)
+# In standard deviations of one draw's margin:
+FAR = 2.5  # above 0
+SURE = 4.0  # below 0; the best of several noisy estimates looks lower than it is
+BEHIND = 1.5  # a target is dropped if it would stay so far behind the best
+SURE_DRAWS = 10  # of an ensemble, that were all fooled
+SETTLING_SHARE = 0.3  # of the last run's steps
+AVERAGING_PASSES = 80  # that the rounds before the last must leave it
 SHORTEST_RUN = 5  # passes, with its draws; fewer candidates run if there are not so many for each
 SHORTEST_RACE = 40  # passes, in a smaller ball
 COMPARING_DRAWS = 8
-SHELVES = ROUNDS[0].candidates
+SHELVES = ENSEMBLE_ROUNDS[0].candidates
 ONE_DRAW = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True)
+
+
+def averaging(steps: list[Step]) -> list[Step]:
+    """Dual averaging: steps stay long, so the point follows the sum of all the gradients so far,
+    and not the path that they took. Only the last steps shrink."""
+    first_size = steps[0].size
+    settling_steps = SETTLING_SHARE * len(steps)
+    return [
+        step._replace(size=first_size * min((len(steps) - number) / (settling_steps + 1), 1))
+        for number, step in enumerate(steps)
+    ]
 
 
 @lru_cache(256)
 def run_plan(schedule: Annealing, is_targeted: bool, has_soft_slopes: bool, norm: str) -> Plan:
     plan = annealing_plan(schedule, has_soft_slopes, norm)
     steps = [step._replace(judge=Judge.NONE, radius=1) for step in plan.steps]
+    if not is_targeted:
+        steps = averaging(steps)
     loss = losses.targeted_margin if is_targeted else losses.margin
     return replace(plan, steps=steps, loss=loss, quiet=True)
 
@@ -130,54 +131,59 @@ class EotRace:
             for candidate, outcome in zip(candidates, outcomes, strict=True):
                 candidate.margins.append(-outcome.loss)
 
-    def climb(self, candidates: Sequence[Candidate], round: EotRound) -> Search:
-        """The run's last pass is the first of its draws."""
-        plan = run_plan(round.run, round.is_targeted, self.sample.has_kinks, self.sample.norm)
-        self.passes_left -= (PASSES_PER_STEP * round.run.steps + 1) * len(candidates)
-        yield [
+    def climb(
+        self, candidates: list[Candidate], round: EotRound, passes: float, is_targeted: bool
+    ) -> Search:
+        """Runs the round within so many passes, and sorts the candidates. A run's last pass is its
+        first draw."""
+        round = round.stretched(self.length).within(passes / len(candidates) - 1)
+        schedule = round.run if candidates[0].margins else round.run._replace(start=Move.CLEAN)
+        plan = run_plan(schedule, is_targeted, self.sample.has_kinks, self.sample.norm)
+        self.passes_left -= (PASSES_PER_STEP * schedule.steps + 1) * len(candidates)
+        outcomes = yield [
             Run(plan, candidate.target, shelf=candidate.shelf, origin=candidate.shelf)
             for candidate in candidates
         ]
-        for candidate in candidates:
-            candidate.margins = []
+        for candidate, outcome in zip(candidates, outcomes, strict=True):
+            candidate.margins = [-outcome.loss]
         yield from self.draw(candidates, round.draws)
+        candidates.sort(key=self.accuracy)
 
-    def unsettled(self, candidates: Sequence[Candidate], round: EotRound) -> list[Candidate]:
-        """Those that get this round's run. The candidates come best first."""
+    def unsettled(self, candidates: list[Candidate], gap: float) -> list[Candidate]:
+        """Those that are worth another run. The candidates come best first."""
         best = candidates[0]
-        if best.margin < -round.below * self.noise:
+        if self.sample.has_few_outcomes:  # so a margin's deviation says nothing of the next draw
+            is_fooled = len(best.margins) >= SURE_DRAWS and max(best.margins) < 0
+            return [] if is_fooled else candidates
+        if best.margin < -SURE * self.noise:
             return []
         limit = min(FAR * self.noise, best.margin + BEHIND * self.noise)
         return [
             candidate
             for candidate in candidates
-            if candidate.margin - round.gap * self.gain(candidate) < limit
+            if candidate.margin - gap * (max(self.gain(candidate), 0) + self.noise) < limit
         ]
 
     def race(self, passes: float) -> radii.Steps[Candidate]:
         """Returns the best candidate, after at most so many passes."""
-        reserved = max(self.passes_left - passes, 0) if passes < math.inf else 0
+        kept_back = self.passes_left - passes if passes < math.inf else 0
         candidates = [Candidate(target, shelf) for shelf, target in enumerate(self.targets)]
-        if clean_margin(self.sample) < -ROUNDS[0].below * self.noise:  # clearly misclassified
-            candidates = candidates[:1]
-        for round in ROUNDS:
-            has_begun = bool(candidates[0].margins)
-            contenders = self.unsettled(candidates, round) if has_begun else candidates
-            if not contenders:
+        *targeted_rounds, last_round = ENSEMBLE_ROUNDS if self.sample.has_few_outcomes else ROUNDS
+        for round in targeted_rounds:
+            spare = self.passes_left - kept_back - AVERAGING_PASSES
+            if spare < 2 * SHORTEST_RUN:  # there would be nothing to choose from
                 break
-            allowance = round.share * (self.passes_left - reserved)
-            affordable = min(allowance / (SHORTEST_RUN + 1), round.candidates)
-            if affordable < 2 and round is not ROUNDS[-1]:  # there would be nothing to choose
-                continue
-            candidates = contenders[: max(int(affordable), 1)]
-            round = round.stretched(self.length)
-            round = round.within(allowance - len(candidates), len(candidates))
-            if not has_begun:
-                round = round._replace(run=round.run._replace(start=Move.CLEAN))
-            yield from self.climb(candidates, round)
-            if round.draws:
-                candidates.sort(key=self.accuracy)
-        return candidates[0]
+            contenders = candidates[: int(min(spare / SHORTEST_RUN, round.candidates))]
+            yield from self.climb(contenders, round, spare, is_targeted=True)
+            candidates = self.unsettled(contenders, round.gap)
+            if not candidates:
+                return contenders[0]
+        spare = self.passes_left - kept_back
+        if spare < last_round.candidates * AVERAGING_PASSES:
+            last_round = last_round._replace(candidates=1, draws=0)
+        contenders = candidates[: last_round.candidates]
+        yield from self.climb(contenders, last_round, spare, is_targeted=False)
+        return contenders[0]
 
     def best_of_all_radii(self) -> radii.Steps[Candidate]:
         """The race is run again at ever smaller radii, as in radii.py."""
