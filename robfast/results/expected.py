@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
 
 
 def student_95(draws: int) -> float:
-    return sum(term / (draws - 1) ** power for power, term in enumerate(STUDENT_SERIES))
+    return round(sum(term / (draws - 1) ** power for power, term in enumerate(STUDENT_SERIES)), 2)
 
 
 def estimate(hits: Sequence[str]) -> Estimate:

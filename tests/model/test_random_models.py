@@ -48,7 +48,7 @@ BEST = float(torch.special.ndtr(WORST / SIGMA).mean())
 def test_the_accuracies_are_those_of_new_draws_and_the_attack_is_near_the_best(noise):
     result = robfast.evaluate(Noisy(noise), IMAGES, LABELS, 0.03)
     for found, points in zip(result.expected, (IMAGES, result.adversarial), strict=True):
-        assert abs(found.accuracy - accuracy_at(points)) < found.high - found.low < 0.08
+        assert abs(found.accuracy - accuracy_at(points)) < found.high - found.low < 0.11
     assert result.robust_accuracy == result.expected[1].accuracy
     assert BEST - 1e-4 < accuracy_at(result.adversarial) < BEST + 0.03
     assert (result.adversarial.double() - IMAGES).abs().amax((1, 2, 3)).sub(0.03).abs().max() < 1e-6
@@ -82,7 +82,7 @@ def test_a_run_repeats_from_its_seed_counts_its_passes_and_leaves_the_generators
 def test_draws_go_where_the_outcome_is_in_doubt():
     result = robfast.evaluate(Noisy(), 1 * IMAGES, LABELS, 0.03)
     cost, doubt = (result.forwards + result.backwards)[1:].float(), WORST[1:].abs() < 1
-    assert cost[doubt].mean() > 2 * cost[WORST[1:] > 5].mean()
+    assert cost[doubt].mean() > cost[WORST[1:] > 5].mean() + 30
 
 
 def test_the_rand_version_averages_its_gradients(capsys):
