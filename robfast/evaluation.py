@@ -30,7 +30,7 @@ from robfast.model.independence import FoundRandom
 from robfast.model.judge import Judge
 from robfast.model.opening import Purpose, open_model
 from robfast.pipeline.run import Invocation, Storage
-from robfast.pipeline.setup import set_up
+from robfast.pipeline.setup import set_up, surrogates_of
 from robfast.pipeline.stages import Runtime
 from robfast.results.result import Result
 from robfast.stop_rules import FIRST_SUCCESS
@@ -128,18 +128,17 @@ class Evaluator:
         )
         job.budget.check()
         model = unwrapped(model)
+        access = parse_access(config.access)
+        surrogates = surrogates_of(config)
         with BORROWING, ExitStack() as stack:
             device = self._device_for(model)
             backend = self._job.backend(config.backend, device, self._source.shape)
-            judge = self._open(model, device, stack)
-            if config.surrogate is not None:
-                if judge.access != "gradients":
-                    raise InputError("a surrogate gives gradients; leave out one of it and access")
-                try:
-                    surrogate = self._open(config.surrogate, device, stack)
-                except InputError as error:
-                    raise error.prefixed("of the surrogate") from error
-                judge = judge.with_surrogate(surrogate)
+            judge = self._open(model, access, device, stack)
+            try:
+                opened = [self._open(other, "gradients", device, stack) for other in surrogates]
+            except InputError as error:
+                raise error.prefixed("of the surrogate") from error
+            judge = judge.with_surrogates(opened)
             runtime = Runtime(backend, self._tuner, self._workers)
 
             def run(judge: Judge) -> Result:
@@ -181,7 +180,7 @@ class Evaluator:
             self._tuned_for = tuned_for
         return device
 
-    def _open(self, model: Model, device: torch.device, until: ExitStack) -> Judge:
+    def _open(self, model: Model, access: str, device: torch.device, until: ExitStack) -> Judge:
         opening = open_model(
             model,
             self._source,
@@ -191,7 +190,7 @@ class Evaluator:
             threat=self._job.threat,
             objective=self._job.objective,
             batch=self._batch,
-            access=parse_access(self._config.access),
+            access=access,
         )
         return until.enter_context(opening)
 

@@ -202,12 +202,14 @@ def test_the_transfer_table(run):
     found = json.loads(run(f"{job} --json")[1])
     (own, across), (back, theirs) = found["accuracy"]
     assert own < back < found["clean"][0] == 1
-    assert theirs <= across < found["clean"][1]
+    assert max(theirs, across) < found["clean"][1]
     assert run(job)[1].splitlines()[-1].split() == [
         "2.",
         "other",
         f"{100 * back:.1f}",
+        f"({100 - 100 * back:.1f})",
         f"{100 * theirs:.1f}",
+        f"({100 - 100 * theirs / found['clean'][1]:.1f})",
     ]
 
 

@@ -1,4 +1,4 @@
-"""The attack for a model that may only be queried."""
+"""The attack for a model that may only be queried, or not even that."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -6,11 +6,12 @@ from functools import cache, cached_property
 from robfast.attacks.rays import RayS
 from robfast.attacks.run import Attack, Note, Plan, Run, Sample, Search
 from robfast.attacks.square import Square, square_plan
+from robfast.attacks.transfer import Transfer
 from robfast.core import losses
 from robfast.core.errors import InputError
 from robfast.core.settings import MOST_STEPS, check_whole, choose
 
-ACCESS = {name: name for name in ("gradients", "scores", "labels")}
+ACCESS = {name: name for name in ("gradients", "scores", "labels", "none")}
 USUAL_QUERIES = 5000
 RESERVED = {"PacedSquare": 5, "RayS": 2}  # for the clean image, Square's start, and verification
 TRIAL_QUERIES = 20  # that show whether the scores move at all
@@ -53,6 +54,31 @@ class PacedSquare(Square):
 
 def parse_access(access: str) -> str:
     return choose("access", access, ACCESS)
+
+
+def check_surrogates(access: str, count: int) -> None:
+    if access == "none" and not count:
+        raise InputError(
+            "without access to the model, the attack needs other models to make its examples on",
+            in_python="give one or a list as surrogate",
+            on_command_line="name each with --surrogate",
+        )
+    if access in ("scores", "labels") and count:
+        raise InputError("a surrogate gives gradients; leave out one of it and access")
+    if access == "gradients" and count > 1:
+        raise InputError(
+            "only a transfer attack takes several surrogates",
+            in_python='give one, or access="none"',
+            on_command_line="name one, or give --access none",
+        )
+
+
+def transfer_attack(norm: str) -> Attack:
+    if norm in ("L0", "patch"):
+        raise InputError(
+            f"the transfer attack has no {norm} form, only Linf, L2 and L1; use the access 'scores'"
+        )
+    return Transfer()
 
 
 def query_attack(access: str, queries: int | None, norm: str) -> Attack:

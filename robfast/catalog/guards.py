@@ -44,6 +44,8 @@ def weakness_warnings(
 ) -> list[str]:
     """A warning, if the published AutoAttack run found more than this one."""
     published = entry.published.autoattack
+    if result._summary.conditions.surrogates:  # a transfer attack is not meant to match it
+        return []
     if published is None or (measured := 100 * result.robust_accuracy) <= published + ROUNDED:
         return []
     summary = result.summary()

@@ -197,3 +197,13 @@ class ModelRecipe:
         for key, values in zip(("mean", "std"), self.normalisation or (), strict=False):
             words.append(f"--{key}={','.join(map(str, values))}")
         return words + (["--model-dir", self.model_dir] if self.member else [])
+
+
+def surrogate_arguments(recipes: Sequence[ModelRecipe]) -> list[str]:
+    """That name them on a command line."""
+    words = []
+    for recipe in recipes:
+        words += ["--surrogate", recipe.name]
+        if recipe.weights:
+            words += ["--surrogate-weights", recipe.weights]
+    return words

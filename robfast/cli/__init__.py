@@ -30,7 +30,7 @@ COMMANDS = {
     "verify": ("verify", "Check stored adversarial examples again, in plain PyTorch."),
     "export": ("stored", "Write stored results as a tensor, a CSV file or pictures."),
     "compare": ("stored", "Test whether two results on the same images differ."),
-    "transfer": ("analyses", "Measure how adversarial examples transfer between models."),
+    "transfer": ("transfer", "Measure how adversarial examples transfer between models."),
     "study": ("analyses", "Repeat an analysis from the paper on the ACG or CR attack."),
     "profile": ("diagnostics", "Time a model, and predict how long an evaluation takes."),
     "selftest": ("diagnostics", "Check and time the attack's kernels on this machine."),

@@ -1,27 +1,18 @@
-"""`robfast study` and `transfer`: analyses of how attacks behave."""
+"""`robfast study`: analyses of how attacks behave."""
 
 import sys
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import torch
 from typer import Argument, Option
 
-from robfast.attacks.pgd import PGD
-from robfast.catalog.entry import Entry
 from robfast.cli import options
-from robfast.cli.summaries import print_json
 from robfast.core.errors import InputError, writing
-from robfast.core.settings import check_seed, choose
+from robfast.core.settings import choose
 from robfast.core.text import as_csv, printable, radius_text
 from robfast.core.workers import Workers
-from robfast.data.layouts import FIRST, LAST, check_layout_known, in_model_layout
 from robfast.data.sources import TensorSource
-from robfast.model.batching import BatchSize
-from robfast.model.borrowing import on_device, unwrapped
-from robfast.model.opening import Purpose, open_model
-from robfast.perturbation import perturb
 from robfast.reports.terminal import print_table, right_aligned, say
 
 if TYPE_CHECKING:
@@ -106,99 +97,3 @@ def print_and_save(result: "StudyResult", stem: Path) -> None:
             path.write_text(as_csv(rows), "utf-8", newline="")
         result.figure.savefig(f"{stem}.png", dpi=130)
     say(f"wrote {stem}.png, {', '.join(path.name for path in written)}")
-
-
-def transfer_accuracies(
-    entries: list[Entry], attack: PGD, seed: int, rows: int, device: torch.device
-) -> list[list[float]]:
-    """A row for the clean images, then one for each model's examples; a column per model."""
-    threat = entries[0].threat
-    first, source = entries[0].load(device, Workers())
-    loaded = [first, *(entry.model.load() for entry in entries[1:])]
-    models = [on_device(unwrapped(model), device) for model in loaded]
-    if threat.is_discrete:
-        check_layout_known(source, threat.norm)
-    correct = torch.zeros(1 + len(models), len(models))
-    with ExitStack() as stack:
-        judges = []
-        for model, entry in zip(models, entries, strict=True):
-            opened = open_model(
-                model,
-                source,
-                device,
-                entry.model.normalisation,
-                batch=BatchSize(rows),
-                purpose=Purpose.MEASURE,
-            )
-            judges.append(stack.enter_context(opened))
-        for ids, clean in source.batches(range(len(source)), rows):
-            images = clean.to(device)
-            labels = source.labels[ids]
-            examples = [
-                perturb(
-                    model,
-                    in_model_layout(images, source.channels_last),
-                    labels,
-                    threat.eps,
-                    attack,
-                    seed + ids[0],
-                    norm=threat.norm,
-                    bounds=threat.bounds,
-                    mean=entry.model.mean,
-                    std=entry.model.std,
-                    layout=LAST if source.channels_last else FIRST,
-                )
-                for model, entry in zip(models, entries, strict=True)
-            ]
-            if source.channels_last:
-                examples = [batch.movedim(-1, 1) for batch in examples]
-            for row, batch in enumerate([images, *examples]):
-                for column, judge in enumerate(judges):
-                    correct[row, column] += (judge.outputs(batch).argmax(1).cpu() == labels).sum()
-    return (correct.double() / len(source)).tolist()
-
-
-def transfer(
-    models: options.ModelNames,
-    eps: options.Radius = None,
-    norm: options.Norm = "Linf",
-    steps: Annotated[
-        int, options.attack_option(min=1, metavar="N", help="The number of PGD steps.")
-    ] = 20,
-    seed: Annotated[
-        int, options.attack_option(metavar="N", help="The seed of PGD's random start.")
-    ] = 0,
-    batch_size: Annotated[
-        int, options.speed_option(min=1, metavar="N", help="How many images are attacked at once.")
-    ] = 128,
-    device: options.Device = None,
-    as_json: options.Json = False,
-    *,
-    weights: options.BoardOptions,
-    data: options.DataOptions,
-    n: options.Count = None,
-) -> None:
-    """It attacks each model with PGD, and prints every model's accuracy on those examples."""
-    entries = data.entries(models, weights, eps, norm, n)
-    if len({(entry.data, entry.threat) for entry in entries}) > 1:
-        raise InputError(
-            "the models need the same images and threat; give --eps, --resize and --crop"
-        )
-    with redirect_stdout(sys.stderr):  # a model may print
-        clean, *attacked = transfer_accuracies(
-            entries, PGD(steps=steps), check_seed(seed), batch_size, options.use_device(device)
-        )
-    names = [entry.name for entry in entries]
-    threat = entries[0].threat
-    if as_json:
-        heading = {"norm": threat.norm, "eps": threat.eps, "models": names}
-        print_json(heading | {"clean": clean, "accuracy": attacked})
-        return
-    numbers = right_aligned(*(str(number) for number in range(1, len(names) + 1)))
-    labels = ["(clean)", *(f"{i}. {printable(name)}" for i, name in enumerate(names, 1))]
-    rows = (
-        [label, *(f"{100 * share:.1f}" for share in row)]
-        for label, row in zip(labels, [clean, *attacked], strict=True)
-    )
-    print(f"Accuracy in per cent of the model in each column, under PGD-{steps} at {threat}")
-    print_table(["examples made on", *numbers], rows)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from robfast.attacks.closest import Closest
 from robfast.catalog import guards
+from robfast.catalog.recipe import surrogate_arguments
 from robfast.cli import options, summaries
 from robfast.cli.radii import parse_radii
 from robfast.core.errors import InputError, writing
@@ -84,8 +85,9 @@ def curve(
     options.check_plot(plot)
     arguments = ["--max-eps", max_eps] if max_eps else []
     arguments += search.arguments()
-    recipe = surrogate_options.recipe(entry, weights.trust)
-    arguments += surrogate_options.arguments(entry) + goal.arguments() + task_options.arguments()
+    surrogate_options.check("gradients")
+    recipes = surrogate_options.recipes(entry, weights.trust)
+    arguments += surrogate_arguments(recipes) + goal.arguments() + task_options.arguments()
     settings |= goal.settings(task)
     provenance = entry.curve_provenance(arguments)
     place = options.use_device(device)
@@ -97,7 +99,7 @@ def curve(
             out=out,
             keep_images=not search.no_images,
             provenance=provenance,
-            surrogate=recipe.load() if recipe else None,
+            surrogate=[recipe.load() for recipe in recipes],
         )
     if workers.rank > 0:
         return

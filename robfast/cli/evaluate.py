@@ -11,6 +11,7 @@ from typing import Annotated
 from robfast.attacks.access import USUAL_QUERIES
 from robfast.catalog import guards
 from robfast.catalog.entry import Entry, Published
+from robfast.catalog.recipe import surrogate_arguments
 from robfast.cli import options, summaries
 from robfast.cli.radii import parse_radii
 from robfast.core.config import HELP
@@ -82,7 +83,8 @@ def evaluate(
     constraints = task_options.arguments() + goal.arguments()
     if levels is not None:
         constraints.append(f"--levels={levels}")
-    if constraints:  # no published robust accuracy was measured under them
+    is_transfer = search.query_settings().get("access") == "none"
+    if constraints or is_transfer:  # no published robust accuracy was measured under them
         first = replace(first, published=Published(first.published.clean))
     radii: Sequence[float | None] = [None]
     if eps is not None:
@@ -92,8 +94,9 @@ def evaluate(
     settings = search.settings_for(entries) | {"backend": backend, "progress": True}
     settings["distributed"] = options.is_distributed(out)
     options.check_plot(plot)
-    recipe = surrogate_options.recipe(first, weights.trust)
-    arguments = search.arguments() + surrogate_options.arguments(first) + constraints
+    surrogate_options.check(search.access)
+    recipes = surrogate_options.recipes(first, weights.trust)
+    arguments = search.arguments() + surrogate_arguments(recipes) + constraints
     settings |= goal.settings(task) | {"levels": levels}
     place = options.use_device(device)
     results = []
@@ -103,7 +106,7 @@ def evaluate(
         settings.setdefault("access", implied_access(network))
         if levels is None and entries[0].norm == "Linf":
             settings["levels"] = implied_levels(network)
-        surrogate = recipe.load() if recipe else None
+        surrogates = [recipe.load() for recipe in recipes]
         guards.check_clean(first, network, source, place, workers, search.clean_tolerance)
         keeps_images = not search.no_images
         root = out
@@ -119,7 +122,7 @@ def evaluate(
                 keep_images=keeps_images,
                 survivors_of=earlier,
                 provenance=entry.provenance(arguments),
-                surrogate=surrogate,
+                surrogate=surrogates,
             )
             results.append(result)
             earlier = folder
@@ -142,7 +145,9 @@ def evaluate(
         print_json(results)
         return
     rows = {"model": model or summaries.BUNDLED, "attack": " → ".join(search.names)}
-    if settings["access"] != "gradients":
+    if is_transfer:
+        rows["attack"] = f"transfer from {', '.join(recipe.title for recipe in recipes)}"
+    elif settings["access"] != "gradients":
         queries = settings.get("queries", USUAL_QUERIES)
         rows["attack"] = f"up to {queries:,} queries of {settings['access']} per image"
     if has_several_radii:

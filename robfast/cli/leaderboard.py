@@ -3,6 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -72,6 +73,7 @@ def leaderboard(
     weights: options.BoardOptions,
     norm: NormOrCorruptions = "Linf",
     search: options.SearchOptions,
+    surrogate_options: options.SurrogateOptions,
     task_options: options.TaskOptions,
     device: options.Device = None,
     data: options.DataOptions,
@@ -86,6 +88,7 @@ def leaderboard(
         norm = published.CORRUPTIONS
     if (kinds or severities) and norm != published.CORRUPTIONS:
         raise InputError("--kinds and --severities are for --norm corruptions")
+    surrogate_options.check_for_board(search.access)
     task = task_options.parsed()
     entries = data.entries(models, weights, eps, norm, n, task)
     stored = entries_in(out)
@@ -98,6 +101,8 @@ def leaderboard(
                 raise InputError(
                     "corruptions take no --attack, --effort, --task, --resize or --crop"
                 )
+            if surrogate_options.surrogate:
+                raise InputError("corruptions take no --surrogate")
             job = CorruptionJob(three_d, place, search.batch_size, Choice(kinds, severities))
             for entry in entries:  # a missing file is named before any model runs
                 job.open(entry.data)
@@ -109,6 +114,7 @@ def leaderboard(
                 device=place,
                 keeps_images=not search.no_images,
                 clean_tolerance=search.clean_tolerance,
+                surrogates=partial(surrogate_options.recipes, trust=weights.trust),
             )
         outcomes = Leaderboard(out, job).run(entries, workers)
     if workers.rank > 0:

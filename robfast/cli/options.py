@@ -10,7 +10,7 @@ import torch
 from typer import Argument, Context, Option
 
 from robfast.attacks import BY_NAME, cascade
-from robfast.attacks.access import parse_access
+from robfast.attacks.access import check_surrogates, parse_access
 from robfast.catalog import code
 from robfast.catalog.entry import Entry, new_entry
 from robfast.catalog.guards import CLEAN_TOLERANCE
@@ -426,32 +426,57 @@ class GoalOptions(MarginOption):
 @dataclass(frozen=True)
 class SurrogateOptions:
     surrogate: Annotated[
-        str | None,
+        list[str] | None,
         attack_option(
             metavar="MODEL",
-            help="Take the gradients from this other model, which is named as MODEL is.",
+            help="Take the gradients from this other model, which is named as MODEL is. With "
+            "--access none, repeat it for several.",
         ),
     ] = None
     surrogate_weights: Annotated[
-        Path | None, attack_option(metavar="FILE", help="A state dict to load into the surrogate.")
+        list[Path] | None,
+        attack_option(
+            metavar="FILE",
+            help="A state dict to load into the surrogate. Give one for each, or several for one.",
+        ),
     ] = None
 
-    def recipe(self, entry: Entry, trust: bool) -> ModelRecipe | None:
-        if self.surrogate is None:
-            if self.surrogate_weights:
-                raise InputError("--surrogate-weights needs --surrogate, for the architecture")
-            return None
-        weights = WeightOptions(self.surrogate_weights, None, Path(entry.model.model_dir), trust)
-        recipe = weights.recipe(self.surrogate, entry.data.dataset, entry.norm)
-        recipe = replace(recipe, task=entry.model.task, mean=entry.model.mean, std=entry.model.std)
-        return recipe if entry.data.has_pictures else recipe.for_arrays(entry.model.resize)
+    def names_and_weights(self) -> list[tuple[str, Path | None]]:
+        names = self.surrogate or []
+        files = self.surrogate_weights
+        if not files:
+            return [(name, None) for name in names]
+        if not names:
+            raise InputError("--surrogate-weights needs --surrogate, for the architecture")
+        if len(names) == 1:
+            return [(names[0], file) for file in files]
+        if len(names) != len(files):
+            raise InputError(
+                f"there are {len(names)} of --surrogate and {len(files)} of --surrogate-weights",
+                "give weights for each surrogate, in the same order, or for none",
+            )
+        return list(zip(names, files, strict=True))
 
-    def arguments(self, entry: Entry) -> list[str]:
-        recipe = self.recipe(entry, trust=True)
-        if recipe is None:
-            return []
-        file = ["--surrogate-weights", recipe.weights] if recipe.weights else []
-        return ["--surrogate", recipe.name, *file]
+    def check(self, access: str | None) -> None:
+        """Before any model is loaded."""
+        check_surrogates(parse_access(access or "gradients"), len(self.names_and_weights()))
+
+    def check_for_board(self, access: str | None) -> None:
+        self.check(access)
+        if self.surrogate and parse_access(access or "gradients") != "none":
+            raise InputError(
+                "a --surrogate for many models is a transfer attack; give --access none"
+            )
+
+    def recipes(self, entry: Entry, trust: bool) -> list[ModelRecipe]:
+        model = entry.model
+        recipes = []
+        for name, file in self.names_and_weights():
+            weights = WeightOptions(file, None, Path(model.model_dir), trust)
+            recipe = weights.recipe(name, entry.data.dataset, entry.norm)
+            recipe = replace(recipe, task=model.task, mean=model.mean, std=model.std)
+            recipes.append(recipe if entry.data.has_pictures else recipe.for_arrays(model.resize))
+        return recipes
 
 
 @dataclass(frozen=True)

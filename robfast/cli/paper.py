@@ -3,8 +3,10 @@
 import math
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +16,7 @@ from rich.table import Column
 from typer import Option
 
 from robfast.catalog.entry import Entry
+from robfast.catalog.recipe import ModelRecipe
 from robfast.cli import options
 from robfast.cli.radii import parse_threats
 from robfast.core.errors import InputError, RobfastError
@@ -60,6 +63,7 @@ class PaperRuns:
     task: Objective | None
     device: torch.device
     workers: Workers
+    surrogates: Callable[[Entry], list[ModelRecipe]]
 
     def run_board(
         self,
@@ -76,6 +80,7 @@ class PaperRuns:
             device=self.device,
             keeps_images=not self.search.no_images,
             clean_tolerance=self.search.clean_tolerance,
+            surrogates=self.surrogates,
         )
         named = [replace(entry, name=name) for name, entry in entries.items()]
         outcomes = Leaderboard(self.out / "runs" / name, job).run(named, self.workers)
@@ -153,6 +158,7 @@ def paper(
     *,
     weights: options.BoardOptions,
     search: options.SearchOptions,
+    surrogate_options: options.SurrogateOptions,
     task_options: options.TaskOptions,
     device: options.Device = None,
     data: options.DataOptions,
@@ -160,7 +166,7 @@ def paper(
 ) -> None:
     """It evaluates each model under each threat, with several seeds."""
     from robfast.reports.paper import write_paper  # matplotlib is slow to import
-    from robfast.reports.paper_runs import read_paper, stored_entries
+    from robfast.reports.paper_runs import read_paper, stored_entries, stored_specs
 
     task = task_options.parsed()
     named = data.entries(models, weights, None, None, n, task)
@@ -168,6 +174,13 @@ def paper(
     columns = by_threat(named, parse_threats(threats or []), stored)
     if any(entry.model.task != name_of(task) for entry in stored):
         raise InputError(f"{out} holds the table of another task; choose another --out")
+    surrogate_options.check_for_board(search.access)
+    is_transfer = bool(surrogate_options.surrogate)
+    if any(spec.is_transfer != is_transfer for spec in stored_specs(out)):
+        raise InputError(
+            f"transferred examples and other attacks cannot share the table in {out}",
+            "choose another --out",
+        )
     curves = curves and (task is None or task.limit is not None)
     is_by_queries = search.query_settings().get("access", "gradients") != "gradients"
     if curves and (is_by_queries or any(entry.model.is_onnx for entry in named)):
@@ -181,7 +194,8 @@ def paper(
     working: set[str] = set()
     failures = 0
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
-        runs = PaperRuns(out, search, task_options, task, place, workers)
+        surrogates = partial(surrogate_options.recipes, trust=weights.trust)
+        runs = PaperRuns(out, search, task_options, task, place, workers, surrogates)
         for column in columns.values():
             failed = runs.column(column, seeds)
             failures += len(failed)

@@ -131,8 +131,12 @@ class Config:
         "samples that are still robust are attacked.",
         CALL,
     )
-    surrogate: Model | None = option(
-        None, "Take the gradients from this other model, which has the same classes.", CURVE, CALL
+    surrogate: Model | Sequence[Model] | None = option(
+        None,
+        "Take the gradients from this other model, which has the same classes. With the access "
+        "none it may be a list, and the attack sees nothing else.",
+        CURVE,
+        CALL,
     )
     target: Tensor | ArrayLike | None = option(
         None,
@@ -165,8 +169,8 @@ class Config:
     access: str = option(
         "gradients",
         "What the attacker gets from the model: gradients (white-box), scores (its "
-        "outputs only) or labels (its predicted class only; Linf). With scores or labels, "
-        "leave out attack and effort.",
+        "outputs only), labels (its predicted class only; Linf) or none (examples are "
+        "transferred from surrogates). Only gradients takes attack and effort.",
     )
     queries: int | None = option(
         None,

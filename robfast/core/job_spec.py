@@ -46,7 +46,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
 
     # Digests take time, so a job that touches no folder has None for `weights` and "" for `data`.
     weights: str | None  # None for a function
-    surrogate: str | None
+    surrogate: str | None  # of several, with commas between
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
     data: str
@@ -56,6 +56,12 @@ class JobSpec(Struct, frozen=True, kw_only=True):
 
     keeps_images: bool = field(name="images")
     survivors_of: "JobSpec | None"
+
+    @property
+    def is_transfer(self) -> bool:
+        """Whether all its examples were made on surrogates alone, an earlier result's too."""
+        is_own = all(attack.kind == "Transfer" for attack in self.attacks)
+        return is_own and (self.survivors_of is None or self.survivors_of.is_transfer)
 
     def threat(self) -> Threat:
         region = stored_region(structs.asdict(self.region)) if self.region else None

@@ -25,6 +25,11 @@ def margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
     return targeted_margin(logits, labels, rival)
 
 
+def soft_margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    """Towards all the near classes at once. Unlike cross-entropy, it never saturates."""
+    return logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1) - pick(logits, labels)
+
+
 def targeted_margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
     return pick(logits, targets) - pick(logits, labels)
 

@@ -68,6 +68,7 @@ class Fingerprints(Struct, frozen=True, omit_defaults=True):
     attributes: dict[str, float] = {}  # of a random model
     margins: list[float] | None = None  # of the caller's margin function
     surrogate: Fingerprint | None = None
+    transfers_from: list[Fingerprint] = []
 
 
 def digest_of(tensors: Iterable[Tensor]) -> str:
@@ -338,4 +339,5 @@ def fingerprints_of(judge: Judge, threat: Threat, known: Fingerprint | None) -> 
         attributes=attributes,
         margins=margins(judge).tolist() if isinstance(judge.objective, Margin) else None,
         surrogate=surrogate_fingerprint(judge.surrogate, threat) if judge.surrogate else None,
+        transfers_from=[surrogate_fingerprint(other, threat) for other in judge.transfers_from],
     )

@@ -73,6 +73,7 @@ class Judge:
     is_random: bool
     callers_tf32: Tf32  # under which a success must hold too
     surrogate: "Judge | None" = None  # the caller's, which gives the gradients
+    transfers_from: "tuple[Judge, ...]" = ()  # without access, the surrogates: all the attack sees
 
     @property
     def source(self) -> Source:
@@ -104,17 +105,27 @@ class Judge:
         self.probe.steady_logits = None
         return replace(self, is_random=True)
 
-    def with_surrogate(self, surrogate: "Judge") -> "Judge":
-        if surrogate.classes != self.classes:
-            raise InputError(
-                f"the surrogate has {surrogate.classes} classes and the model {self.classes}; "
-                "it must give the same classes, in the same order"
-            )
-        return replace(self, surrogate=surrogate)
+    def with_surrogates(self, surrogates: Sequence["Judge"]) -> "Judge":
+        for surrogate in surrogates:
+            # A model that gives class numbers does not show how many classes it has.
+            classes = surrogates[0].classes if self.probe.adapter.head.classes else self.classes
+            if surrogate.classes != classes:
+                raise InputError(
+                    f"the surrogate has {surrogate.classes} classes and the model {classes}; "
+                    "it must give the same classes, in the same order"
+                )
+        if self.access == "none":
+            return replace(self, transfers_from=tuple(surrogates))
+        return replace(self, surrogate=surrogates[0]) if surrogates else self
+
+    @property
+    def surrogates(self) -> "tuple[Judge, ...]":
+        """In either role."""
+        return (self.surrogate,) if self.surrogate else self.transfers_from
 
     def seed_draws(self, *key: object) -> None:
-        for judge in (self, self.surrogate):
-            if judge is not None and judge.is_random:
+        for judge in (self, *self.surrogates):
+            if judge.is_random:
                 seed_generators(self.device, judge.probe.generators, *key)
 
     def with_same_draws(self, model: Model, seed: int) -> Model:

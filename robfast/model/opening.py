@@ -87,7 +87,7 @@ def open_model(
         if keeps_generators:
             probe.generators = undo.enter_context(generators_kept(device))
         with first_call():
-            find_interface(probe, objective, has_labels, access == "labels")
+            find_interface(probe, objective, has_labels, access)
 
         annotations = source.annotations
         judge = Judge(
@@ -125,7 +125,7 @@ def check_arguments(model: Model, source: Source, normalisation: Normalisation |
 def checked(judge: Judge, purpose: Purpose) -> Judge:
     """Refuses a model that no verdict can rest on. Finds whether it is random, and its gradient."""
     if judge.gives_verdicts and not is_repeatable(judge.probe):
-        if judge.access != "gradients":
+        if judge.access in ("scores", "labels"):
             raise InputError(
                 "the model is random, and averaging would overrun the queries; leave out access"
             )

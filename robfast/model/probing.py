@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from robfast.core import limits
+from robfast.core.classification import Margin, TopK
 from robfast.core.errors import InputError, first_line
 from robfast.core.objective import Objective
 from robfast.core.randomness import drawn_by, generator_states
@@ -256,7 +257,7 @@ def read_other_output(probe: Probe, output: object, rows: int) -> None:
 
 @torch.no_grad()
 def find_interface(
-    probe: Probe, objective: Objective, has_labels: bool, labels_only: bool = False
+    probe: Probe, objective: Objective, has_labels: bool, access: str = "gradients"
 ) -> None:
     """Sets up the adapter. Among several outputs, the labels say which is the logits."""
     adapter = probe.adapter
@@ -265,10 +266,13 @@ def find_interface(
     output = first_output(probe)
     has_moved_a_generator = generator_states(device) != states
     rows = min(probe.rows, 2)
+    needs_scores = access not in ("labels", "none") or isinstance(objective, TopK | Margin)
     if not objective.has_classes:
         read_other_output(probe, output, rows)
-    elif are_class_numbers(probe, output, rows, labels_only):
-        if not labels_only:
+    elif are_class_numbers(probe, output, rows, labels_only=not needs_scores):
+        if isinstance(objective, TopK | Margin):
+            raise InputError("the model returns class numbers, and top and margin need logits")
+        if needs_scores:
             raise InputError(
                 "the model returns class numbers, not logits",
                 in_python='`evaluate` takes that with access="labels"',
@@ -277,7 +281,7 @@ def find_interface(
         read_class_numbers(probe, output, objective)
     else:
         read_logits(probe, output, rows, has_labels)
-        if labels_only:
+        if access == "labels":
             adapter.head = adapter.head._replace(classes=probe.output_shape[0])
     probe.first_logits = thinned(adapter.head.logits(output)).to(probe.pair.device)
     if rows == 1:

@@ -22,9 +22,7 @@ def spec_of(job: Job, judge: Judge, keeps_images: bool) -> JobSpec:
     threat = job.threat
     normalisation = judge.normalisation
     stop_rule = job.stop_rule.stored()
-    surrogate = None
-    if judge.surrogate:
-        surrogate = weights_digest(judge.surrogate) or "a function"
+    surrogates = [weights_digest(surrogate) or "a function" for surrogate in judge.surrogates]
     return JobSpec(
         norm=threat.norm,
         eps=threat.eps,
@@ -39,7 +37,7 @@ def spec_of(job: Job, judge: Judge, keeps_images: bool) -> JobSpec:
         passes=job.budget.passes,
         final_draws=job.budget.draws,
         weights=None,
-        surrogate=surrogate,
+        surrogate=",".join(surrogates) or None,
         mean=tuple(normalisation.mean) if normalisation else None,
         std=tuple(normalisation.std) if normalisation else None,
         data="",

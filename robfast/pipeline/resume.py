@@ -52,11 +52,9 @@ def check_model(folder: Folder, judge: Judge) -> None:
 def check_gradients(folder: Folder, judge: Judge) -> None:
     """Another gradient would have made another search of the finished samples."""
     stored = folder.fingerprints
-    if (
-        judge.surrogate
-        and stored.surrogate
-        and not is_same_surrogate(judge.surrogate, folder.threat, stored.surrogate)
-    ):
+    fingerprints = [stored.surrogate] if stored.surrogate else stored.transfers_from
+    surrogates = zip(judge.surrogates, fingerprints, strict=False)  # older folders have none
+    if not all(is_same_surrogate(now, folder.threat, then) for now, then in surrogates):
         raise another_search(
             f"{folder.path} was made with another surrogate: its outputs or its gradient differ"
         )

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from robfast.attacks.access import parse_access, query_attack
+from torch import nn
+
+from robfast.attacks.access import check_surrogates, parse_access, query_attack, transfer_attack
 from robfast.attacks.race import Race
 from robfast.attacks.run import Attack
 from robfast.core.budget import Budget, parse_budget
@@ -13,6 +15,7 @@ from robfast.core.errors import InputError
 from robfast.core.norms import THREATS, Linf, is_by_element, parse_threat, threat_class
 from robfast.core.settings import check_seed, parse_normalisation
 from robfast.core.tasks import parse_task
+from robfast.core.verdict import Model
 from robfast.core.workers import Workers
 from robfast.data.layouts import LAST, as_channels_last, parse_layout, with_likely_layout
 from robfast.data.sources import Source, as_source
@@ -44,16 +47,22 @@ def check_unambiguous(eps: Any, source: Source) -> None:
 
 def attacks_of(config: Config, stop_rule: StopRule, norm: str) -> list[Attack]:
     access = parse_access(config.access)
+    if config.queries is not None and access not in ("scores", "labels"):
+        raise InputError(
+            "queries needs access without gradients"
+            if access == "gradients"
+            else "a transfer attack makes no queries",
+            in_python='give access="scores" or "labels"',
+            on_command_line="give --access scores or labels",
+        )
     if access == "gradients":
-        if config.queries is not None:
-            raise InputError(
-                "queries needs access without gradients",
-                in_python='give access="scores" or "labels"',
-                on_command_line="give --access scores or labels",
-            )
         return stop_rule.attacks(config.attack, config.effort, norm)
     if config.attack not in ("race", ["race"]) or config.effort is not None:
-        raise InputError(f"access to {access} has its own attack; leave out attack and effort")
+        raise InputError(f"the access {access!r} has its own attack; leave out attack and effort")
+    if access == "none":
+        if config.trace:
+            raise InputError("the transfer attack keeps no trace; leave out trace")
+        return [transfer_attack(norm)]
     if access == "labels" and (config.task or config.top or config.margin):
         raise InputError("task, top and margin need more than labels; use the access 'scores'")
     return [query_attack(access, config.queries, norm)]
@@ -64,6 +73,16 @@ def budget_of(config: Config, attacks: list[Attack]) -> Budget:
     if budget.passes is not None and [type(attack) for attack in attacks] != [Race]:
         raise InputError("only the race keeps to a number of passes; leave out attack and access")
     return budget
+
+
+def surrogates_of(config: Config) -> list[Model]:
+    given = config.surrogate
+    if isinstance(given, list | tuple | nn.ModuleList):
+        surrogates = list(given)
+    else:
+        surrogates = [] if given is None else [given]
+    check_surrogates(parse_access(config.access), len(surrogates))
+    return surrogates
 
 
 def laid_out(source: Source, config: Config) -> Source:

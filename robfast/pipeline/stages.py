@@ -23,6 +23,7 @@ from robfast.engine.loop import Engine
 from robfast.engine.tracer import Trace
 from robfast.model.judge import CleanPass, Judge
 from robfast.pipeline.proxies import attack_proxies, fresh, merge
+from robfast.pipeline.transfer import readied, transfer
 from robfast.results.findings import due_for_audit
 from robfast.search.proxies.searching import ProxySearch, proxy_searches
 from robfast.search.readying import bridged, calibrated, with_masking_measured
@@ -82,10 +83,11 @@ def fitted(job: Job, judge: Judge) -> Job:
             in_python="use the attack 'square', which needs no gradient and is weaker",
             on_command_line="use --attack square, which needs no gradient and is weaker",
         )
+    has_gradient = gradient.exists or judge.transfers_from
     return replace(
         job,
         threat=job.threat.less_rounding(judge.source.rounding, judge.source.shape),
-        attacks=job.attacks if gradient.exists else tuple(without_gradients(job.attacks)),
+        attacks=job.attacks if has_gradient else tuple(without_gradients(job.attacks)),
         stop_rule=job.stop_rule.for_model(judge, job.draws, job.budget.final_draws),
     )
 
@@ -101,6 +103,7 @@ class Stages:
         self.workers = runtime.workers
         self.search = SearchModel.plain(judge)  # the latest
         self.proxies: list[ProxySearch] = []
+        self.surrogates: list[SearchModel] = []  # of a transfer attack
         self.scores: dict[int, NDArray[np.float32]] = {}  # of the clean images
         self.forward_seconds = 0.0  # per image
         self.trace: list[Trace] = []
@@ -110,7 +113,9 @@ class Stages:
         """Of the whole job, as they stand now."""
         judge = self.judge
         labels = judge.source.annotations
-        smoothed = self.search.exact.surrogate or self.search.exact
+        searches = self.surrogates or [self.search]
+        smoothed = [search.exact.surrogate or search.exact for search in searches]
+        bridges = [str(site) for search in searches for site in search.bridges]
         return judge.source.facts() | {
             "classes": judge.classes if judge.objective.has_classes else None,
             "class_names": judge.source.class_names,
@@ -124,10 +129,10 @@ class Stages:
             "access": judge.access,
             "overhead": tuple(judge.passes),
             "tf32": any(self.search.tf32),
-            "bridges": list(dict.fromkeys(map(str, self.search.bridges))),
+            "bridges": list(dict.fromkeys(bridges)),
             "proxies": [search.proxy.description for search in self.proxies],
-            "visible_share": self.search.visible_share,
-            "soft_slopes": bool(smoothed.smoothing.scales),
+            "visible_share": min(search.visible_share for search in searches),
+            "soft_slopes": any(form.smoothing.scales for form in smoothed),
             "backend": self.backend,
             "tuning": str(self.tuner.tuning),
             "attack_names": [attack.name for attack in self.job.attacks],
@@ -169,11 +174,24 @@ class Stages:
     def attack(self, records: Iterable[Record]) -> Iterable[list[Record]]:
         waiting = list(records)
         searched: Iterable[list[Record]]
-        if self.job.threat.allows_change:
-            searched = self.searched(waiting)
-        else:
+        if not self.job.threat.allows_change:
             searched = [list(self.workers.share(waiting))]
+        elif self.judge.transfers_from:
+            searched = self.transferred(waiting)
+        else:
+            searched = self.searched(waiting)
         return self.job.stop_rule.finish(self.judge, self.job.threat, searched)
+
+    def transferred(self, waiting: list[Record]) -> Iterator[list[Record]]:
+        job = self.job
+        judge = self.judge
+        self.surrogates = [readied(other, job.threat, job.seed) for other in judge.transfers_from]
+        judge.seed_draws(job.seed, self.workers.rank, "search")
+        for records in transfer(
+            job, judge, self.surrogates, self.backend, self.handed_out(waiting)
+        ):
+            self.check_margins(records)
+            yield records
 
     def searched(self, waiting: list[Record]) -> Iterator[list[Record]]:
         typical_threat = self.ready_search(waiting)

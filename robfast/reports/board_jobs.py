@@ -1,6 +1,7 @@
 """What a leaderboard may do with each of its entries."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
@@ -12,6 +13,7 @@ from robfast.attacks import cascade
 from robfast.attacks.description import described
 from robfast.catalog.entry import Entry, read_entry
 from robfast.catalog.guards import check_clean
+from robfast.catalog.recipe import ModelRecipe, surrogate_arguments
 from robfast.core.errors import InputError
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
@@ -44,6 +46,7 @@ class AttackJob(BoardJob):
     device: torch.device
     keeps_images: bool
     clean_tolerance: float
+    surrogates: Callable[[Entry], list[ModelRecipe]] = lambda entry: []
 
     def level(self) -> int | None:
         attacks = cascade(self.settings.get("attack", "race"), self.settings.get("effort"))
@@ -73,8 +76,11 @@ class AttackJob(BoardJob):
         settings = {"access": implied_access(model)} | self.settings
         evaluator = entry.evaluator(source, device=self.device, **settings)
         origin = ["--from", str(earlier.resolve())] if earlier else []
+        surrogates = self.surrogates(entry)
+        origin += surrogate_arguments(surrogates)
         result = evaluator(
             model,
+            surrogate=[recipe.load() for recipe in surrogates],
             out=folder,
             keep_images=self.keeps_images,
             survivors_of=earlier,

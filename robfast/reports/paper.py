@@ -41,6 +41,12 @@ class Cell:
         return [run.summary.headline.number for run in self.runs]
 
     @property
+    def success_rates(self) -> list[float]:
+        """Only a transfer attack has them."""
+        columns = [run.summary.columns for run in self.runs]
+        return [figures["success"].number for figures in columns if "success" in figures]
+
+    @property
     def warnings(self) -> list[str]:
         warnings = list(dict.fromkeys(text for run in self.runs for text in run.summary.warnings))
         last_attacks = dict.fromkeys(run.attacks_in_words[-1] for run in self.runs)
@@ -52,7 +58,7 @@ class Cell:
         rounded = self.summary.headline.quantity.rounded
         by_seed = [run.summary.fields() for run in self.runs]
         row = self.summary.labels | {"n": self.summary.n, "seeds": len(by_seed)}
-        for key in MEANS:
+        for key in [*MEANS, "success"] if self.success_rates else MEANS:
             values = [fields[key] for fields in by_seed]
             row[key] = None if None in values else rounded(fmean(values))
         row["spread"] = rounded(stdev(self.headlines)) if len(by_seed) > 1 else None
@@ -70,6 +76,8 @@ class Cell:
 
     def __str__(self) -> str:
         text = self.mean_and_spread(self.headlines)
+        if self.success_rates:
+            text += f" ({fmean(self.success_rates):.1f})"
         return f"{text}*" if self.warnings else text
 
 
@@ -157,6 +165,8 @@ class Paper:
         if max(seeds) > 1:
             opening += f", as the mean ± standard deviation over {span(seeds)} seeds of the attack"
         sentences = [f"{opening}.", self.uncertainty()]
+        if any(cell.success_rates for cell in self.all_cells):
+            sentences.append("In brackets is the success rate on the correctly classified images.")
         if self.has_union:
             sentences.append(UNION)
         if len({run.attack for run in self.runs}) > 1:

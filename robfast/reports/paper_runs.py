@@ -9,6 +9,7 @@ from typing import cast
 
 from robfast.catalog.entry import FILE, Entry, read_entry
 from robfast.core.errors import RobfastError
+from robfast.core.job_spec import JobSpec
 from robfast.model.fingerprint import agree
 from robfast.reports.efforts import level_of
 from robfast.reports.leaderboard import entries_in
@@ -32,11 +33,20 @@ def stored_entries(root: Path) -> list[Entry]:
     return [entry for board in boards(root) for entry in entries_in(board)]
 
 
+def stored_specs(root: Path) -> list[JobSpec]:
+    specs = []
+    for board in boards(root):
+        for header in board.glob(f"*/{HEADER}"):
+            with suppress(RobfastError):  # it is damaged, and its run will say so
+                specs.append(Folder(header.parent).spec)
+    return specs
+
+
 def have_one_subject(one: Folder, other: Folder) -> bool:
-    """Whether they are of the same images, goal and model, by its weights and by its outputs."""
+    """Whether they are of the same images, goal, surrogates and model, whatever its name."""
     if one.objective.stored() != other.objective.stored():
         return False
-    fields = "weights", "data", "mean", "std", "bounds"
+    fields = "weights", "data", "mean", "std", "bounds", "surrogate"
     if any(getattr(one.spec, field) != getattr(other.spec, field) for field in fields):
         return False
     first, second = one.fingerprints.model, other.fingerprints.model
@@ -50,6 +60,11 @@ def weights_and_images(folder: Folder) -> str:
 
 def goal_in_words(folder: Folder) -> str:
     return str(folder.objective)
+
+
+def surrogates_in_words(folder: Folder) -> str:
+    digests = folder.spec.surrogate
+    return f"from {' + '.join(digest[:6] for digest in digests.split(','))}" if digests else ""
 
 
 class RowNames:
@@ -69,7 +84,7 @@ class RowNames:
             return ""
         parts = []
         alike = subjects
-        for label in (weights_and_images, goal_in_words):
+        for label in (weights_and_images, goal_in_words, surrogates_in_words):
             same = [other for other in alike if label(other) == label(subject)]
             if len(same) < len(alike) and label(subject):
                 parts.append(label(subject))

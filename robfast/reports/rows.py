@@ -118,6 +118,8 @@ def attack_row(folder: Folder, result: Result, entry: Entry | None, name: str) -
         has_images = folder.spec.keeps_images
         warnings = weakness_warnings(entry, result, folder.path, has_images) + warnings
     published = entry.published if entry else Published()
+    if folder.spec.is_transfer:  # the published robust accuracies are white-box figures
+        published = Published(published.clean)
     robust = {"autoattack": published.autoattack, "best_known": published.best_known}
     cascade = cascade_of(folder.spec)
     budget = f" with {folder.spec.budget()}" if folder.spec.budget().is_given else ""

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from robfast.core.job_spec import JobSpec
+from robfast.core.quantities import ACCURACY
 from robfast.core.record import Passes, Record
 from robfast.core.tasks import Task
 from robfast.results.expected import expected_of
@@ -15,6 +17,7 @@ from robfast.results.metrics import Metric, paired_metrics, shown_metrics
 from robfast.results.summary import (
     Conditions,
     Cost,
+    Figure,
     Pair,
     Summary,
     counted_accuracy,
@@ -48,6 +51,12 @@ def broken_by(store: Store) -> dict[str, int]:
     return {name: counts[name] for name in (*earlier, *names)}
 
 
+def transferred_from(spec: JobSpec) -> str:
+    """With the surrogates of any earlier result, and in any order."""
+    own = ",".join(sorted(str(spec.surrogate).split(",")))
+    return f"{transferred_from(spec.survivors_of)};{own}" if spec.survivors_of else own
+
+
 def conditions_of(store: Store) -> Conditions:
     threat = store.threat
     return Conditions(
@@ -57,6 +66,7 @@ def conditions_of(store: Store) -> Conditions:
         eps=threat.eps,
         threat_details=json.dumps(threat.region and threat.region.stored()),
         goal_details=json.dumps(store.objective.stored()),
+        surrogates=transferred_from(store.spec) if store.spec.is_transfer else "",
     )
 
 
@@ -98,6 +108,23 @@ def ranked_by_metric(summary: Summary, task: Task, metrics: dict[str, Metric]) -
     )
 
 
+def as_transfer(summary: Summary, records: list[Record]) -> Summary:
+    """With the success rate, if each sample is either broken or not."""
+    summary = replace(summary, caption=f"{summary.caption}, for examples made on surrogates alone")
+    correct = sum(record.correct for record in records)
+    if summary.survivors is None:
+        return summary
+    broken = sum(record.broken for record in records)
+    success = counted_accuracy(broken, correct) if correct else Figure(ACCURACY, 0)
+    return replace(
+        summary,
+        columns=summary.columns | {"success": success},
+        legend=f"{summary.legend} Success is the share of the correctly classified images that a "
+        "transfer attack broke.",
+        remarks={"success rate": str(success)} | summary.remarks,
+    )
+
+
 def summary_of(store: Store, audit: Audit, warnings: list[str], seconds: float) -> Summary:
     records = [store.records[index] for index in range(len(store.records))]
     task = store.task
@@ -129,4 +156,6 @@ def summary_of(store: Store, audit: Audit, warnings: list[str], seconds: float) 
         premises=premises,
         remarks=remarks_of(store, audit, accuracy.attacked.value) if store.has_verdicts else {},
     )
-    return ranked_by_metric(summary, task, metrics) if task and task.is_graded else summary
+    if task and task.is_graded:
+        summary = ranked_by_metric(summary, task, metrics)
+    return as_transfer(summary, records) if store.spec.is_transfer else summary

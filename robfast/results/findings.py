@@ -229,6 +229,21 @@ def masking_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
         )
 
 
+def transfer_warnings(store: Store, records: Sequence[Record]) -> Iterator[str]:
+    visible = min(facts.visible_share for facts in store.facts)
+    if visible < 1:
+        yield (
+            f"A surrogate hides a part of its gradient: about {1 - visible:.0%} of how its output "
+            "moves is not in it. Mend its backward pass, or give another."
+        )
+    blind = sum(record.robust and record.had_slope is False for record in records)
+    if blind:
+        yield (
+            f"The surrogates' gradients are zero or not finite on {blind} of the samples left "
+            "robust, so those were not attacked. Give another surrogate."
+        )
+
+
 def attack_warnings(store: Store, records: Sequence[Record], audit: Audit) -> Iterator[str]:
     survivors = [record for record in records if record.robust]
     unmoved = sum(Note.CONSTANT_SCORES in record.notes for record in survivors)
@@ -261,10 +276,11 @@ def threat_warnings(threat: Threat) -> Iterator[str]:
 
 def warnings_of(store: Store, audit: Audit) -> list[str]:
     records = list(store.records.values())
+    gradient_warnings = transfer_warnings if store.latest.access == "none" else masking_warnings
     return [
         *data_warnings(store, records),
         *model_warnings(store, records),
-        *masking_warnings(store, records),
+        *gradient_warnings(store, records),
         *attack_warnings(store, records, audit),
         *threat_warnings(store.threat),
     ]

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from robfast.attacks.square import Square
+from robfast.attacks.transfer import moves_pictures
 from robfast.core.job_spec import StoredAttack
 from robfast.core.record import Note
 from robfast.core.tasks import Regression, Segmentation, Task
@@ -108,6 +109,8 @@ def uses(run: Store, *kinds: str) -> bool:
 def attack_words(attack: StoredAttack, norms: set[str]) -> Words:
     if attack.kind == "Race":
         return [f"robfast's race attack at {attack.settings['effort']} effort"]
+    if attack.kind == "Transfer":
+        return [f"a transfer attack of {attack.settings['steps']} steps"]
     if attack.kind not in ATTACKS:
         return [attack.text]
     title, key = ATTACKS[attack.kind]
@@ -169,6 +172,28 @@ def races(runs: Sequence[Store]) -> Iterator[Words]:
         yield ["The gradient was that of a sigmoid of each pixel's margin."]
 
 
+def transfers(runs: Sequence[Store]) -> Iterator[Words]:
+    transferred = [run for run in runs if run.latest.access == "none" and uses(run, "Transfer")]
+    if not transferred:
+        return
+    counts = span(len(str(run.spec.surrogate).split(",")) for run in transferred)
+    sources = "one surrogate model" if counts == "1" else f"the mean of {counts} surrogate models"
+    yield [
+        f"The transfer attack saw only {sources}, whose margin it lowered by shrinking gradient "
+        "steps with momentum",
+        Cite("dong2018boosting"),
+        ". Only its last point was shown to the model under test. The backward passes counted are "
+        "the surrogates', and each took a forward pass of a surrogate too.",
+    ]
+    moved = [moves_pictures(run.threat, run.objective, run.spec.shape) for run in transferred]
+    if any(moved):
+        yield [
+            f"Each step saw the image zoomed and shifted at random{scope(moved)}",
+            Cite("xie2019improving"),
+            ".",
+        ]
+
+
 def threats_and_goals(runs: Sequence[Store]) -> str:
     """A goal or task that all the runs share is named once."""
     goals = {str(run.objective) for run in runs}
@@ -216,6 +241,7 @@ def what_was_run(runs: Sequence[Store]) -> Iterator[Words]:
     yield from scoped([list(limits_of(run)) for run in runs])
     yield from cascades(runs)
     yield from races(runs)
+    yield from transfers(runs)
 
 
 def limits_of(run: Store) -> Iterator[str]:
@@ -330,7 +356,7 @@ def adaptations(runs: Sequence[Store]) -> Iterator[Words]:
             f". It first climbed {'; then '.join(map(str, proxies))}. The unchanged model judged "
             "every step.",
         ]
-    surrogates = [run.spec.surrogate for run in runs]
+    surrogates = [run.spec.surrogate and run.latest.access != "none" for run in runs]
     if any(surrogates):
         yield [f"Gradients came from a surrogate model{scope(surrogates)}."]
     yield from queries([r for r in runs if r.latest.access == "gradients"])
@@ -339,7 +365,9 @@ def adaptations(runs: Sequence[Store]) -> Iterator[Words]:
 
 def judging(runs: Sequence[Store]) -> Iterator[Words]:
     averaged = [bool(run.records[0].hits) for run in runs]
-    if any(averaged):
+    if any(averaged) and all(run.spec.is_transfer for run in runs):
+        yield [f"The model is random{scope(averaged)}, so accuracies are means over fresh draws."]
+    elif any(averaged):
         yield [
             f"The model is random{scope(averaged)}, so the attack averaged over its noise",
             Cite("athalye2018obfuscated"),
@@ -398,6 +426,8 @@ def evidence(runs: Sequence[Store]) -> Iterator[Words]:
     most = max(doubtful_survivors(run) for run in runs)
     if most:
         yield [f"Gradients were unreliable on up to {most} of the images that a run left robust."]
+    if any(run.spec.is_transfer for run in runs):
+        yield ["A transfer attack's figures hold for these surrogates only."]
     if any(run.is_graded for run in runs):
         yield ["A stronger attack may find worse points, so the figures are no certificate."]
     else:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+CVPR = "IEEE/CVF Conference on Computer Vision and Pattern Recognition"
 ICML = "International Conference on Machine Learning"
 ICLR = "International Conference on Learning Representations"
 
@@ -86,6 +87,13 @@ REFERENCES = {
         "AAAI Conference on Artificial Intelligence",
         2022,
     ),
+    "dong2018boosting": Reference(
+        "Dong, Yinpeng and Liao, Fangzhou and Pang, Tianyu and Su, Hang and Zhu, Jun and "
+        "Hu, Xiaolin and Li, Jianguo",
+        "Boosting adversarial attacks with momentum",
+        CVPR,
+        2018,
+    ),
     "goodfellow2015explaining": Reference(
         "Goodfellow, Ian J. and Shlens, Jonathon and Szegedy, Christian",
         "Explaining and harnessing adversarial examples",
@@ -119,6 +127,13 @@ REFERENCES = {
         "Journal of the American Statistical Association",
         1927,
         is_article=True,
+    ),
+    "xie2019improving": Reference(
+        "Xie, Cihang and Zhang, Zhishuai and Zhou, Yuyin and Bai, Song and Wang, Jianyu and "
+        "Ren, Zhou and Yuille, Alan",
+        "Improving transferability of adversarial examples with input diversity",
+        CVPR,
+        2019,
     ),
     "yamamura2022diversified": Reference(
         "Yamamura, Keiichiro and Sato, Haruki and Tateiwa, Nariaki and Hata, Nozomi and "

@@ -129,6 +129,12 @@ class Result:
         return int(self.robust.sum()) / len(self.robust)
 
     @property
+    def success_rate(self) -> float:
+        """The share of the correctly classified samples that the attack broke."""
+        clean = self.clean_accuracy
+        return 1 - self.robust_accuracy / clean if clean else 0.0
+
+    @property
     def clean_interval(self) -> tuple[float, float]:
         """Wilson's 95% interval around `clean_accuracy`, for the choice of test images. A random
         model's is widened to cover its draws too."""
@@ -220,7 +226,7 @@ class Result:
         if self._task:
             names = self._class_names if class_names is None else class_names
             return task_picture(self._task, records, self._examples, self._source, names, samples)
-        by_queries = self._store.latest.access != "gradients"
+        by_queries = self._store.latest.access in ("scores", "labels")
         return picture(records, self._examples, self._source, class_names, samples, by_queries)
 
     def summary(self) -> dict[str, Any]:
@@ -237,6 +243,7 @@ class Result:
             "version": 1,
             "n": summary.n,
             **accuracies,
+            "success_rate": self.success_rate if summary.accuracy else None,
             "metrics": {name: metric._asdict() for name, metric in self.metrics.items()},
             "broken_by": self.broken_by,
             "thin": int(self.thin.sum()),

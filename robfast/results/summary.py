@@ -100,10 +100,12 @@ class Conditions(NamedTuple):
     eps: float = 0
     threat_details: str = ""  # what the words leave out, such as a mask
     goal_details: str = ""
+    surrogates: str = ""  # of a transfer attack, by their digests
 
     @property
     def title(self) -> str:
-        return f"{self.threat}, {self.goal}" if self.goal else self.threat
+        access = "transferred from surrogates" if self.surrogates else ""
+        return ", ".join(part for part in (self.threat, self.goal, access) if part)
 
 
 class Cost(NamedTuple):

@@ -11,6 +11,7 @@ ATTACK_TITLES = {
     "FAB": "targeted FAB",
     "UntargetedFAB": "untargeted FAB",
     "PacedSquare": "Square on scores",
+    "Transfer": "transfer",
 }
 THEN = " → "
 

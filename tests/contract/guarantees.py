@@ -100,6 +100,11 @@ def a_hidden_gradient_is_attacked_or_reported(entry_point, job, **options):
         assert any("gradient" in str(warning.message) for warning in caught)
         return
     model = job.around(Hiding(1), job.network)
+    if job.kind.access == "none":  # only a surrogate's gradient can mislead the attack
+        outcome = job.run(entry_point, surrogate=model)
+        if not any("gradient" in warning for warning in outcome.warnings):
+            assert outcome.robust.sum() <= job.robust(entry_point, surrogate=job.model).sum()
+        return
     outcome = job.run(entry_point, model, **options)
     is_reported = any("gradient" in warning.lower() for warning in outcome.warnings)
     if not is_reported:
@@ -111,6 +116,10 @@ def more_is_never_weaker(entry_point, job, folder):
     robust = job.robust(entry_point, out=folder / "first")
     assert not robust.all()
     assert job.robust(entry_point, eps=job.threat.larger_eps).sum() <= robust.sum()
+    if job.kind.access == "none":  # which has no effort: an attacker cannot tell a better point
+        other = {"surrogate": job.around(job.network, Rolled()), "out": folder / "next"}
+        assert not (job.robust(entry_point, survivors_of=folder / "first", **other) & ~robust).any()
+        return
     has_gradients = job.kind.access == "gradients"
     more = {"effort": "standard"} if has_gradients else {"queries": 400}
     assert job.robust(entry_point, **more).sum() <= robust.sum()

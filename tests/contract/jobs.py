@@ -1,5 +1,6 @@
 """A small job of every kind. The kinds come from the registries, so none can be left out."""
 
+import copy
 import inspect
 from itertools import product
 from typing import NamedTuple
@@ -93,6 +94,8 @@ class Kind(NamedTuple):
 
 
 def is_offered(kind):
+    if kind.access == "none":
+        return kind.threat not in ("L0", "patch")
     return kind.access != "labels" or (kind.task, kind.threat) == ("classification", "Linf")
 
 
@@ -155,6 +158,14 @@ class Job:
         """A model of this job's kind, from these layers."""
         return nn.Sequential(*layers, Noise()) if self.kind.is_random else nn.Sequential(*layers)
 
+    def surrogates(self):
+        """Two networks that are like the job's own."""
+        networks = [copy.deepcopy(self.network) for _ in range(2)]
+        for shift, network in enumerate(networks, 1):
+            weights = next(network.parameters()).data
+            weights += 0.1 * (weights.roll(shift) - weights)
+        return networks
+
     def run(self, entry_point, model=None, images=None, eps=None, **options):
         """At the least effort, unless the options say otherwise."""
         kind = self.kind
@@ -165,6 +176,8 @@ class Job:
             return robfast.perturb(*arguments, eps, seed=0, **options)
         if kind.access in ("scores", "labels"):
             options = {"access": kind.access, "queries": QUERIES} | options
+        elif kind.access == "none":
+            options = {"access": "none", "surrogate": self.surrogates()} | options
         elif "attack" not in options:
             options = {"effort": "fast"} | options
         if entry_point == "curve":
