@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import runpy
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import robfast
 from benchmarks.tables import markdown
 
 SEEDS = 3
-NEW_DRAWS = 100
+NEW_DRAWS = 200
 
 
 def passes(result):
@@ -51,32 +52,51 @@ def unusual_rows(folder):
         )
 
 
+def random_row(case, reference, **options):
+    """An ensemble's members each answer once, which is exact."""
+    model, images, labels, eps = case
+    result = robfast.evaluate(model, images, labels, eps, **options)
+    points = result.adversarial
+    forms = getattr(model, "members", [model] * NEW_DRAWS)
+    with torch.no_grad():
+        draws = [(form(points).argmax(1) == labels).double().mean() for form in forms]
+    found = result.expected[1]
+    return {
+        "reported": f"{found.accuracy:.1%} ({found.low:.1%} to {found.high:.1%})",
+        "on new draws": f"{sum(draws) / len(draws):.1%}",
+        "reference": f"{reference:.1%}",
+        "passes": passes(result),
+    }
+
+
 def random_rows(folder):
     load = runpy.run_path(folder / "testbed.py")["load"]
-    for case, reference in json.loads((folder / "figures.json").read_text())["random"].items():
-        model, images, labels, eps = load(case)
-        result = robfast.evaluate(model, images, labels, eps)
-        points, found = result.adversarial, result.expected[1]
-        with torch.no_grad():
-            draws = [(model(points).argmax(1) == labels).double().mean() for _ in range(NEW_DRAWS)]
-        yield (
-            case,
-            {
-                "reported": f"{found.accuracy:.1%} ({found.low:.1%} to {found.high:.1%})",
-                "on new draws": f"{sum(draws) / NEW_DRAWS:.1%}",
-                "reference": f"{reference['attacked']:.1%}",
-                "passes": passes(result),
-            },
-        )
+    for name, figures in json.loads((folder / "figures.json").read_text())["random"].items():
+        yield name, random_row(load(name), figures["attacked"])
+
+
+def stochastic_rows(folder):
+    load = runpy.run_path(folder / "stochastic.py")["load"]
+    cases = json.loads((folder / "figures.json").read_text())["stochastic"]
+    for name, figures in cases.items():
+        yield name, random_row(load(name), figures["reference"] / 100)
+    reference = cases["diffusion"]["reference"] / 100
+    yield "diffusion, `passes=120`", random_row(load("diffusion"), reference, passes=120)
 
 
 def main():
-    parts = {"obstructed": obstructed_rows, "unusual": unusual_rows, "random": random_rows}
+    parts = {
+        "obstructed": obstructed_rows,
+        "unusual": unusual_rows,
+        "random": random_rows,
+        "stochastic": stochastic_rows,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
     parser.add_argument("--testbed", type=Path, required=True)
     options = parser.parse_args()
     torch.manual_seed(0)
+    random.seed(0)
     for part in options.parts:
         print(f"## {part}\n\n{markdown(dict(parts[part](options.testbed)))}\n", flush=True)
 

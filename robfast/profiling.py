@@ -1,6 +1,7 @@
 """`profile`: what a forward and a gradient pass cost, by batch size and tuning."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import median, quantiles
@@ -20,8 +21,14 @@ from robfast.data.sources import TensorSource
 from robfast.kernels import dispatch
 from robfast.kernels.steps.comparison import hs_workload
 from robfast.model.borrowing import device_of
+from robfast.model.bpda import Bridging
+from robfast.model.chain_finding import chain_of
+from robfast.model.independence import varies
+from robfast.model.judge import Judge
 from robfast.model.opening import Purpose, open_model
 from robfast.model.passes import Losses, forward_pass, gradient_pass
+from robfast.model.probing import FAILURES
+from robfast.search.bpda_choice import WIDTHS
 from robfast.tuning.fused_copy import FusedCopy
 from robfast.tuning.lowering import NotFusible
 from robfast.tuning.options import FUSED, Tuning, parse_tuning, reduced_precisions
@@ -35,6 +42,10 @@ RACE_PASSES = (21, 15)
 # the clean pass and any verification.
 SETUP_PASSES = (200, 80)
 JUDGING_FORWARDS = 1.5
+# A random model's samples are all searched to the end, and then drawn many times.
+RANDOM_RACE_PASSES = (155, 70)
+RANDOM_SETUP_PASSES = (400, 150)
+RANDOM_CHECKS = 8  # calls, in which a random ensemble seldom draws the same member
 LAST_STEPS = 100  # the longest searches end in batches that are nearly empty
 
 
@@ -60,21 +71,28 @@ class Profile:
     threads: int
     costs: list[Cost]
     skipped: list[str]
+    is_random: bool = False
 
     def predict(self, n: int) -> dict[str, float]:
-        """Seconds for n images: the race at its fastest tuning, the others untuned."""
+        """Seconds for n images: the race at its fastest tuning, the others untuned. Those are not
+        made for a random model, and are then left out."""
         untuned = [cost for cost in self.costs if cost.tuning == "off"] or self.costs
 
         def as_given(forwards: float, backwards: float) -> float:
             return min(cost.seconds(forwards, backwards) for cost in untuned)
 
+        if self.is_random:
+            searches = (self._search(cost, n, RANDOM_RACE_PASSES) for cost in untuned)
+            return {"race": as_given(*RANDOM_SETUP_PASSES) + min(searches)}
         peers = {name: n * as_given(*passes) for name, passes in PEERS_PASSES.items()}
         overhead = as_given(*SETUP_PASSES) + as_given(n * JUDGING_FORWARDS, 0)
-        return peers | {"race": overhead + min(self._search(cost, n) for cost in self.costs)}
+        return peers | {
+            "race": overhead + min(self._search(cost, n, RACE_PASSES) for cost in self.costs)
+        }
 
-    def _search(self, cost: Cost, n: int) -> float:
+    def _search(self, cost: Cost, n: int, passes: tuple[int, int]) -> float:
         """The seconds of the race's passes and steps, with this tuning and batch size."""
-        forwards, backwards = RACE_PASSES
+        forwards, backwards = passes
         step = cost.gradient * cost.step_share / (1 - cost.step_share)
         per_image = cost.seconds(forwards - JUDGING_FORWARDS, backwards) + backwards * step
         same_tuning = (other for other in self.costs if other.tuning == cost.tuning)
@@ -123,6 +141,17 @@ def measure(model: Model, batch: Tensor, tuning: Tuning, repeats: int) -> Cost:
     return Cost(str(tuning), rows, *forward, *both, step / (step + both[0]), memory)
 
 
+def as_attacked(judge: Judge) -> Model:
+    """A random model, with its chain's checkpoints, and gradients where it switches them off."""
+    adapter = judge.differentiable
+    adapter.chain = chain_of(adapter, judge.probe)
+    everywhere = Bridging({}, otherwise=WIDTHS[0])
+    with suppress(*FAILURES), torch.enable_grad():
+        adapter.bridged(judge.probe.pair[:1].clone().requires_grad_(), everywhere)
+        return adapter.with_bridges(dict.fromkeys(everywhere.met, WIDTHS[0])).as_given()
+    return judge.model
+
+
 def usual_tunings(device: torch.device, compiled: bool) -> list[Tuning]:
     laid_out = Tuning.FROZEN | Tuning.CHANNELS_LAST
     extras = [Tuning.NATIVE if device.type == "cpu" else Tuning.GRAPHS, *reduced_precisions(device)]
@@ -162,15 +191,20 @@ def profile(
         raise InputError("give at least one batch size and one tuning, and no tuning of 'auto'")
     costs, skipped = [], []
     with open_model(model, source, place, has_labels=False, purpose=Purpose.INSPECT) as judge:
+        pair = judge.probe.pair
+        is_random = varies(judge.probe, pair, judge.probe.logits(pair), RANDOM_CHECKS)
+        timed = as_attacked(judge.as_random()) if is_random else judge.model
+        if is_random and tunings is None:
+            chosen = [Tuning.OFF]
         for tuning in (tuning for tuning in chosen if tuning is not None):
             for size in sizes:
                 try:
                     batch = source.read(row % len(source) for row in range(size)).to(place)
-                    costs.append(measure(judge.model, batch, tuning, repeats))
+                    costs.append(measure(timed, batch, tuning, repeats))
                 except Exception as error:  # one setting that fails must not lose the others
                     if isinstance(error, NotFusible) and tunings is None:
                         break
                     skipped.append(f"{tuning} at batch size {size}: {first_line(error)}")
     if not costs:
         raise InputError(f"nothing could be timed; {skipped[0]}")
-    return Profile(str(place), torch.get_num_threads(), costs, skipped)
+    return Profile(str(place), torch.get_num_threads(), costs, skipped, is_random)

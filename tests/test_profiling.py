@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +7,7 @@ from torch import nn
 import robfast
 from robfast import bundled
 from robfast.profiling import Cost, Profile
+from tests import toys
 
 
 def test_a_row_per_setting_with_the_memory_of_its_activations(device):
@@ -46,3 +49,16 @@ def test_the_prediction_follows_the_passes_of_a_real_job():
     result = robfast.evaluate(bundled.model(), images, labels, bundled.EPS)
     predicted = Profile("cpu", 1, [Cost("off", 8, 1, 0, 2, 0, 0, 0)], []).predict(100)["race"]
     assert 1 / 1.5 < predicted / int(result.forwards.sum() + result.backwards.sum()) < 1.5
+
+
+def test_a_random_model_is_predicted_with_the_passes_that_it_takes():
+    network, images, labels, _ = toys.linear(16, classes=6)
+
+    def noisy(x):
+        return network(x + 0.1 * torch.randn_like(x))
+
+    found = robfast.profile(noisy, images, batch_sizes=[4], repeats=2)
+    one_second_a_pass = found.costs[0]._replace(forward=1, gradient=2, step_share=0)
+    predicted = replace(found, costs=[one_second_a_pass]).predict(len(images))["race"]
+    result = robfast.evaluate(noisy, images, labels, 0.03)
+    assert predicted == pytest.approx(int((result.forwards + result.backwards).sum()), rel=0.25)

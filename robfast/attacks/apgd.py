@@ -81,6 +81,10 @@ class APGD(Attack):
     def has_one_loss(self) -> bool:
         return self.plan.loss not in TARGETED.values()
 
+    def usual_random_passes(self, has_few_outcomes: bool) -> float:
+        targets = 1 if self.has_one_loss else self.targets
+        return targets * self.runs * (2 * self.steps + 1)
+
     def search(self, sample: Sample) -> Search:
         count = self.targets if self.plan.loss in TARGETED.values() else 1
         for target in sample.rivals(sample.logits)[:count]:

@@ -51,6 +51,9 @@ class PGD(Attack):
     def has_one_loss(self) -> bool:
         return True
 
+    def usual_random_passes(self, has_few_outcomes: bool) -> float:
+        return self.runs * (2 * self.steps + 1)
+
     def search(self, sample: Sample) -> Search:
         for _ in range(self.runs):
             yield [Run(self.plan)]

@@ -181,6 +181,10 @@ class Attack(ABC):
         """Roughly how many engine steps its longest searches take, however few the samples."""
         return self.usual_gradients
 
+    def usual_random_passes(self, has_few_outcomes: bool) -> float:
+        """Roughly how many passes, forward and backward, a random model's sample takes."""
+        return 2 * self.usual_gradients
+
     def for_proxy(self) -> "Attack | None":
         """What to run on each proxy of a defence, before this. None if it uses no proxies."""
         return None

@@ -221,9 +221,10 @@ def print_profile(found: profiling.Profile, n: int) -> None:
     figures = right_aligned("batch", "forward µs", "gradient µs", "step", "peak MB", no_wrap=True)
     print_table([Column("tuning", overflow="fold"), *figures], rows, padding=TIGHT)
     console = plain_console()
+    premise = "of this random model" if found.is_random else "if about half are robust"
     console.print(
         f"\nPer image on {found.device} with {found.threads} threads: median ± half the "
-        f"interquartile range.\nPredicted for {n:,} images, if about half are robust:"
+        f"interquartile range.\nPredicted for {n:,} images, {premise}:"
     )
     for name, seconds in found.predict(n).items():
         console.print(f"  {name:<11}{timedelta(seconds=round(seconds))}")

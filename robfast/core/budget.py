@@ -39,6 +39,11 @@ class Budget(NamedTuple):
         comparing = 2 * COMPARING_DRAWS if self.goes_on else 0
         return self.passes - 1 - FIRST_DRAWS - 2 * self.final_draws - comparing
 
+    def usual_passes(self, search: float) -> float:
+        """Of a sample whose search would take so many. Say that half its points are in doubt."""
+        draws = self.final_draws or FIRST_DRAWS + (FEW_DRAWS + MANY_DRAWS) / 2
+        return FIRST_DRAWS + min(search, self.search_passes) + 2 * draws
+
     def check(self) -> None:
         if self.search_passes < SHORTEST_SEARCH:
             assert self.passes is not None

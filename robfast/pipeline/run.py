@@ -119,7 +119,9 @@ class Invocation:
         done = len(finished)
         fallen = done - sum(finished.values())
         facts = self.facts()
-        with progress_bar(len(self.source), shows_progress) as show:
+        meter = self.stages.meter
+        passes = partial(meter.work, self.workers.count) if self.judge.is_random else None
+        with progress_bar(len(self.source), shows_progress, passes) as show:
             for records in through(stages, todo):
                 if records:
                     if self.earlier:
@@ -128,6 +130,7 @@ class Invocation:
                     # Each other worker is taken to be like this one.
                     done += self.workers.count * len(records)
                     fallen += self.workers.count * sum(not record.robust for record in records)
+                    meter.finish(records)
                 writer.add(records, facts)
                 show(done, fallen)
 

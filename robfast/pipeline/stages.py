@@ -22,6 +22,7 @@ from robfast.engine.job import Job
 from robfast.engine.loop import Engine
 from robfast.engine.tracer import Trace
 from robfast.model.judge import CleanPass, Judge
+from robfast.pipeline.progress import PassMeter
 from robfast.pipeline.proxies import attack_proxies, fresh, merge
 from robfast.pipeline.transfer import readied, transfer
 from robfast.results.findings import due_for_audit
@@ -107,6 +108,7 @@ class Stages:
         self.scores: dict[int, NDArray[np.float32]] = {}  # of the clean images
         self.forward_seconds = 0.0  # per image
         self.trace: list[Trace] = []
+        self.meter = PassMeter()
         judge.seed_draws(job.seed, self.workers.rank)
 
     def facts(self) -> dict[str, Any]:
@@ -173,6 +175,7 @@ class Stages:
 
     def attack(self, records: Iterable[Record]) -> Iterable[list[Record]]:
         waiting = list(records)
+        self.meter.begin(waiting, self.usual_passes())
         searched: Iterable[list[Record]]
         if not self.job.threat.allows_change:
             searched = [list(self.workers.share(waiting))]
@@ -193,8 +196,15 @@ class Stages:
             self.check_margins(records)
             yield records
 
+    def usual_passes(self) -> float:
+        """Of a random model's sample, as far as is known before its search."""
+        job = self.job
+        search = sum(attack.usual_random_passes(self.search.draws_repeat) for attack in job.attacks)
+        return job.budget.usual_passes(job.draws * search)
+
     def searched(self, waiting: list[Record]) -> Iterator[list[Record]]:
         typical_threat = self.ready_search(waiting)
+        self.meter.usual_passes = self.usual_passes()
         self.tune(waiting, typical_threat)
         self.judge.seed_draws(self.job.seed, self.workers.rank, "search")  # whatever tuning drew
         handed_out = self.handed_out(sorted(waiting, key=self.is_long, reverse=True))
@@ -232,9 +242,11 @@ class Stages:
         """On the records that this worker claims."""
         scores = {record.id: self.scores[record.id] for record in among}
         engine = Engine(job, self.search, self.backend, scores, claimed)
+        self.meter.engine = engine
         for records in engine:
             self.check_margins(records)
             yield records
+        self.meter.engine = None
         if engine.tracer:
             self.trace += engine.tracer.parts
 

@@ -65,6 +65,11 @@ class SearchModel:
         """Of soft slopes, in each pass."""
         return self.judge.objective.takes_widths or not self.exact.smoothing.is_plain
 
+    @property
+    def draws_repeat(self) -> bool:
+        """On most images, as a random ensemble's do."""
+        return 2 * len(self.with_few_outcomes) > len(self.noise)
+
     def own_columns(self, columns: int) -> int:
         """How many of a row's scores are the model's own."""
         return columns // 2 if self.is_squashed else columns
@@ -94,10 +99,8 @@ class SearchModel:
         """A batch's gradient, as momentum should add it to those of other draws."""
         if not self.judge.is_random or self.draws > 1:
             return gradient
-        draws_repeat = 2 * len(self.with_few_outcomes) > len(self.noise)
-        return by_nearness(
-            gradient, losses, threat.typical_change(gradient.shape[1:]), draws_repeat
-        )
+        change = threat.typical_change(gradient.shape[1:])
+        return by_nearness(gradient, losses, change, self.draws_repeat)
 
     def precision(self, is_exact: bool) -> AbstractContextManager[None]:
         return nullcontext() if is_exact else self.tf32.allowed()

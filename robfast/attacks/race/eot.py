@@ -28,15 +28,19 @@ class EotRound(NamedTuple):
     draws: int = 0
     gap: float = math.inf
 
+    @property
+    def passes(self) -> int:
+        """For one candidate, without the run's last pass."""
+        return PASSES_PER_STEP * self.run.steps + self.draws
+
     def stretched(self, length: float) -> "EotRound":
         return self._replace(run=self.run._replace(steps=math.ceil(length * self.run.steps)))
 
     def within(self, passes: float) -> "EotRound":
         """Shortened in proportion, so that a candidate takes at most so many passes."""
-        wanted = PASSES_PER_STEP * self.run.steps + self.draws
-        if wanted <= passes:
+        if self.passes <= passes:
             return self
-        draws = math.ceil(self.draws * passes / wanted)
+        draws = math.ceil(self.draws * passes / self.passes)
         steps = int((passes - draws) // PASSES_PER_STEP)
         return self._replace(run=self.run._replace(steps=steps), draws=draws)
 
@@ -63,10 +67,15 @@ SURE_DRAWS = 10  # of an ensemble, that were all fooled
 SETTLING_SHARE = 0.3  # of the last run's steps
 AVERAGING_PASSES = 80  # that the rounds before the last must leave it
 SHORTEST_RUN = 5  # passes, with its draws; fewer candidates run if there are not so many for each
+UNSETTLED_SHARE = 0.8  # of the rounds' passes, that a sample usually takes
 SHORTEST_RACE = 40  # passes, in a smaller ball
 COMPARING_DRAWS = 8
 SHELVES = ENSEMBLE_ROUNDS[0].candidates
 ONE_DRAW = Plan([], losses.margin, Move.SHELF, squares=True, unsquashed=True)
+
+
+def rounds_for(has_few_outcomes: bool) -> tuple[EotRound, ...]:
+    return ENSEMBLE_ROUNDS if has_few_outcomes else ROUNDS
 
 
 def averaging(steps: list[Step]) -> list[Step]:
@@ -168,7 +177,7 @@ class EotRace:
         """Returns the best candidate, after at most so many passes."""
         kept_back = self.passes_left - passes if passes < math.inf else 0
         candidates = [Candidate(target, shelf) for shelf, target in enumerate(self.targets)]
-        *targeted_rounds, last_round = ENSEMBLE_ROUNDS if self.sample.has_few_outcomes else ROUNDS
+        *targeted_rounds, last_round = rounds_for(self.sample.has_few_outcomes)
         for round in targeted_rounds:
             spare = self.passes_left - kept_back - AVERAGING_PASSES
             if spare < 2 * SHORTEST_RUN:  # there would be nothing to choose from
@@ -209,6 +218,11 @@ class EotRace:
             if not (is_saturated or radii.is_large(radii.at_radius(self.sample, share))):
                 break
         return best
+
+
+def usual_passes(length: float, has_few_outcomes: bool) -> float:
+    rounds = [round.stretched(length) for round in rounds_for(has_few_outcomes)]
+    return UNSETTLED_SHARE * sum(round.candidates * (round.passes + 1) for round in rounds)
 
 
 def search(sample: Sample, targets: Sequence[int], noise: float, length: float) -> Search:

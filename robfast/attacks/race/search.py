@@ -88,6 +88,9 @@ class Race(Attack):
     def revision(self) -> int:
         return REVISION
 
+    def usual_random_passes(self, has_few_outcomes: bool) -> float:
+        return eot.usual_passes(self.budget.length, has_few_outcomes)
+
     def for_proxy(self) -> Attack:
         return ProxyRace(effort=self.effort)
 
