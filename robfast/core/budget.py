@@ -11,6 +11,7 @@ FEW_DRAWS = 4
 MANY_DRAWS = 24
 COMPARING_DRAWS = 8  # for each of a new point and an earlier result's
 PASSES_PER_DRAW = 16  # so the draws at the clean image and at the worst point take an eighth
+SET_UP_PASSES = 700  # about as many as the checks, BPDA and calibration take
 SHORTEST_SEARCH = 9
 FEWEST_PASSES = 1 + FIRST_DRAWS + 2 * FEW_DRAWS + SHORTEST_SEARCH
 
@@ -19,6 +20,14 @@ class Budget(NamedTuple):
     passes: int | None = None  # the most that a sample may take, forward and backward
     draws: int | None = None  # that measure its clean image, and as many its worst point
     goes_on: bool = False  # from an earlier result, whose points are compared with the new ones
+    set_up: int = 0  # a sample's share of the passes that belong to none
+
+    def shared_by(self, samples: int) -> "Budget":
+        """So that the job's mean keeps to the limit too, unless the samples are few."""
+        if self.passes is None:
+            return self
+        affordable = min(self.passes // 8, self.search_passes - SHORTEST_SEARCH)
+        return self._replace(set_up=int(min(math.ceil(SET_UP_PASSES / samples), affordable)))
 
     @property
     def is_given(self) -> bool:
@@ -37,7 +46,7 @@ class Budget(NamedTuple):
         if self.passes is None or self.final_draws is None:
             return math.inf
         comparing = 2 * COMPARING_DRAWS if self.goes_on else 0
-        return self.passes - 1 - FIRST_DRAWS - 2 * self.final_draws - comparing
+        return self.passes - 1 - FIRST_DRAWS - 2 * self.final_draws - comparing - self.set_up
 
     def usual_passes(self, search: float) -> float:
         """Of a sample whose search would take so many. Say that half its points are in doubt."""

@@ -185,7 +185,7 @@ class Config:
     draws: int | None = option(
         None,
         "For a random model, how many fresh draws measure each clean image, and each worst point; "
-        "at least 4. Default: a sixteenth of any passes, or else 4 to 40, as the doubt requires.",
+        "at least 4. Default: 4 to 24, as the doubt requires or any passes allow.",
     )
     task: str | Objective | None = option(
         None,

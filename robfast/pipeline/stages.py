@@ -89,6 +89,7 @@ def fitted(job: Job, judge: Judge) -> Job:
         job,
         threat=job.threat.less_rounding(judge.source.rounding, judge.source.shape),
         attacks=job.attacks if has_gradient else tuple(without_gradients(job.attacks)),
+        budget=job.budget.shared_by(len(judge.source)),
         stop_rule=job.stop_rule.for_model(judge, job.draws, job.budget.final_draws),
     )
 

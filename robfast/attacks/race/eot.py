@@ -1,6 +1,6 @@
-"""The race on a random model (EOT). Each step sees a new draw, and momentum averages them. A run
-leaves its last point, not its luckiest. Points are ranked by the share of further draws that they
-fool."""
+"""The race on a random model (EOT). Each step sees a new draw, and momentum averages them. Short
+runs choose a target, and one long run ends the search. A run leaves its last point, not its
+luckiest. Points are ranked by the share of further draws that they fool."""
 
 import math
 from collections.abc import Sequence
@@ -63,6 +63,8 @@ ENSEMBLE_ROUNDS = (
 FAR = 2.5  # above 0
 SURE = 4.0  # below 0; the best of several noisy estimates looks lower than it is
 BEHIND = 1.5  # a target is dropped if it would stay so far behind the best
+
+CATCHING_UP = 0.3  # of the gain, over the number of draws: a rival may be so far behind
 SURE_DRAWS = 10  # of an ensemble, that were all fooled
 SETTLING_SHARE = 0.3  # of the last run's steps
 AVERAGING_PASSES = 80  # that the rounds before the last must leave it
@@ -173,24 +175,43 @@ class EotRace:
             if candidate.margin - gap * (max(self.gain(candidate), 0) + self.noise) < limit
         ]
 
+    def without_lucky(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Without those that may lead the nearest target by luck alone. To follow the luckiest of
+        several is worse than to follow the nearest."""
+        if self.sample.has_few_outcomes:
+            return candidates
+        nearest = min(candidates, key=attrgetter("shelf"))
+        draws = len(nearest.margins)
+        error = self.noise * math.sqrt(2 / draws)
+        limit = nearest.margin - error + CATCHING_UP * max(self.gain(nearest), 0) / draws
+        return [rival for rival in candidates if rival is nearest or rival.margin < limit]
+
     def race(self, passes: float) -> radii.Steps[Candidate]:
-        """Returns the best candidate, after at most so many passes."""
+        """Returns the best candidate, after at most so many passes. What the targeted rounds do
+        not need goes to the last."""
         kept_back = self.passes_left - passes if passes < math.inf else 0
         candidates = [Candidate(target, shelf) for shelf, target in enumerate(self.targets)]
         *targeted_rounds, last_round = rounds_for(self.sample.has_few_outcomes)
+        skipped_passes = sum(round.candidates * round.passes for round in targeted_rounds)
         for round in targeted_rounds:
             spare = self.passes_left - kept_back - AVERAGING_PASSES
             if spare < 2 * SHORTEST_RUN:  # there would be nothing to choose from
                 break
             contenders = candidates[: int(min(spare / SHORTEST_RUN, round.candidates))]
             yield from self.climb(contenders, round, spare, is_targeted=True)
+            skipped_passes -= len(contenders) * round.passes
             candidates = self.unsettled(contenders, round.gap)
             if not candidates:
                 return contenders[0]
+            candidates = self.without_lucky(candidates)
+            if len(candidates) == 1:
+                break
         spare = self.passes_left - kept_back
         if spare < last_round.candidates * AVERAGING_PASSES:
             last_round = last_round._replace(candidates=1, draws=0)
         contenders = candidates[: last_round.candidates]
+        steps = last_round.run.steps + skipped_passes // (PASSES_PER_STEP * len(contenders))
+        last_round = last_round._replace(run=last_round.run._replace(steps=steps))
         yield from self.climb(contenders, last_round, spare, is_targeted=False)
         return contenders[0]
 
