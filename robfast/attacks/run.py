@@ -134,7 +134,6 @@ class Sample(NamedTuple):
     has_goal: bool = False  # the objective is not any wrong class; `logits` are then its scores
     is_obstructed: bool = False  # the gradient is bridged, a surrogate's, or partly masked
     noise: float | None = None  # how far the margin of a random model's scores varies by itself
-    has_few_outcomes: bool = False  # a random model's draws repeat, as an ensemble's do
     is_graded: bool = False  # how bad its worst point is matters, beyond any success
     eps: float = 1.0
     largest_radius: float = 1.0  # in units of ε: the one that holds every image
@@ -142,6 +141,7 @@ class Sample(NamedTuple):
     size: tuple[int, int] = (1, 1)  # its height and width
     has_counted_scores: bool = False  # shares of pixels, whose gradient promises no exact rise
     had_proxies: bool = False  # it has outlasted attacks on proxies of the model
+    has_few_outcomes: bool = False  # a random model's draws repeat, as an ensemble's do
     passes: float = math.inf  # the most that its search may take, forward and backward
     doubt: float = 0.0  # the share of the largest score that reduced precision may be wrong by
 

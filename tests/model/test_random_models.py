@@ -114,6 +114,17 @@ def test_a_folder_holds_every_point_and_verify_draws_again(run):
     assert "another model" in run("verify out --trust")[2]
 
 
+def test_the_command_takes_passes_and_draws(run):
+    code = Path("mine.py")
+    noise = "\nimport torch\nclass Noise(nn.Module):\n    def forward(self, x):\n"
+    noise += "        return x.flatten(1) + 0.05 * torch.randn(len(x), 36)\n"
+    code.write_text(code.read_text().replace("nn.Flatten()", "Noise()") + noise)
+    job = "evaluate mine.py:build --weights w.pt --data test.npz --eps 0.02 --out out"
+    assert run(f"{job} --passes 30 --draws 5")[0] == 0
+    assert Folder(Path("out")).spec.budget()[:2] == (30, 5)
+    assert "another job" in run(job)[2]
+
+
 @pytest.mark.parametrize("generator", [None, torch.Generator().manual_seed(0)])
 def test_votes_that_are_steady_on_the_first_images_are_found_random(generator, tmp_path):
     network, images, labels, _ = toys.linear(40)
