@@ -3,6 +3,7 @@
 import argparse
 import json
 import runpy
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -98,7 +99,7 @@ def imagenet_rows():
             points = torch.cat(list(map(attack, images.split(5), labels.split(5))))
             with torch.no_grad():
                 row[name] = int((model(points).argmax(1) == labels).sum())
-        print(source, target, row, flush=True)
+        print(source, row, file=sys.stderr)  # each direction takes minutes
         yield f"{source} → {target}", row
 
 

@@ -1,7 +1,7 @@
 """The attack for a model that the attacker cannot ask at all. It climbs other models' scores.
 
 A point that is tuned to the surrogates' last detail fools only them. So the steps have momentum
-(Dong et al., CVPR 2018) and wide soft slopes, each sees the image zoomed and shifted at random
+(Dong et al., CVPR 2018) and soft slopes, each sees the image zoomed and shifted at random
 (after Xie et al., CVPR 2019), and the last point is kept. `engine/transfer.py` runs it.
 """
 
@@ -16,7 +16,11 @@ from robfast.core.settings import check_counts
 from robfast.core.threat import Threat
 
 FIRST_STEP = 1.0  # in units of ε
-SOFT_WIDTH = 4.0
+# Wide soft slopes transfer best, until they lose the surrogate itself: early in a deep, undefended
+# network, and late in a robust one. Each surrogate gets the widest whose first step gains nearly
+# as much as any.
+SOFT_WIDTHS = 0.5, 1.0, 2.0, 4.0
+KEPT_GAIN = 0.95
 LARGEST_SHIFT = 1 / 16  # of an image's side; a zoom moves its edges as far
 
 
@@ -30,7 +34,7 @@ def moves_pictures(threat: Threat, objective: Objective, shape: Sequence[int]) -
 
 @dataclass(frozen=True, kw_only=True)
 class Transfer(Attack):
-    steps: int = 10
+    steps: int = 16
 
     def __post_init__(self) -> None:
         check_counts(steps=self.steps)

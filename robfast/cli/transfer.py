@@ -59,10 +59,10 @@ def transfer_accuracies(
                 judge = stack.enter_context(
                     opened(model, source, device, entry.model.normalisation)
                 )
-                surrogate = readied(judge, threat, seed)
+                judge.seed_draws(seed)
+                surrogate = readied(judge, threat, seed, backend)
             except InputError as error:
                 raise error.prefixed(printable(entry.name)) from error
-            judge.seed_draws(seed)
             judges.append(judge)
             searches.append(TransferSearch(attack, [surrogate], threat, seed, backend))
         batches = torch.arange(len(source), device="cpu").split(rows)

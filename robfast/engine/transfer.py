@@ -1,20 +1,22 @@
 """The transfer attack on a whole batch. Nothing here knows the model under test."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from robfast.attacks.transfer import LARGEST_SHIFT, SOFT_WIDTH, Transfer, moves_pictures
+from robfast.attacks.transfer import KEPT_GAIN, LARGEST_SHIFT, SOFT_WIDTHS, Transfer, moves_pictures
 from robfast.core.losses import margin, soft_margin
 from robfast.core.objective import Objective
 from robfast.core.threat import Threat, left_the_ball
 from robfast.engine.ball import ball_of
 from robfast.kernels import Move, Plane, new_commands
 from robfast.kernels.table import uninitialised_state, upload
-from robfast.model.passes import Losses, gradient_pass
+from robfast.model.judge import FIRST_IMAGES
+from robfast.model.passes import Losses, forward_pass, gradient_pass
 from robfast.search.search_model import SearchModel
 
 
@@ -35,6 +37,17 @@ def zoomed_and_shifted(images: Tensor, draws: Tensor) -> Tensor:
     return resampling(height, zooms, down) @ images @ resampling(width, zooms, across).mT
 
 
+class Surrogate(NamedTuple):
+    model: SearchModel
+    width: float  # of its soft slopes
+
+    def scores(self, images: Tensor, columns: Tensor, ids: Tensor) -> Tensor:
+        """From before any last softmax or sigmoid."""
+        widths = images.new_full((len(images),), self.width)
+        scores = self.model.scorer(widths, columns, ids, is_exact=True)(images.clone())
+        return scores[:, -self.model.own_columns(scores.shape[1]) :]
+
+
 class Transferred(NamedTuple):
     points: Tensor
     had_slope: Tensor  # for each image, whether any step had a usable gradient
@@ -42,14 +55,18 @@ class Transferred(NamedTuple):
 
 class TransferSearch(NamedTuple):
     attack: Transfer
-    surrogates: Sequence[SearchModel]
+    surrogates: Sequence[Surrogate]
     threat: Threat
     seed: int
     backend: str
 
     @property
     def objective(self) -> Objective:
-        return self.surrogates[0].judge.objective
+        return self.surrogates[0].model.judge.objective
+
+    def losses(self, columns: Tensor) -> Losses:
+        loss = soft_margin if self.objective.has_classes else margin
+        return Losses([(loss, len(columns))], columns, columns)
 
     def draws(self, ids: Sequence[int], device: torch.device) -> Tensor:
         """With the axes [step, image, number]. An image's do not depend on its batch."""
@@ -59,20 +76,14 @@ class TransferSearch(NamedTuple):
 
     def gradient(self, points: Tensor, columns: Tensor, ids: Tensor, draws: Tensor) -> Tensor:
         """Of the loss of the surrogates' mean scores."""
-        widths = points.new_full((len(points),), SOFT_WIDTH)
 
         def mean_scores(images: Tensor) -> Tensor:
             if moves_pictures(self.threat, self.objective, images.shape[1:]):
                 images = zoomed_and_shifted(images, draws).clamp(*self.threat.bounds.in_float32)
-            each = []
-            for surrogate in self.surrogates:
-                scores = surrogate.scorer(widths, columns, ids, is_exact=True)(images.clone())
-                each.append(scores[:, -surrogate.own_columns(scores.shape[1]) :])  # unsquashed
+            each = [surrogate.scores(images, columns, ids) for surrogate in self.surrogates]
             return torch.stack(each).mean(0)
 
-        loss = soft_margin if self.objective.has_classes else margin
-        losses = Losses([(loss, len(points))], columns, columns)
-        _, _, backward = gradient_pass(mean_scores, points.clone(), losses)
+        _, _, backward = gradient_pass(mean_scores, points.clone(), self.losses(columns))
         return backward()
 
     def last_points(self, clean: Tensor, ids: Sequence[int]) -> Transferred:
@@ -81,7 +92,7 @@ class TransferSearch(NamedTuple):
         shape = clean.shape[1:]
         device = clean.device
         rows = torch.arange(count, device=device)
-        columns, device_ids = self.surrogates[0].judge.columns_and_ids(ids)
+        columns, device_ids = self.surrogates[0].model.judge.columns_and_ids(ids)
         ball = ball_of(self.threat, count, shape, device, self.backend)
         state = uninitialised_state(count, shape.numel(), 1, device)
         state[Plane.CLEAN] = ball.load(rows, clean).flatten(1)
@@ -105,3 +116,36 @@ class TransferSearch(NamedTuple):
         if not self.threat.allows(points, clean).all():
             raise left_the_ball(self.threat)
         return Transferred(points, momentum.any(1))
+
+
+def first_gain(surrogate: Surrogate, threat: Threat, seed: int, backend: str) -> float:
+    """How far one step raises the surrogate's own loss, on the job's first images."""
+    judge = surrogate.model.judge
+    search = TransferSearch(Transfer(steps=1), [surrogate], threat, seed, backend)
+    count = min(len(judge.source), FIRST_IMAGES)
+
+    def measure(rows: int) -> float:
+        gains = []
+        for ids, images in judge.source.batches(range(count), rows):
+            clean = images.to(judge.device)
+            points, _ = search.last_points(clean, ids)
+            columns, device_ids = judge.columns_and_ids(ids)
+            scores = partial(surrogate.scores, columns=columns, ids=device_ids)
+            _, before = forward_pass(scores, clean, search.losses(columns))
+            _, after = forward_pass(scores, points, search.losses(columns))
+            gains.append(after - before)
+        return float(torch.cat(gains).nan_to_num(0, 0, 0).mean())
+
+    judge.passes.add(3 * count, count)
+    return judge.batch.fitting(measure, count)
+
+
+def with_best_width(model: SearchModel, threat: Threat, seed: int, backend: str) -> Surrogate:
+    if not (model.has_soft_slopes or model.judge.objective.takes_widths):
+        return Surrogate(model, 0.0)
+    gains = {
+        width: first_gain(Surrogate(model, width), threat, seed, backend) for width in SOFT_WIDTHS
+    }
+    enough = KEPT_GAIN * max(gains.values())
+    useful = [width for width, gain in gains.items() if gain > enough]
+    return Surrogate(model, max(useful, default=min(SOFT_WIDTHS)))

@@ -21,6 +21,7 @@ from robfast.core.workers import Workers
 from robfast.engine.job import Job
 from robfast.engine.loop import Engine
 from robfast.engine.tracer import Trace
+from robfast.engine.transfer import Surrogate
 from robfast.model.judge import CleanPass, Judge
 from robfast.pipeline.progress import PassMeter
 from robfast.pipeline.proxies import attack_proxies, fresh, merge
@@ -105,7 +106,7 @@ class Stages:
         self.workers = runtime.workers
         self.search = SearchModel.plain(judge)  # the latest
         self.proxies: list[ProxySearch] = []
-        self.surrogates: list[SearchModel] = []  # of a transfer attack
+        self.surrogates: list[Surrogate] = []  # of a transfer attack
         self.scores: dict[int, NDArray[np.float32]] = {}  # of the clean images
         self.forward_seconds = 0.0  # per image
         self.trace: list[Trace] = []
@@ -116,7 +117,7 @@ class Stages:
         """Of the whole job, as they stand now."""
         judge = self.judge
         labels = judge.source.annotations
-        searches = self.surrogates or [self.search]
+        searches = [surrogate.model for surrogate in self.surrogates] or [self.search]
         smoothed = [search.exact.surrogate or search.exact for search in searches]
         bridges = [str(site) for search in searches for site in search.bridges]
         return judge.source.facts() | {
@@ -189,7 +190,9 @@ class Stages:
     def transferred(self, waiting: list[Record]) -> Iterator[list[Record]]:
         job = self.job
         judge = self.judge
-        self.surrogates = [readied(other, job.threat, job.seed) for other in judge.transfers_from]
+        for other in judge.transfers_from:
+            self.surrogates.append(readied(other, job.threat, job.seed, self.backend))
+            judge.passes.add(0, other.passes.backwards)
         judge.seed_draws(job.seed, self.workers.rank, "search")
         for records in transfer(
             job, judge, self.surrogates, self.backend, self.handed_out(waiting)

@@ -14,13 +14,13 @@ from robfast.core.record import Record
 from robfast.core.threat import Threat
 from robfast.core.verdict import Verdict
 from robfast.engine.job import Job
-from robfast.engine.transfer import Transferred, TransferSearch
+from robfast.engine.transfer import Surrogate, Transferred, TransferSearch, with_best_width
 from robfast.model.judge import Judge
 from robfast.search.readying import bridged, calibrated, with_masking_measured
 from robfast.search.search_model import SearchModel
 
 
-def readied(surrogate: Judge, threat: Threat, seed: int) -> SearchModel:
+def readied(surrogate: Judge, threat: Threat, seed: int, backend: str) -> Surrogate:
     """With BPDA and soft slopes. Refuses one that has no gradient to follow."""
     gradient = surrogate.gradient
     search = SearchModel.plain(surrogate)
@@ -29,7 +29,8 @@ def readied(surrogate: Judge, threat: Threat, seed: int) -> SearchModel:
     if not (gradient.exists or search.bridges):
         cause = f": {gradient.error}" if gradient.error else ""
         raise GradientUnavailable(f"a surrogate has no gradient{cause}", "give one that has")
-    return with_masking_measured(calibrated(search, threat, seed), threat)
+    search = with_masking_measured(calibrated(search, threat, seed), threat)
+    return with_best_width(search, threat, seed, backend)
 
 
 def judge_points(judge: Judge, job: Job, records: Sequence[Record], points: Tensor) -> None:
@@ -63,7 +64,7 @@ def judge_points(judge: Judge, job: Job, records: Sequence[Record], points: Tens
 def transfer(
     job: Job,
     judge: Judge,
-    surrogates: Sequence[SearchModel],
+    surrogates: Sequence[Surrogate],
     backend: str,
     records: Iterator[Record],
 ) -> Iterator[list[Record]]:
