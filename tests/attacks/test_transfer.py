@@ -200,3 +200,23 @@ def test_a_paper_of_transferred_examples_takes_no_white_box_figure(run, other_we
     assert cell["success"] > 0
     assert "made on surrogates alone" in Path("paper/table.md").read_text()
     assert "cannot share the table" in run(models)[2]
+
+
+class Valley(nn.Module):
+    """Its lead rises with each pixel near the clean image, and falls further off."""
+
+    def __init__(self, reach):
+        super().__init__()
+        self.reach = reach
+
+    def forward(self, x):
+        x = x.flatten(1) - 0.5
+        lead = (4 * (x + self.reach).relu() - 4 * (x - self.reach).relu() - 3 * x).mean(1)
+        return torch.stack([lead + EPS / 2, torch.zeros_like(lead)], 1)
+
+
+def test_soft_slopes_are_no_wider_than_the_surrogate_bears():
+    images, labels = torch.full((4, 64), 0.5), torch.zeros(4, dtype=torch.long)
+    model = Valley(reach=3 * EPS)
+    result = robfast.evaluate(model, images, labels, EPS, access="none", surrogate=model)
+    assert result.success_rate == 1
