@@ -8,6 +8,8 @@ from robfast.attacks.pgd import FGSM, PGD
 from robfast.attacks.race import Race
 from robfast.attacks.rays import RayS
 from robfast.attacks.square import Square
+from robfast.auditing import audit
+from robfast.auditing.report import AuditReport
 from robfast.core.errors import InputError, RobfastError, RobfastWarning
 from robfast.core.objective import Objective
 from robfast.core.threat import Threat
@@ -27,6 +29,7 @@ __all__ = [
     "CR",
     "FGSM",
     "PGD",
+    "AuditReport",
     "Corruptions",
     "Curve",
     "Evaluator",
@@ -39,6 +42,7 @@ __all__ = [
     "RobfastWarning",
     "Square",
     "Threat",
+    "audit",
     "corruptions",
     "curve",
     "evaluate",

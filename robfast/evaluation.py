@@ -70,6 +70,11 @@ def forget_if_empty(folder: Path | None) -> None:
         (folder / HEADER).unlink()
 
 
+def device_for(model: Model, source: Source) -> torch.device:
+    device = device_of(model) or source.device
+    return device_behind(model, source.read([0, 0])) if may_hide_a_gpu(model, device) else device
+
+
 def take_call_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options.pop(name) for name in OF_THE_CALL if name in options}
 
@@ -171,9 +176,7 @@ class Evaluator:
 
     def _device_for(self, model: Model) -> torch.device:
         """Also drops what was tuned for another model or device."""
-        device = self._device or device_of(model) or self._source.device
-        if not self._device and may_hide_a_gpu(model, device):
-            device = device_behind(model, self._source.read([0, 0]))
+        device = self._device or device_for(model, self._source)
         tuned_for = (weakref.ref(model), device) if isinstance(model, nn.Module) else None
         if tuned_for != self._tuned_for:
             self.free()

@@ -23,6 +23,7 @@ COMMANDS = {
     "evaluate": ("evaluate", "Measure a model's clean and robust accuracy."),
     "curve": ("curve", "Measure robust accuracy at every radius."),
     "corruptions": ("corruptions", "Measure accuracy under noise, blur, weather and compression."),
+    "audit": ("audit", "Bound AutoAttack's figure for a stored result, and run sanity checks."),
     "paper": ("paper", "Write a paper's tables, figures and methods paragraph."),
     "leaderboard": ("leaderboard", "Evaluate many models and rank them."),
     "report": ("leaderboard", "Show stored results, and write them as reports."),

@@ -13,6 +13,7 @@ from robfast.core.norms import THREATS
 from robfast.core.record import Note, Record
 from robfast.data.sources import Source
 from robfast.store import migrations
+from robfast.store.audits import read_audit
 from robfast.store.examples import Place, StoredExamples
 from robfast.store.facts import Facts
 from robfast.store.formats import (
@@ -104,6 +105,7 @@ class Folder(Store):
                     self.read_worker(log, read_log(log, version))
                 elif log.suffix == ".sqlite":
                     self.read_worker(log, migrations.read_database(log))
+        self.audit = read_audit(path, spec, self.records)
 
     def read_worker(self, log: Path, commits: Iterable[Commit]) -> None:
         facts: dict[str, Any] = {}

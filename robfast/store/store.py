@@ -12,6 +12,7 @@ from robfast.core.objective import Objective
 from robfast.core.record import Passes, Record
 from robfast.core.tasks import Task
 from robfast.core.threat import Threat
+from robfast.store.audits import StoredAudit
 from robfast.store.facts import Facts, Origin
 
 
@@ -25,6 +26,7 @@ class Store:
     records: dict[int, Record] = field(default_factory=dict)
     # Of each worker, in each invocation of the job. The latest comes last.
     facts: list[Facts] = field(default_factory=list)
+    audit: StoredAudit | None = None  # the latest
 
     @property
     def latest(self) -> Facts:
