@@ -29,7 +29,7 @@ def audited(model, result, reference):
 
 
 def plain_rows(folder):
-    model, *data = runpy.run_path(folder / "testbed.py")["load"](PLAIN)
+    model, *data = runpy.run_path(str(folder / "testbed.py"))["load"](PLAIN)
     for attack in ("race", "fgsm"):
         result = robfast.evaluate(model, *data, attack=attack, tune="off")
         yield f"{PLAIN}, {attack}", audited(model, result, "")
@@ -37,11 +37,11 @@ def plain_rows(folder):
 
 def defence(folder, name):
     """An obstructed model's reference is the race on the form that an expert would attack."""
-    obstructed = runpy.run_path(folder / "obstructed.py")
+    obstructed = runpy.run_path(str(folder / "obstructed.py"))
     if name in obstructed["NAMES"]:
         model, adapted, *data = obstructed["load"](name)
         return model, data, int(robfast.evaluate(adapted, *data, tune="off").robust.sum())
-    model, *data = runpy.run_path(folder / "unusual.py")["load"](name)
+    model, *data = runpy.run_path(str(folder / "unusual.py"))["load"](name)
     figures = json.loads((folder / "figures.json").read_text())["unusual"]
     return model, data, figures[name]["reference"]
 
@@ -62,7 +62,7 @@ def main():
     options = parser.parse_args()
     folder = options.testbed
     files = "obstructed.py", "unusual.py"
-    defences = [name for file in files for name in runpy.run_path(folder / file)["NAMES"]]
+    defences = [name for file in files for name in runpy.run_path(str(folder / file))["NAMES"]]
     table = {}
     for case in options.cases or [PLAIN, *defences]:
         for name, row in plain_rows(folder) if case == PLAIN else defence_rows(folder, case):

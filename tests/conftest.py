@@ -10,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from robfast import cli
+from robfast import APGD, cli
+from robfast.auditing import attacks, checks
 from robfast.catalog import published
 from robfast.tuning import tuner
 from tests import toys
@@ -27,6 +28,16 @@ def untuned(monkeypatch):
 def tuned(monkeypatch):
     """`tune="auto"` tunes each job of enough passes, however fast the machine is."""
     monkeypatch.setattr(tuner, "SHORTEST_TUNED_JOB", 0)
+
+
+@pytest.fixture
+def short_audit(monkeypatch):
+    """An audit's rows take tens of steps, where AutoAttack alone would take thousands."""
+    cascade = [APGD(steps=10), APGD(steps=10, loss="dlr-t", targets=3)]
+    monkeypatch.setattr(attacks, "autoattack", lambda norm: cascade)
+    monkeypatch.setattr(attacks, "RAND", [APGD(steps=5, draws=2)])
+    monkeypatch.setattr(checks, "QUERIES", 20)
+    monkeypatch.setattr(checks, "RANDOM_POINTS", 10)
 
 
 @pytest.fixture

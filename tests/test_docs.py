@@ -89,6 +89,7 @@ def test_the_tutorial_runs_as_written(run, capsys):
     cells = json.loads(Path("paper/table.json").read_text())["cells"]
     assert cells[4]["robust"] > cells[1]["robust"] + 10  # the defence, and the plain model
     assert all(Path(name).exists() for name in ("examples.png", "paper/curves.pdf"))
+    assert cells[4]["audit_bound"] <= cells[4]["robust"]
 
 
 def recipe(title, page="recipes.md"):

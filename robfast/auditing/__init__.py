@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from robfast.auditing.bound import sample_for_width
-from robfast.auditing.checks import CHECKS, Checks
+from robfast.auditing.checks import Checks
 from robfast.auditing.report import AuditReport, save
 from robfast.auditing.runner import Runner
 from robfast.auditing.same_model import check_same_model
@@ -26,7 +26,6 @@ from robfast.results.result import Result
 from robfast.results.verification import verify
 from robfast.store.audits import (
     AUDIT_FOLDER,
-    AuditRow,
     StoredAudit,
     share_right,
     subject_of,
@@ -64,21 +63,15 @@ class AuditSize:
 
     def sample(self, store: Store) -> int:
         survivors = len(survivors_of(store.records))
-        if self.width is not None:
+        if self.width == 0:
+            wanted = survivors
+        elif self.width is not None:
             wanted = sample_for_width(self.width * store.spec.n / 100, survivors, store.is_random)
         elif self.budget is not None:
             wanted = math.ceil(self.budget * survivors)
         else:
             wanted = max(math.ceil(USUAL_BUDGET * survivors), LEAST_SAMPLE)
         return min(wanted, survivors)
-
-
-def why_no_row_applies(store: Store) -> str | None:
-    if store.is_graded or not store.has_verdicts:
-        return "the task's figure is a metric, and no count of survivors"
-    if isinstance(store.objective, Margin) and store.objective.function is None:
-        return "a results folder does not keep the code of your margin"
-    return None
 
 
 def can_be_stored(store: Store, model: Model) -> bool:
@@ -109,21 +102,14 @@ def is_repeated(earlier: StoredAudit, store: Store, size: AuditSize, seed: int) 
 
 def run_audit(result: Result, runner: Runner, size: AuditSize, seed: int) -> AuditReport:
     store = runner.store
-    reason = why_no_row_applies(store)
-    bound = None
-    found = {}
-    if reason:
-        rows = [AuditRow(name, "does not apply", reason) for name in CHECKS]
-    else:
-        with runner.opened(runner.source, store.threat, store.objective) as judge:
-            check_same_model(store, judge)
-            checks = Checks(runner, judge, size.sample(store))
-        if store.audit and is_repeated(store.audit, store, size, seed):
-            return AuditReport(store.audit, result, [])
-        rows = checks.rows()
-        bound = checks.bound
-        found = checks.found
-        check_found(runner, found)
+    with runner.opened(runner.source, store.threat, store.objective) as judge:
+        check_same_model(store, judge)
+        checks = Checks(runner, judge, size.sample(store))
+    if store.audit and is_repeated(store.audit, store, size, seed):
+        return AuditReport(store.audit, result, [])
+    rows = checks.rows()
+    found = checks.found
+    check_found(runner, found)
     audit = StoredAudit(
         subject=subject_of(store.spec, survivors_of(store.records)),
         seed=seed,
@@ -132,7 +118,7 @@ def run_audit(result: Result, runner: Runner, size: AuditSize, seed: int) -> Aud
         n=store.spec.n,
         robust_accuracy=sum(map(share_right, store.records.values())) / store.spec.n,
         is_random=store.is_random,
-        bound=bound,
+        bound=checks.bound,
         rows=rows,
         found=sorted(found),
         passes=runner.passes,
@@ -180,6 +166,11 @@ def audit(
     if batch_size is not None:
         batch_size = check_whole("batch_size", batch_size, 1, 2**20)
     store = result._store
+    if isinstance(store.objective, Margin) and store.objective.function is None:
+        raise InputError(
+            "a results folder does not keep the code of your margin",
+            "audit the result of an evaluation that has no folder",
+        )
     folder = as_folder("out", out)
     if folder is None and isinstance(store, Folder):
         folder = store.path / AUDIT_FOLDER

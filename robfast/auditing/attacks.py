@@ -16,6 +16,7 @@ from robfast.core.settings import MOST_STEPS
 KINDS: dict[str, type[Attack]] = {
     type(attack).__name__: type(attack) for attacks in BY_NAME.values() for attack in attacks
 } | {"PacedSquare": PacedSquare}
+RAND: list[Attack] = [APGD(), APGD(loss="dlr")]  # each pass averages over 20 draws
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ def reference_attack(norm: str, classes: int, is_random: bool) -> tuple[str, lis
     attacks = autoattack(norm)
     if is_random:
         title = "AutoAttack's rand version"
-        attacks = [APGD(), APGD(loss="dlr")]
+        attacks = RAND
     if all(attack.classes_needed <= classes for attack in attacks):
         return title, attacks
     return f"{title} (with the margin for DLR)", [without_dlr(attack) for attack in attacks]

@@ -73,6 +73,9 @@ class Checks:
         self.found: dict[int, Record] = {}  # the result's records, with the examples of the rows
 
     def rows(self) -> list[AuditRow]:
+        if self.store.is_graded or not self.store.has_verdicts:
+            reason = "the task's figure is a metric, not a count of survivors"
+            return [AuditRow(name, "does not apply", reason) for name in CHECKS]
         return [self.row(name, check) for name, check in CHECKS.items()]
 
     def row(self, name: str, check: Callable[["Checks", str], Finding]) -> AuditRow:
@@ -91,7 +94,7 @@ class Checks:
     def require_access(self, *allowed: str) -> None:
         access = self.store.latest.access
         if access not in allowed:
-            raise NotApplicable(f"the result is of an attacker whose access is {access}")
+            raise NotApplicable(f'the result is of an attacker with access="{access}"')
 
     def own_attacks(self) -> list[StoredAttack]:
         stored = cascade_of(self.store.spec)

@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from robfast.catalog import published
 from robfast.cli import options
+from robfast.cli.audit import Budget, Width, audit_option, board_audit
 from robfast.cli.corruptions import Kinds, NormOrCorruptions, Severities, list_members, parse_board
 from robfast.cli.summaries import print_json
 from robfast.core.errors import InputError, RobfastError
@@ -75,6 +76,11 @@ def leaderboard(
     search: options.SearchOptions,
     surrogate_options: options.SurrogateOptions,
     task_options: options.TaskOptions,
+    audit: Annotated[
+        bool, audit_option("--audit", help="Audit each result, and add the examples found to it.")
+    ] = False,
+    audit_width: Width = None,
+    audit_budget: Budget = None,
     device: options.Device = None,
     data: options.DataOptions,
     n: options.Count = None,
@@ -89,6 +95,9 @@ def leaderboard(
     if (kinds or severities) and norm != published.CORRUPTIONS:
         raise InputError("--kinds and --severities are for --norm corruptions")
     surrogate_options.check_for_board(search.access)
+    audit_size = board_audit(audit, audit_width, audit_budget)
+    if audit_size and norm == published.CORRUPTIONS:
+        raise InputError("corruptions have no attack to audit; leave out --audit")
     task = task_options.parsed()
     entries = data.entries(models, weights, eps, norm, n, task)
     stored = entries_in(out)
@@ -114,6 +123,7 @@ def leaderboard(
                 device=place,
                 keeps_images=not search.no_images,
                 clean_tolerance=search.clean_tolerance,
+                audit_size=audit_size,
                 surrogates=partial(surrogate_options.recipes, trust=weights.trust),
             )
         outcomes = Leaderboard(out, job).run(entries, workers)

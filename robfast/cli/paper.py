@@ -15,9 +15,11 @@ from rich import box
 from rich.table import Column
 from typer import Option
 
+from robfast.auditing import AuditSize
 from robfast.catalog.entry import Entry
 from robfast.catalog.recipe import ModelRecipe
 from robfast.cli import options
+from robfast.cli.audit import Budget, Width, audit_option, board_audit
 from robfast.cli.radii import parse_threats
 from robfast.core.errors import InputError, RobfastError
 from robfast.core.norms import THREATS
@@ -30,10 +32,12 @@ from robfast.reports.board_jobs import AttackJob, CurveJob
 from robfast.reports.leaderboard import Leaderboard
 from robfast.reports.names import stored_name
 from robfast.reports.terminal import plain_console, print_table, right_aligned, say
+from robfast.results.audit_text import BOUND_LEGEND
 
 if TYPE_CHECKING:
     from robfast.reports.paper import Paper
 
+AUDIT_COLUMNS = "model", "threat", "verdict", "bound", "AutoAttack"  # the files have all
 CURVE_EXTENT = 1.5  # a curve ends at this multiple of its norm's largest radius
 
 
@@ -64,6 +68,7 @@ class PaperRuns:
     device: torch.device
     workers: Workers
     surrogates: Callable[[Entry], list[ModelRecipe]]
+    audit_size: AuditSize | None
 
     def run_board(
         self,
@@ -72,6 +77,7 @@ class PaperRuns:
         settings: dict[str, Any],
         arguments: list[str],
         entries: dict[str, Entry],
+        audit_size: AuditSize | None = None,
     ) -> set[str]:
         print(f"{name}:", file=sys.stderr)
         job = kind(
@@ -81,6 +87,7 @@ class PaperRuns:
             keeps_images=not self.search.no_images,
             clean_tolerance=self.search.clean_tolerance,
             surrogates=self.surrogates,
+            audit_size=audit_size,
         )
         named = [replace(entry, name=name) for name, entry in entries.items()]
         outcomes = Leaderboard(self.out / "runs" / name, job).run(named, self.workers)
@@ -95,7 +102,10 @@ class PaperRuns:
             settings = search.settings_for(list(entries.values()))
             # A cell that was refused gets no new seeds, which would mix two jobs in one mean.
             sound = {name: entry for name, entry in entries.items() if name not in failed}
-            failed |= self.run_board(board, AttackJob, settings, search.arguments(), sound)
+            audit_size = self.audit_size if seed == self.search.seed else None
+            failed |= self.run_board(
+                board, AttackJob, settings, search.arguments(), sound, audit_size
+            )
         return failed
 
     def curves(self, entries: dict[str, Entry], norm: str, largest_radius: float) -> set[str]:
@@ -112,13 +122,21 @@ class PaperRuns:
         return self.run_board(board, CurveJob, self.search.settings(), arguments, placed)
 
 
-def print_paper(table: "Paper") -> None:
-    grid = table.grid()
+def print_grid(grid: list[dict[str, str]]) -> None:
     model, *figures = grid[0]
     columns = [Column(model, overflow="fold"), *right_aligned(*figures, overflow="fold")]
     print_table(columns, (map(printable, row.values()) for row in grid), box=box.SIMPLE_HEAD)
+
+
+def print_paper(table: "Paper") -> None:
     console = plain_console()
+    print_grid(table.grid())
     console.print(table.caption(), style="dim")
+    audits = table.audit_grid()
+    if audits:
+        console.print()
+        print_grid([{key: row[key] for key in AUDIT_COLUMNS} for row in audits])
+        console.print(f"The audit. {BOUND_LEGEND}", style="dim")
     for remark in table.remarks():
         console.print(printable(f"* {remark}"), style="yellow", soft_wrap=True)
     for name, error in table.failures:
@@ -147,6 +165,14 @@ def paper(
     curves: Annotated[
         bool, Option(help="Whether to measure the accuracy at every radius too.")
     ] = True,
+    audit: Annotated[
+        bool,
+        audit_option(
+            help="Whether to audit each cell's first seed, and add the examples found to it."
+        ),
+    ] = True,
+    audit_width: Width = None,
+    audit_budget: Budget = None,
     out: Annotated[
         Path,
         Option(
@@ -168,6 +194,7 @@ def paper(
     from robfast.reports.paper import write_paper  # matplotlib is slow to import
     from robfast.reports.paper_runs import read_paper, stored_entries, stored_specs
 
+    audit_size = board_audit(audit, audit_width, audit_budget)
     task = task_options.parsed()
     named = data.entries(models, weights, None, None, n, task)
     stored = stored_entries(out)
@@ -195,7 +222,7 @@ def paper(
     failures = 0
     with redirect_stdout(sys.stderr), launched_workers() as workers:  # a model may print
         surrogates = partial(surrogate_options.recipes, trust=weights.trust)
-        runs = PaperRuns(out, search, task_options, task, place, workers, surrogates)
+        runs = PaperRuns(out, search, task_options, task, place, workers, surrogates, audit_size)
         for column in columns.values():
             failed = runs.column(column, seeds)
             failures += len(failed)

@@ -11,6 +11,7 @@ import torch
 
 from robfast.attacks import cascade
 from robfast.attacks.description import described
+from robfast.auditing import AuditSize, audit
 from robfast.catalog.entry import Entry, read_entry
 from robfast.catalog.guards import check_clean
 from robfast.catalog.recipe import ModelRecipe, surrogate_arguments
@@ -27,6 +28,7 @@ from robfast.data.sources import Source
 from robfast.model.onnx_model import implied_access
 from robfast.reports import efforts
 from robfast.reports.names import folder_name
+from robfast.results.audit_text import audit_cell
 from robfast.results.corruptions import Corruptions
 
 
@@ -47,6 +49,7 @@ class AttackJob(BoardJob):
     keeps_images: bool
     clean_tolerance: float
     surrogates: Callable[[Entry], list[ModelRecipe]] = lambda entry: []
+    audit_size: AuditSize | None = None  # None for no audit
 
     def level(self) -> int | None:
         attacks = cascade(self.settings.get("attack", "race"), self.settings.get("effort"))
@@ -86,7 +89,18 @@ class AttackJob(BoardJob):
             survivors_of=earlier,
             provenance=entry.provenance(self.arguments + origin),
         )
-        return result._summary.verdict
+        if self.audit_size is None:
+            return result._summary.verdict
+        report = audit(
+            result,
+            model,
+            width=self.audit_size.width,
+            budget=self.audit_size.budget,
+            device=self.device,
+            batch_size=settings.get("batch_size"),
+            progress=settings["progress"],
+        )
+        return f"{report.add_examples()._summary.verdict}; audit {audit_cell(report._audit)}"
 
 
 class CurveJob(AttackJob):

@@ -16,9 +16,11 @@ from robfast.core.text import as_csv
 from robfast.reports import plots
 from robfast.reports.files import methods_files, rendered, tabular, write_texts
 from robfast.reports.rows import AttackRow
+from robfast.results import audit_text
 from robfast.results.curve import Curve
 from robfast.results.methods import Paragraph, methods_of, span
 from robfast.results.summary import Summary
+from robfast.store.audits import StoredAudit
 
 MISSING = "–"
 UNION = "The union counts the images that survive every threat."
@@ -35,6 +37,13 @@ class Cell:
     def summary(self) -> Summary:
         """The first run's, for what they all share."""
         return self.runs[0].summary
+
+    @property
+    def audit(self) -> StoredAudit | None:
+        """A failed one, or else the first seed's."""
+        stored = [run.folder.audit for run in self.runs]
+        audits = [audit for audit in stored if audit and audit_text.has_run(audit)]
+        return next(filter(audit_text.failed_rows, audits), audits[0] if audits else None)
 
     @property
     def headlines(self) -> list[float]:
@@ -64,7 +73,7 @@ class Cell:
         row["spread"] = rounded(stdev(self.headlines)) if len(by_seed) > 1 else None
         row["lowest"] = rounded(min(self.headlines))
         row["attack"] = "; ".join(dict.fromkeys(run.attack for run in self.runs))
-        return row
+        return row | audit_text.audit_fields(self.audit)
 
     def mean_and_spread(self, numbers: list[float]) -> str:
         quantity = self.summary.headline.quantity
@@ -137,6 +146,21 @@ class Paper:
             rows.append(row)
         return rows
 
+    def audit_grid(self) -> list[dict[str, str]]:
+        return [
+            {"model": name, "threat": threat} | audit_text.audit_cells(cell.audit)
+            for name, by_threat in self.cells.items()
+            for threat, cell in by_threat.items()
+            if cell.audit
+        ]
+
+    def audit_caption(self) -> str:
+        sentences = ["The audit of one seed of each figure.", audit_text.BOUND_LEGEND]
+        sentences.append(audit_text.CHECKS_LEGEND)
+        if any(audit_text.NOT_APPLIED in row.values() for row in self.audit_grid()):
+            sentences.append(f"A {audit_text.NOT_APPLIED} marks a check that does not apply.")
+        return " ".join(sentences)
+
     def remarks(self) -> list[str]:
         return [
             f"{name} at {threat}: {warning}"
@@ -152,7 +176,9 @@ class Paper:
             for end in ("robust_low", "robust_high")
             if fields[end] is not None
         ]
-        text = "The uncertainty from the choice of test images is not shown"
+        is_random = any(run.folder.is_random for run in self.runs)
+        draws = " and a random model's draws" if is_random else ""
+        text = f"The uncertainty from the choice of test images{draws} is not shown"
         if reaches:
             text += (
                 f": its 95% Wilson intervals reach up to {max(reaches):.1f} points to either side"
@@ -222,6 +248,8 @@ def write_paper(paper: Paper, root: Path) -> list[Path]:
         "table.csv": as_csv(rows),
         "table.json": json.dumps({"version": 1, "cells": rows}, indent=2),
     }
+    if paper.audit_grid():
+        texts["audit.tex"] = rendered("audit.tex", {}, rows=paper.audit_grid())
     paths = write_texts(root, texts | methods_files(paper.methods()))
     if paper.curves:
         paths += write_curves(paper, rows, root)

@@ -11,6 +11,7 @@ from robfast.data.sources import Source
 from robfast.reports.corruptions import board_file_row, corruption_row
 from robfast.reports.efforts import begun, first_of
 from robfast.reports.rows import PUBLISHED_HEADINGS, AttackRow, Row, read_attack_row, strongest
+from robfast.results.audit_text import BOUND_LEGEND, audit_cell
 from robfast.results.corruptions import load_corruptions
 from robfast.results.work_done import THEN
 from robfast.store.corruptions import holds_corruptions
@@ -32,6 +33,10 @@ class Table:
     def has_published(self) -> bool:
         return any(row.published for row in self.rows)
 
+    @property
+    def has_audits(self) -> bool:
+        return any(row.summary.audit for row in self.rows)
+
     def published_columns(self) -> dict[str, str]:
         """The headings of those that some row has, by name."""
         return {
@@ -42,7 +47,11 @@ class Table:
 
     def grid(self) -> list[dict[str, str]]:
         published_columns = self.published_columns()
-        return [row.cells(published_columns) for row in self.rows]
+        grid = [row.cells(published_columns) for row in self.rows]
+        if self.has_audits:
+            for cells, row in zip(grid, self.rows, strict=True):
+                cells["audit"] = audit_cell(row.summary.audit)
+        return grid
 
     def attacks_line(self) -> str:
         """The commonest attack, and the models that had another. Empty if there was no attack."""
@@ -97,6 +106,8 @@ class Report:
             sentences.append("After a published figure, in brackets, is ours minus it.")
             sentences.append("Change is the places gained against the order of published figures.")
         sentences.append("Passes are forward + backward, per image.")
+        if any(table.has_audits for table in self.tables):
+            sentences.append(BOUND_LEGEND)
         if any(table.remarks() for table in self.tables):
             sentences.append("A * marks a model with a warning.")
         return " ".join(sentences)

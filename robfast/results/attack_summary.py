@@ -85,7 +85,7 @@ def remarks_of(store: Store, audit: Audit, robust_accuracy: float) -> dict[str, 
     if len(counts) > 1:
         remarks["broken by"] = ", ".join(f"{name} {count}" for name, count in counts.items())
     if audit.is_telling(robust_accuracy):
-        remarks["audit"] = audit.verdict(robust_accuracy)
+        remarks["self-check"] = audit.verdict(robust_accuracy)
     thin = sum(record.verdict == "thin" for record in store.records.values())
     if thin:
         remarks["barely broken"] = f"{thin}, by no more than rounding noise"
@@ -154,6 +154,7 @@ def summary_of(store: Store, audit: Audit, warnings: list[str], seconds: float) 
         metrics=shown_metrics(task, metrics),
         survivors=None if is_random else survivors,
         premises=premises,
+        audit=store.audit,
         remarks=remarks_of(store, audit, accuracy.attacked.value) if store.has_verdicts else {},
     )
     if task and task.is_graded:

@@ -1,21 +1,25 @@
 """An audit in words. Whatever gives its verdict gives its bound too."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from robfast.store.audits import StoredAudit
 
 LOOSE_BOUND = 0.03  # of accuracy
 NOT_APPLIED = "–"
-TABLE_LEGEND = (
-    "Each check gives the images that it broke, of those that it drew at random. At the larger "
-    "radii an attack should break them; any other that does has found what the evaluation missed. "
-    "With 95% confidence, AutoAttack on all images would report at least the bound, in per cent."
+BOUND_LEGEND = (
+    "With 95% confidence, AutoAttack on all images would report at least the bound, in per cent. "
+    "The smaller its random sample of the survivors, the less the bound says."
 )
-COLUMN_LEGEND = (
-    "Under audit are its verdict, and the least that AutoAttack would report on all images, with "
-    "95% confidence, from a random sample of the survivors."
+CHECKS_LEGEND = (
+    "Each check gives the images that it broke, of those that it drew at random. At a larger "
+    "radius it should break them; any other break is an example that the evaluation missed."
 )
+
+
+def has_run(audit: StoredAudit) -> bool:
+    return audit.bound is not None or any(row.sampled for row in audit.rows)
 
 
 def failed_rows(audit: StoredAudit) -> list[str]:
@@ -63,6 +67,23 @@ def bound_text(audit: StoredAudit) -> str:
     return text
 
 
+def joint_bound_text(audits: Sequence[StoredAudit]) -> str:
+    bounded = [(audit.robust_accuracy, audit.bound) for audit in audits if audit.bound]
+    if len(audits) == 1 or not bounded:
+        return bound_text(audits[0])
+    sampled = sum(bound.sampled for _, bound in bounded)
+    broken = sum(bound.broken for _, bound in bounded)
+    widest = max(accuracy - bound.lowest for accuracy, bound in bounded)
+    points = math.ceil(round(1000 * widest, 6)) / 10
+    text = (
+        f"AutoAttack broke {broken:,} of {sampled:,} sampled survivors. On all images it would "
+        f"lower an audited figure by at most {points} points, with 95% confidence in each run."
+    )
+    if len(bounded) < len(audits):
+        text += f" It does not apply to {len(audits) - len(bounded)} of them, which have no bound."
+    return text
+
+
 def verdict_text(audit: StoredAudit) -> str:
     failed = failed_rows(audit)
     if failed:
@@ -85,7 +106,7 @@ def audit_cells(audit: StoredAudit) -> dict[str, str]:
     cells = {"verdict": verdict_of(audit), "bound": bound_cell(audit)}
     for row in audit.rows:
         count = f"{row.broken}/{row.sampled}" if row.sampled else NOT_APPLIED
-        cells[row.name] = f"{count} (failed)" if row.verdict == "failed" else count
+        cells[row.name] = f"{count} failed" if row.verdict == "failed" else count
     return cells
 
 

@@ -9,6 +9,7 @@ from robfast.core.record import Note, Record
 from robfast.core.text import printable
 from robfast.core.threat import Threat
 from robfast.data.vision import ClassFolders
+from robfast.results.audit_text import failed_rows, verdict_text
 from robfast.results.statistics import upper_bound
 from robfast.store.store import Store
 
@@ -21,6 +22,8 @@ MASKING = {
 
 
 class Audit(NamedTuple):
+    """The race's self-check. `robfast.audit` is another thing, with attacks of its own."""
+
     audited: int  # samples that the race gave up on, and that got a stronger search
     fell: int
     bound: float  # with 95% confidence, that search would break at most this share of the survivors
@@ -257,9 +260,11 @@ def attack_warnings(store: Store, records: Sequence[Record], audit: Audit) -> It
     if due_for_audit(records):
         verdict = audit.verdict(len(survivors) / len(records))
         yield (
-            f"The race missed some samples. In its audit, {verdict}. To give that search to the "
-            "others like them, run the job again, with at least the effort 'standard'."
+            f"The race missed some samples. In its self-check, {verdict}. To give that search to "
+            "the others like them, run the job again, with at least the effort 'standard'."
         )
+    if store.audit and failed_rows(store.audit):
+        yield verdict_text(store.audit)
     error = store.latest.gradient_error
     if error and any(Note.NO_GRADIENT in record.notes for record in records):
         yield f"The model has no gradient because of this: {printable(error)}"

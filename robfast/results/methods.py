@@ -10,6 +10,7 @@ from robfast.attacks.transfer import moves_pictures
 from robfast.core.job_spec import StoredAttack
 from robfast.core.record import Note
 from robfast.core.tasks import Regression, Segmentation, Task
+from robfast.results import audit_text
 from robfast.results.findings import MASKING, audit_of
 from robfast.results.proxies import proxies_of
 from robfast.results.references import REFERENCES
@@ -38,7 +39,7 @@ ATTACKS = {
     "UntargetedFAB": ("FAB", "croce2020minimally"),
 }
 
-TELLING_BOUND = 0.1  # of the survivors; the race's audit is not mentioned with a looser one
+TELLING_BOUND = 0.1  # of the survivors; the race's self-check is not mentioned with a looser one
 
 
 class Cite(NamedTuple):
@@ -411,18 +412,52 @@ def doubtful_survivors(run: Store) -> int:
     return sum(1 for record in run.records.values() if record.robust and record.notes & masking)
 
 
+def audited(runs: Sequence[Store]) -> Iterator[Words]:
+    stored = [run.audit if run.audit and audit_text.has_run(run.audit) else None for run in runs]
+    audits = [audit for audit in stored if audit]
+    if not audits:
+        return
+    opening = f"We audited the figure on random samples of the images{scope(stored)}"
+    if any(audit.bound for audit in audits):
+        yield [
+            f"{opening}, with robfast's implementation of AutoAttack",
+            Cite("croce2020reliable"),
+            " on survivors.",
+        ]
+    else:
+        yield [f"{opening}."]
+    yield [audit_text.joint_bound_text(audits)]
+    checks = [row for audit in audits for row in audit.rows[1:] if row.sampled]
+    failed = [row.name for row in checks if row.verdict == "failed"]
+    if checks:
+        yield [
+            "The sanity checks",
+            Cite("athalye2018obfuscated"),
+            f" were: {listed(row.name for row in checks)}. ",
+            f"These failed: {listed(failed)}." if failed else "All passed.",
+        ]
+    found = [run.records[index] for run in runs if run.audit for index in run.audit.found]
+    if found:
+        left_out = sum(record.robust for record in found)
+        counted = (
+            f"{left_out:,} of them still count as robust" if left_out else "they count as broken"
+        )
+        yield [f"The audit found examples of {len(found):,} survivors, and {counted}."]
+
+
 def evidence(runs: Sequence[Store]) -> Iterator[Words]:
     audits = [audit_of(list(run.records.values())) for run in runs]
     loosest = max(audits, key=attrgetter("bound"))
     if loosest.audited and loosest.bound <= TELLING_BOUND:
         yield [
-            f"As a check{' of one run' if len(runs) > 1 else ''}, a stronger search on "
+            f"As a self-check{' of one run' if len(runs) > 1 else ''}, a stronger search on "
             f"{loosest.audited} of the survivors, chosen at random with a preference for the "
             f"closest, broke {loosest.fell or 'none'}; with 95% confidence it would break at most "
             f"{loosest.bound:.1%} of those that remain",
             Cite("clopper1934use"),
             ".",
         ]
+    yield from audited(runs)
     most = max(doubtful_survivors(run) for run in runs)
     if most:
         yield [f"Gradients were unreliable on up to {most} of the images that a run left robust."]

@@ -60,7 +60,8 @@ class Result:
     backwards: Tensor
     """Backward passes, counted as `forwards` are."""
     audit: Audit
-    """How many survivors got a stronger search (`audited`), how many `fell`, and the `bound`."""
+    """The race's self-check: how many survivors got a stronger search (`audited`), how many `fell`,
+    and the `bound`. For evidence from other attacks, call `robfast.audit`."""
     warnings: list[str]
     """Reasons to doubt the figure. They are also printed on standard error."""
     tuning: str

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from robfast.core.quantities import ACCURACY, Quantity
+from robfast.results.audit_text import audit_fields
 from robfast.results.expected import Estimate
 from robfast.results.statistics import wilson
+from robfast.store.audits import StoredAudit
 
 
 class Interval(NamedTuple):
@@ -145,6 +147,7 @@ class Summary:
     """What a reader must know before the figures, by subject."""
     remarks: dict[str, str] = field(default_factory=dict)
     """What else was found, by subject."""
+    audit: StoredAudit | None = None
 
     @property
     def headline(self) -> Figure:
@@ -162,4 +165,4 @@ class Summary:
             row |= figure.fields(heading.lower())
         for name, value in self.cost._asdict().items():
             row[name] = None if value is None else round(value, 2)
-        return row
+        return row | audit_fields(self.audit)

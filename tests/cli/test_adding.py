@@ -20,12 +20,12 @@ def cells():
 @pytest.mark.slow
 def test_a_paper_only_gains(run):
     shutil.copy("w.pt", "v.pt")
-    line = f"paper w.pt v.pt {JOB} --threats 0.02,0.01 --seeds 2"
+    line = f"paper w.pt v.pt {JOB} --threats 0.02,0.01 --seeds 2 --no-audit"
     assert run(line)[0] == run(f"{line} --effort thorough")[0] == 0
     assert [cell["model"] for cell in cells()] == ["w", "w", "v", "v"]
     assert {c["attack"] for c in cells()} == {"Race(effort='standard') → Race(effort='thorough')"}
     before = cells()
-    assert run(f"paper v.pt {JOB} --threats 0.01 --seeds 1 --effort fast")[0] == 0
+    assert run(f"paper v.pt {JOB} --threats 0.01 --seeds 1 --effort fast --no-audit")[0] == 0
     assert cells() == before
     Path("v.pt").write_text("no weights")
     assert run(line)[0] == 1
@@ -62,7 +62,7 @@ def test_a_long_legend_is_clear_of_the_curves():
 
 @pytest.mark.parametrize("change", ["code", "mean"])
 def test_a_changed_model_gets_a_row_of_its_own(run, change):
-    line = f"paper w.pt {JOB} --seeds 1 --attack fgsm --no-curves --threats"
+    line = f"paper w.pt {JOB} --seeds 1 --attack fgsm --no-curves --no-audit --threats"
     assert run(f"{line} Linf:0.01")[0] == run(f"{line} L2:0.1")[0] == 0
     assert {cell["model"] for cell in cells()} == {"w"}
     if change == "code":

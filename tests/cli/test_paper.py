@@ -16,7 +16,7 @@ from robfast import InputError, cli
 from robfast.cli.radii import parse_threats
 from tests import toys
 
-PAPER = "paper w.pt 'a_&%b.pt' --architecture mine.py:build --data test.npz --seeds 2"
+PAPER = "paper w.pt 'a_&%b.pt' --architecture mine.py:build --data test.npz --seeds 2 --no-audit"
 
 
 @pytest.fixture

@@ -38,6 +38,7 @@ EXEMPT = {
         "interruption": "it stores nothing",
         "rows": "it writes no table",
     },
+    "audit": {"rows": "it is of one result, and a table shows it in that result's row"},
     "profile": NO_FIGURE,
 }
 
@@ -48,6 +49,7 @@ def test_every_task_and_threat_has_an_example():
 
 
 def test_every_entry_point_has_each_guarantee_or_a_reason():
+    from tests.contract import test_audit  # noqa: F401, since it adds its cells to TESTED
     from tests.contract.test_guarantees import TESTED
 
     assert set(EXEMPT) == set(ENTRY_POINTS)

@@ -89,7 +89,9 @@ def test_examples_are_stored_and_another_threat_says_why_it_cannot_use_them(tmp_
 @pytest.mark.slow
 def test_a_paper_has_the_union_of_its_threats(run, tmp_path):
     threats = "Linf:0.1,L0:2,patch:2"
-    status, out, err = run(f"paper {BUNDLED} -n 12 --threats {threats} --seeds 1 --effort fast")
+    status, out, err = run(
+        f"paper {BUNDLED} -n 12 --threats {threats} --seeds 1 --effort fast --no-audit"
+    )
     assert status == 0, err
     runs = sorted(tmp_path.glob("paper/runs/*-seed-0/*/"))
     robust = [robfast.load(path).robust for path in runs if "curve" not in path.parent.name]
