@@ -22,7 +22,9 @@ def job(entry_point, kind):
 
 
 def weak_result(job, model=None, **options):
-    if job.kind.access == "gradients":
+    if job.kind.threat == "L0":  # where one step is a whole pixel
+        options["attack"] = robfast.Square(queries=1)
+    elif job.kind.access == "gradients":
         options["attack"] = robfast.PGD(steps=1, relative_step=0.01, random_start=False)
     elif job.kind.access != "none":
         options["queries"] = 10
@@ -71,7 +73,10 @@ def test_the_model_is_left_as_found(job):
 @holds_for("hidden_gradient", "audit")
 def test_a_result_on_a_hidden_gradient_does_not_pass(job):
     model = job.around(guarantees.Hiding(1), job.network)
-    assert not robfast.audit(weak_result(job, model), model).passed
+    report = robfast.audit(weak_result(job, model), model)
+    verdict = "failed" if has_gradient_rows(job) else "does not apply"
+    assert report.rows["adaptive attack"].verdict == verdict
+    assert not report.passed
 
 
 @pytest.mark.slow
