@@ -31,9 +31,10 @@ def are_right(judges: list[Judge], images: Tensor, ids: list[int]) -> Tensor:
     return chosen == judges[0].source.labels[ids]
 
 
-def count_right(judges: list[Judge], searches: list[TransferSearch], ids: list[int]) -> Tensor:
+def count_right(
+    judges: list[Judge], searches: list[TransferSearch], clean: Tensor, ids: list[int]
+) -> Tensor:
     """A row for the clean images, then one for each model's examples; a column per model."""
-    clean = judges[0].source.read(ids).to(judges[0].device)
     when_clean = are_right(judges, clean, ids)
     rows = [when_clean]
     for search in searches:
@@ -65,8 +66,8 @@ def transfer_accuracies(
                 raise error.prefixed(printable(entry.name)) from error
             judges.append(judge)
             searches.append(TransferSearch(attack, [surrogate], threat, seed, backend))
-        batches = torch.arange(len(source), device="cpu").split(rows)
-        counts = [count_right(judges, searches, ids.tolist()) for ids in batches]
+        batches = source.batches(range(len(source)), rows)
+        counts = [count_right(judges, searches, clean.to(device), ids) for ids, clean in batches]
     return torch.stack(counts).sum(0).double() / len(source)
 
 

@@ -212,7 +212,7 @@ class Valley(nn.Module):
     def forward(self, x):
         x = x.flatten(1) - 0.5
         lead = (4 * (x + self.reach).relu() - 4 * (x - self.reach).relu() - 3 * x).mean(1)
-        return torch.stack([lead + EPS / 2, torch.zeros_like(lead)], 1)
+        return torch.stack([lead - 4 * self.reach + EPS / 2, torch.zeros_like(lead)], 1)
 
 
 def test_soft_slopes_are_no_wider_than_the_surrogate_bears():
