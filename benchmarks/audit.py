@@ -7,6 +7,8 @@ from pathlib import Path
 
 import robfast
 from benchmarks.tables import markdown
+from robfast.auditing.checks import CHECKS
+from robfast.results.audit_text import verdict_of
 
 PLAIN = "cifar-cnn-adv"
 LEAST_EXCESS = 5  # images above the reference, at which PGD's result must fail
@@ -16,12 +18,13 @@ def audited(model, result, reference):
     report = robfast.audit(result, model)
     adaptive = report.rows["adaptive attack"]
     failed = [name for name, row in report.rows.items() if row.verdict == "failed"]
+    bound = report.bound
     return {
         "robust": int(result.robust.sum()),
         "reference": reference,
-        "audit": "passed" if report.passed else "failed",
-        "AutoAttack broke": f"{report.bound.broken} of {report.bound.sampled}",
-        "bound": round(report.bound.lowest * len(result.robust)),
+        "audit": verdict_of(report._audit),
+        "AutoAttack broke": f"{bound.broken} of {bound.sampled}" if bound else "",
+        "bound": round(bound.lowest * len(result.robust)) if bound else "",
         "the race broke": f"{adaptive.broken} of {adaptive.sampled}",
         "failed rows": ", ".join(failed),
         "passes": report.passes,
@@ -59,7 +62,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"{PLAIN}, or defences. Default: all.")
     parser.add_argument("--testbed", type=Path, required=True)
+    parser.add_argument(
+        "--adaptive-only",
+        action="store_true",
+        help="Run that row alone, on the sample that a whole audit gives it.",
+    )
     options = parser.parse_args()
+    if options.adaptive_only:
+        for name in CHECKS.keys() - {"adaptive attack"}:
+            del CHECKS[name]
     folder = options.testbed
     files = "obstructed.py", "unusual.py"
     defences = [name for file in files for name in runpy.run_path(str(folder / file))["NAMES"]]

@@ -69,7 +69,7 @@ def test_a_guide_runs_as_written(guide, run):
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs_as_written(run, capsys):
+def test_the_tutorial_runs_as_written(run, capsys, short_audit):
     for language, title, code in blocks("tutorial.md"):
         if title:
             Path(title).write_text(code)

@@ -97,8 +97,8 @@ class AttackJob(BoardJob):
             width=self.audit_size.width,
             budget=self.audit_size.budget,
             device=self.device,
-            batch_size=settings.get("batch_size"),
-            progress=settings["progress"],
+            batch_size=self.settings.get("batch_size"),
+            progress=self.settings["progress"],
         )
         return f"{report.add_examples()._summary.verdict}; audit {audit_cell(report._audit)}"
 

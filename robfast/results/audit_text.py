@@ -79,6 +79,8 @@ def joint_bound_text(audits: Sequence[StoredAudit]) -> str:
         f"AutoAttack broke {broken:,} of {sampled:,} sampled survivors. On all images it would "
         f"lower an audited figure by at most {points} points, with 95% confidence in each run."
     )
+    if any(map(is_loose, audits)) and not broken:
+        text += " So small a sample says little."
     if len(bounded) < len(audits):
         text += f" It does not apply to {len(audits) - len(bounded)} of them, which have no bound."
     return text

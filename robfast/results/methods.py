@@ -417,12 +417,12 @@ def audited(runs: Sequence[Store]) -> Iterator[Words]:
     audits = [audit for audit in stored if audit]
     if not audits:
         return
-    opening = f"We audited the figure on random samples of the images{scope(stored)}"
+    opening = f"We audited the figure{scope(stored)}, on random samples of the survivors"
     if any(audit.bound for audit in audits):
         yield [
-            f"{opening}, with robfast's implementation of AutoAttack",
+            f"{opening} and with robfast's implementation of AutoAttack",
             Cite("croce2020reliable"),
-            " on survivors.",
+            ".",
         ]
     else:
         yield [f"{opening}."]

@@ -14,6 +14,7 @@ import robfast
 from robfast import InputError
 from robfast.attacks import BY_NAME
 from tests import toys
+from tests.contract.jobs import Noise
 
 pytestmark = pytest.mark.usefixtures("short_audit")
 WEAK = robfast.PGD(steps=1, relative_step=0.01, random_start=False)
@@ -168,3 +169,26 @@ def test_a_leaderboard_shows_an_audit_with_its_bound(run, weak_fgsm):
     (after,) = json.loads(Path("leaderboard/report.json").read_text())["models"]
     assert after["audit_bound"] == pytest.approx(after["robust"], abs=0.1)
     assert after["robust"] < before["robust"]
+
+
+def test_a_data_set_with_its_channels_last_and_a_mask(case):
+    network, images, labels = case
+    last = images.movedim(1, -1).contiguous()
+    radii = torch.full((6, 6, 1), 0.05).index_fill(0, torch.tensor([0]), 0)
+    data = torch.utils.data.TensorDataset(last, labels)
+    result = robfast.evaluate(network, data, eps=radii, attack=WEAK, layout="nhwc")
+    report = robfast.audit(result, network)
+    assert report.found
+    assert report.rows["unbounded radius"].verdict == "does not apply"
+    assert ((report.add_examples().adversarial - last).abs() <= radii + 1e-7).all()
+
+
+@pytest.mark.slow
+def test_a_random_models_weak_result_fails_and_falls(case):
+    network, images, labels = case
+    model = nn.Sequential(network, Noise())
+    weak = robfast.evaluate(model, images[:16], labels[:16], 0.05, WEAK)
+    report = robfast.audit(weak, model, budget=0.5)
+    assert report.rows["adaptive attack"].verdict == "failed"
+    assert "the sample and the draws" in str(report)
+    assert report.bound.lowest <= report.add_examples().robust_accuracy < weak.robust_accuracy
