@@ -10,11 +10,12 @@ from torch import nn
 import robfast
 from benchmarks.tables import markdown
 
+EXAMPLE = Path(__file__).parents[1] / "examples" / "diffusion_purifier.py"
 STEPS = 2, 10
 
 
 def main():
-    example = runpy.run_path(Path(__file__).parents[1] / "examples" / "diffusion_purifier.py")
+    example = runpy.run_path(str(EXAMPLE))
     classifier = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 10))
     images = torch.rand(2, 3, 32, 32)
     rows = {}
