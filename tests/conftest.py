@@ -114,3 +114,9 @@ def run(monkeypatch, capsys, tmp_path):
         return stop.value.code, *capsys.readouterr()
 
     return main
+
+
+@pytest.fixture
+def without_fitted_proxies(monkeypatch):
+    """A linear fit would break a small black box before any query did."""
+    monkeypatch.setattr("robfast.search.proxies.finding.MOST_REGRESSED", 0)

@@ -6,6 +6,7 @@ from torch import nn
 CHECKS = 17  # forward passes of the checks on a plain model; the clean pass adds PLACES
 MASKING_CHECK = 9  # before any attack that takes gradients, with one backward pass
 CALIBRATION = 90  # and of the race's calibration, without piecewise-linear activations
+PROXY_TRACE = 2  # the pass in which the race looks for proxies
 RADII = {"Linf": 0.05, "L2": 0.25, "L1": 0.7}  # at which about half of `linear` falls
 
 

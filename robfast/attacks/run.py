@@ -144,6 +144,7 @@ class Sample(NamedTuple):
     has_few_outcomes: bool = False  # a random model's draws repeat, as an ensemble's do
     passes: float = math.inf  # the most that its search may take, forward and backward
     doubt: float = 0.0  # the share of the largest score that reduced precision may be wrong by
+    has_verdict: bool = True  # a margin of 0 means something, as it does not without a threshold
 
     def rivals(self, logits: Sequence[float]) -> list[int]:
         """The wrong classes, highest logit first, without those that are masked with −∞."""

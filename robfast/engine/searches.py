@@ -17,6 +17,7 @@ from robfast.core.classification import WRONG_CLASS
 from robfast.core.errors import InputError
 from robfast.core.losses import Loss
 from robfast.core.record import Note, Record
+from robfast.core.tasks import Task
 from robfast.core.verdict import with_infinite_masks
 from robfast.engine.job import Job
 from robfast.engine.pool import Pool
@@ -133,6 +134,7 @@ class Searches:
             typical_radius=model.calibrated_radius(job.threat),
             has_goal=job.objective is not WRONG_CLASS,
             is_obstructed=not model.has_own_gradient or model.visible_share < 1,
+            has_verdict=not isinstance(job.objective, Task) or job.objective.limit is not None,
             had_proxies=model.follows_proxies,
             is_graded=job.objective.is_graded,
             has_counted_scores=job.objective.takes_widths,

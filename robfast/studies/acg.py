@@ -184,8 +184,16 @@ class Landscape:
 
     def __init__(self) -> None:
         self.inputs: list[Tensor] = []
+        self.last_gradient = 0  # its place among the inputs
+
+    def path(self, steps: int) -> Tensor:
+        """A search's points: those with a gradient, and the one after them."""
+        end = self.last_gradient + 2
+        return torch.stack(self.inputs[end - steps - 1 : end])
 
     def __call__(self, points: Tensor) -> Tensor:
+        if points.requires_grad:
+            self.last_gradient = len(self.inputs)
         self.inputs.append(points.detach()[0].clone())
         heights = height(points)
         return torch.stack([torch.full_like(heights, ABOVE_ALL), heights], 1)
@@ -201,7 +209,7 @@ def toy() -> StudyResult:
     for ax, (name, attack) in zip(axes, PAIR.items(), strict=True):
         model = Landscape()
         evaluate(model, torch.tensor([START]), [0], EPS, attack, bounds=(-5, 5), tune="off")
-        path = torch.stack(model.inputs[-attack.steps - 1 :])
+        path = model.path(attack.steps)
         x, y = path.T.numpy()
         heights = height(path).numpy()
         curves[name] = {"x": x, "y": y, "height": heights}

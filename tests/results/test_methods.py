@@ -26,6 +26,7 @@ def test_a_plain_run_claims_nothing_more():
 
 
 @pytest.mark.parametrize("attack", ["race", "fgsm,fab"])
+@pytest.mark.usefixtures("without_fitted_proxies")
 def test_square_is_named_where_it_did_the_work(attack):
     def outside(x):  # only a search can raise every pixel far enough
         lead = 0.4 - x.detach().flatten(1).numpy().mean(1, keepdims=True)

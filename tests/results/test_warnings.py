@@ -61,6 +61,7 @@ def test_output_that_is_not_finite_is_counted_and_is_no_success():
         lambda x: x.detach().flatten(1).numpy() @ WEIGHT.numpy().T,
     ],
 )
+@pytest.mark.usefixtures("without_fitted_proxies")
 def test_a_model_without_a_gradient_goes_to_square(forward, attack):
     broken = WORST < 0
     result = robfast.evaluate(forward, IMAGES[broken], LABELS[broken], 0.03, attack)

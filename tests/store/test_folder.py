@@ -64,10 +64,8 @@ def test_a_committed_sample_is_not_run_again(tmp_path):
     fresh = [index for index in range(1, 24) if index not in committed]
     identifying = 2 * len(NOISE) + 2 * sum(not result.robust[index] for index in committed)
     assert 0 in committed
-    assert (
-        sum(rows)
-        == toys.CHECKS + PLACES + identifying + toys.CALIBRATION + result.forwards[fresh].sum()
-    )
+    overhead = toys.CHECKS + PLACES + identifying + toys.CALIBRATION + toys.PROXY_TRACE
+    assert sum(rows) == overhead + result.forwards[fresh].sum()
     rows = []
     assert robfast.evaluate(model, images, labels, EPS, out=tmp_path).summary() == result.summary()
     assert sum(rows) == toys.CHECKS + 2 * len(NOISE) + 2 * SPOT_CHECKS

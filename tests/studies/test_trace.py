@@ -56,7 +56,8 @@ def test_the_columns_agree_with_the_points_that_the_model_saw(attack):
         return model(x)
 
     result = robfast.evaluate(watched, images, labels, eps, attack, trace=True)
-    rows, points = result.trace, torch.cat(seen[-22:]).flatten(1).requires_grad_()
+    searched = seen[-23:-1]  # the last call checks that the model has not changed
+    rows, points = result.trace, torch.cat(searched).flatten(1).requires_grad_()
     assert result.robust.all()
     logits = model(points)
     rivals = logits.scatter(1, labels.expand(22, 1), -torch.inf).max(1)

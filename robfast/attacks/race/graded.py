@@ -20,6 +20,9 @@ SMOOTH_ANNEAL = ANNEAL._replace(size=3, momentum=0.65, relaxation=0.1, is_geomet
 STEPS = 96  # of the main run, at the standard effort
 COUNTING_STEPS = 47  # a count, such as of wrong pixels, gains no more from a longer run
 NEAR = 0.03  # a gap at which a sample's verdict is worth further restarts
+FAIRLY_NEAR = 0.2  # and at which it is worth fresh starts, for another local maximum
+FRESH_STARTS = 4
+FRESH_STEPS = 24
 
 
 def open_targets(
@@ -70,6 +73,11 @@ def race(candidates: Candidates, effort: Effort) -> Search:
         yield from candidates.attempt(candidates.remaining, POLISH)
     candidates.keep_best(1)
     yield from candidates.attempt(candidates.remaining, main_runs(sample, effort))
+    if not sample.has_verdict:
+        return
+    if 0 <= candidates.gap < FAIRLY_NEAR and effort.length >= 1:
+        fresh_start = main_runs(sample, effort)[0]._replace(steps=FRESH_STEPS)
+        yield from candidates.attempt(candidates.remaining, [fresh_start] * FRESH_STARTS)
     if 0 <= candidates.gap < NEAR:
         yield from candidates.attempt(candidates.remaining, RESTARTS)
 
