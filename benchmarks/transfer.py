@@ -3,7 +3,6 @@
 import argparse
 import json
 import runpy
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -86,21 +85,18 @@ def imagenet_rows():
         "DIFGSM with momentum": partial(torchattacks.DIFGSM, steps=20, decay=1.0),
     }
     images = crops()
-    models = {name: ModelRecipe(f"timm:{name}").load().eval() for name in IMAGENET_MODELS}
-    for source, target in (IMAGENET_MODELS, reversed(IMAGENET_MODELS)):
-        surrogate, model = models[source], models[target]
+    surrogate, model = (ModelRecipe(f"timm:{name}").load().eval() for name in IMAGENET_MODELS)
+    with torch.no_grad():
+        labels = model(images).argmax(1)
+    right, passes = transferred(model, [surrogate], images, labels, IMAGENET_EPS)
+    row = {"clean": len(images), "right": right, "passes": passes}
+    for name, peer in peers.items():
+        torch.manual_seed(0)
+        attack = peer(surrogate, eps=IMAGENET_EPS, alpha=IMAGENET_EPS / 4)
+        points = torch.cat(list(map(attack, images.split(5), labels.split(5))))
         with torch.no_grad():
-            labels = model(images).argmax(1)
-        right, passes = transferred(model, [surrogate], images, labels, IMAGENET_EPS)
-        row = {"clean": len(images), "right": right, "passes": passes}
-        for name, peer in peers.items():
-            torch.manual_seed(0)
-            attack = peer(surrogate, eps=IMAGENET_EPS, alpha=IMAGENET_EPS / 4)
-            points = torch.cat(list(map(attack, images.split(5), labels.split(5))))
-            with torch.no_grad():
-                row[name] = int((model(points).argmax(1) == labels).sum())
-        print(source, row, file=sys.stderr)  # each direction takes minutes
-        yield f"{source} → {target}", row
+            row[name] = int((model(points).argmax(1) == labels).sum())
+    return [(">".join(IMAGENET_MODELS), row)]
 
 
 def main():
