@@ -21,8 +21,8 @@ STEPS = 96  # of the main run, at the standard effort
 COUNTING_STEPS = 47  # a count, such as of wrong pixels, gains no more from a longer run
 NEAR = 0.03  # a gap at which a sample's verdict is worth further restarts
 FAIRLY_NEAR = 0.2  # and at which it is worth fresh starts, for another local maximum
-FRESH_STARTS = 4
-FRESH_STEPS = 24
+FRESH_STARTS = 8
+FRESH_STEPS = 12
 
 
 def open_targets(
