@@ -21,35 +21,18 @@ plugins:
             show_bases: false
             members_order: source
             filters: ["!^_"]
+hooks: [scripts/generated_docs.py]
 nav:
   - index.md
-  - Guides:
-      - tutorial.md
-      - recipes.md
-      - usage.md
-      - curve.md
+  - Start here: [tutorial.md, usage.md, defences.md, paper.md, tuning.md, guarantees.md]
+  - Other features:
+      - inputs.md
       - threats.md
       - queries.md
       - tasks.md
       - corruptions.md
-      - defences.md
       - perturb.md
       - drop-ins.md
-      - models.md
-      - data.md
       - results.md
-      - paper.md
       - leaderboard.md
-      - tuning.md
-      - studies.md
-      - own-attack.md
-  - Explanation: [race.md, methods.md, guarantees.md, claims.md]
-  - Reference:
-      - reference.md
-      - attacks.md
-      - race-settings.md
-      - inputs.md
-      - formats.md
-      - compatibility.md
-      - benchmarks.md
-  - Internals: [architecture.md, kernels.md, internals.md]
+  - Reference: [attacks.md, race.md, benchmarks.md, formats.md, reference.md, architecture.md]

@@ -24,7 +24,7 @@ namespace robfast {
 #define ROBFAST_NORMS(X) X(LINF) X(L2) X(L1)
 
 // The moves from CLEAN to SHELF start a run. They are described in LINF. In the other norms CENTRE
-// is CLEAN, the three random starts are one, and docs/kernels.md has the rest.
+// is CLEAN, the three random starts are one, and kernels/README.md has the rest.
 #define ROBFAST_MOVES(X) \
   X(STAY) \
   X(ASCEND) \

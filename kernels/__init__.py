@@ -1,4 +1,4 @@
-"""The fused step: one launch moves many samples, each by its own command. See docs/kernels.md."""
+"""The fused step: one launch moves many samples, each by its own command. See README.md."""
 
 from robfast._core import Flag, Move, Norm, Plane, Rule, Stat
 from robfast.kernels.dispatch import available_backends, step

@@ -72,7 +72,7 @@ def test_a_released_name_is_there_with_its_arguments(path):
 def test_every_released_name_is_in_the_manual():
     """In full, or in a table's row or a section about its module."""
     docs = Path(__file__).parents[1] / "docs"
-    text = "".join((docs / page).read_text() for page in ("reference.md", "kernels.md"))
+    text = "".join((docs / page).read_text() for page in ("reference.md", "../kernels/README.md"))
     passages = re.split(r"\n(?=## |\| `robfast)", text)
 
     def is_shown(path):

@@ -196,7 +196,8 @@ class Attack(ABC):
 
     @property
     def revision(self) -> int:
-        """Differs whenever the same settings would give other results: no job resumes across it."""
+        """Differs whenever the same settings would give other results. An unfinished folder of the
+        caller's own attack is then refused, and one of robfast's says that it mixes the two."""
         return 1
 
     @property

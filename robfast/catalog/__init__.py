@@ -1,1 +1,1 @@
-"""Models and data by name, and the figures published for them. See docs/models.md."""
+"""Models and data by name, and the figures published for them. See docs/inputs.md."""

@@ -1,1 +1,1 @@
-"""Where samples come from. See docs/data.md."""
+"""Where samples come from. See docs/inputs.md."""

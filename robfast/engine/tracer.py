@@ -1,4 +1,4 @@
-"""Writes a row about every pass of a search. docs/studies.md has the columns."""
+"""Writes a row about every pass of a search. docs/formats.md has the columns."""
 
 from typing import Any, NamedTuple, TypeAlias
 

@@ -1,5 +1,5 @@
 """BPDA: finds the non-differentiable operations of a model as it runs, and gives each a smooth
-backward pass, which is called a bridge. The forward pass keeps its values. See docs/methods.md."""
+backward pass, which is called a bridge. The forward pass keeps its values. See docs/race.md."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping

@@ -1,1 +1,1 @@
-"""The search copy: the user's model, made faster. See docs/internals.md."""
+"""The search copy: the user's model, made faster. See README.md."""

@@ -1,4 +1,4 @@
-"""The search behind `curve`: each sample's closest adversarial point. See docs/methods.md."""
+"""The search behind `curve`: each sample's closest adversarial point. See docs/race.md."""
 
 from robfast.attacks.closest.search import Closest, Pilot
 
