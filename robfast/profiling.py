@@ -1,7 +1,8 @@
 """`profile`: what a forward and a gradient pass cost, by batch size and tuning."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import median, quantiles
@@ -34,6 +35,7 @@ from robfast.tuning.lowering import NotFusible
 from robfast.tuning.options import FUSED, Tuning, parse_tuning, reduced_precisions
 from robfast.tuning.search_copy import new_copy
 
+LOG_LEVEL = "KINETO_LOG_LEVEL"
 # Forward and backward passes per image, on a model that is robust on about half of them. The
 # race's are the test bed's per correctly classified image, at a clean accuracy of 85%.
 PEERS_PASSES = {"autoattack": (5300, 1300), "cr": (105, 65)}
@@ -101,13 +103,25 @@ class Profile:
         return n * per_image + LAST_STEPS * lost_per_step
 
 
+@contextmanager
+def quiet_profiler() -> Iterator[None]:
+    """Torch's profiler logs to standard error, unless this variable is set when it first starts."""
+    was_set = LOG_LEVEL in os.environ
+    os.environ.setdefault(LOG_LEVEL, "6")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ[LOG_LEVEL]
+
+
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+    with quiet_profiler(), torch.autograd.profiler.profile(profile_memory=True) as profiler:
         work()
     changes = [e for e in profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(

@@ -1,6 +1,5 @@
 """`robfast profile` and `selftest`: how a model and the kernels run on this machine."""
 
-import os
 import re
 import sys
 from contextlib import redirect_stdout
@@ -177,7 +176,6 @@ def profile(
     """It times forward and gradient passes on random images, for each batch size and tuning. A
     tuning is a way to run the model faster, such as another memory layout."""
     options.check_plot(plot)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's memory profiler is noisy otherwise
     # A normalisation that the checkpoint stores makes no difference to the time.
     recipe = replace(weights.recipe(model), mean=(0.0,), std=(1.0,))
     place = options.use_device(device)
