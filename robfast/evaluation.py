@@ -1,7 +1,6 @@
 """`evaluate` and `Evaluator`: robust accuracy at one radius."""
 
 import json
-import sys
 import time
 import weakref
 from contextlib import ExitStack
@@ -19,7 +18,7 @@ from robfast.attacks import AttackSpec
 from robfast.attacks.access import parse_access
 from robfast.core.config import CALL, HELP, Config, options_of, with_options
 from robfast.core.errors import InputError, first_line
-from robfast.core.notes import note
+from robfast.core.notes import note, print_line
 from robfast.core.settings import check_whole, parse_device, parse_normalisation
 from robfast.core.verdict import Model
 from robfast.core.workers import Workers
@@ -151,6 +150,8 @@ class Evaluator:
                 result = invocation.run(shows_progress=config.progress and is_first_worker)
                 if invocation.has_worked:
                     self._print_notes(judge, result)
+                elif config.progress and is_first_worker:
+                    note("that job was finished already, so its figures are the stored ones")
                 return result
 
             try:
@@ -159,7 +160,7 @@ class Evaluator:
                 self._workers.lead(lambda: forget_if_empty(storage.out))
                 result = run(judge.as_random())
         for warning in result.warnings if is_first_worker else ():
-            print(f"warning: {warning}", file=sys.stderr)
+            print_line(f"warning: {warning}")
         return result
 
     def _storage(self, config: Config, provenance: dict[str, Any]) -> Storage:
@@ -204,7 +205,8 @@ class Evaluator:
             if result.bridges:
                 note(f"bridged {', '.join(result.bridges)}")
             for proxy in result.proxies:
-                note(f"attacked {proxy}")
+                if proxy.samples:
+                    note(f"attacked {proxy}")
         for skipped in self._tuner.skipped[-1:]:
             note(f"skipped {skipped}")
 

@@ -99,6 +99,7 @@ def run(monkeypatch, capsys, tmp_path):
     """Runs a command line in a folder with a linear model; returns status, stdout and stderr."""
     model, images, labels, _ = toys.linear()
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     (tmp_path / "mine.py").write_text(MODEL_FILE)

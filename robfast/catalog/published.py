@@ -97,6 +97,11 @@ def matching(pattern: str, dataset: str | None, norm: str | None = None) -> list
         raise InputError(
             f"the zoo has no {pattern}; did you mean {' or '.join(names[c] for c in close[:3])}?"
         )
+    if pattern.lower().endswith((".pt", ".pth", ".safetensors", ".ckpt")):
+        raise InputError(
+            f"{pattern} looks like a checkpoint, and no model; name the function that builds its "
+            "network as file.py:callable, and give this file as --weights"
+        )
     raise InputError(
         f"unknown model {pattern!r}; use file.py:callable, package.module:callable, hf:NAME, "
         "timm:NAME, a .pt2 or .onnx file, or a name from `robfast models`"

@@ -70,7 +70,11 @@ class LazyCommands(Mapping[str, Any]):
         text = f"{summary}\n\n{function.__doc__ or ''}"
         single = typer.Typer(add_completion=False)
         single.command(name, help=text)(with_groups(function))
-        return typer.main.get_command(single)
+        command = typer.main.get_command(single)
+        for option in command.params:
+            if getattr(option, "is_flag", False):
+                option.metavar = " "  # Typer would show <bool>, as if it took a value
+        return command
 
     def __iter__(self) -> Iterator[str]:
         return iter(COMMANDS)

@@ -13,7 +13,7 @@ from robfast.cli import options
 from robfast.cli.stored import model_of
 from robfast.cli.summaries import print_json
 from robfast.core.errors import InputError, RobfastError
-from robfast.reports.terminal import say
+from robfast.reports.terminal import plain_console, say
 from robfast.results.audit_text import failed_rows
 from robfast.results.result import result_of
 from robfast.results.stored import source_of
@@ -83,7 +83,7 @@ def audit(
     if as_json:
         print_json(report.summary())
     else:
-        print(report)
+        plain_console().print(str(report))
         if report.found and result:
             say(f"With them, {results} has a robust accuracy of {result.robust_accuracy:.2%}.")
         elif report.found:

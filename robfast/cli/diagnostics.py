@@ -220,9 +220,11 @@ def print_profile(found: profiling.Profile, n: int) -> None:
     print_table([Column("tuning", overflow="fold"), *figures], rows, padding=TIGHT)
     console = plain_console()
     premise = "of this random model" if found.is_random else "if about half are robust"
+    threads = "1 thread" if found.threads == 1 else f"{found.threads} threads"
     console.print(
-        f"\nPer image on {found.device} with {found.threads} threads: median ± half the "
-        f"interquartile range.\nPredicted for {n:,} images, {premise}:"
+        f"\nPer image on {found.device} with {threads}: median ± half the interquartile range.\n"
+        "The step is the attack's own share of the time.\n"
+        f"Predicted for {n:,} images, {premise}:"
     )
     for name, seconds in found.predict(n).items():
         console.print(f"  {name:<11}{timedelta(seconds=round(seconds))}")

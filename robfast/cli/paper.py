@@ -192,7 +192,7 @@ def paper(
 ) -> None:
     """It evaluates each model under each threat, with several seeds."""
     from robfast.reports.paper import write_paper  # matplotlib is slow to import
-    from robfast.reports.paper_runs import read_paper, stored_entries, stored_specs
+    from robfast.reports.paper_runs import random_models, read_paper, stored_entries, stored_specs
 
     audit_size = board_audit(audit, audit_width, audit_budget)
     task = task_options.parsed()
@@ -230,6 +230,9 @@ def paper(
         for norm in dict.fromkeys(entry.norm for entry in entries) if curves else ():
             largest_radius = max(entry.eps for entry in [*stored, *entries] if entry.norm == norm)
             sound = {name: entry for name, entry in cells if entry.norm == norm and name in working}
+            for name in [name for name in sound if name in random_models(out)]:
+                note(f"no curve is drawn for {name}, since it is random")
+                del sound[name]
             failures += len(runs.curves(sound, norm, largest_radius))
     if workers.rank > 0:
         return

@@ -1,6 +1,8 @@
 """Notes on standard error: what robfast chose or skipped, where that is no reason for doubt."""
 
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,10 +12,19 @@ from robfast.core.text import printable
 PRINTED: ContextVar[set[str] | None] = ContextVar("printed notes", default=None)
 
 
+def print_line(text: str) -> None:
+    """On a terminal it wraps between words."""
+    line = printable(text)
+    if sys.stderr.isatty():
+        width = shutil.get_terminal_size().columns
+        line = textwrap.fill(line, width, subsequent_indent="  ", break_on_hyphens=False)
+    print(line, file=sys.stderr)
+
+
 def note(text: str) -> None:
     printed = PRINTED.get()
     if printed is None or text not in printed:
-        print(f"note: {printable(text)}", file=sys.stderr)
+        print_line(f"note: {text}")
     if printed is not None:
         printed.add(text)
 

@@ -42,6 +42,18 @@ def stored_specs(root: Path) -> list[JobSpec]:
     return specs
 
 
+def random_models(root: Path) -> set[str]:
+    """The names of those that a stored run found to be random."""
+    names = set()
+    for board in boards(root):
+        for header in board.glob(f"*/{HEADER}"):
+            with suppress(RobfastError):  # it is damaged, and its run will say so
+                entry = read_entry(header.parent)
+                if entry and Folder(header.parent).is_random:
+                    names.add(entry.name)
+    return names
+
+
 def have_one_subject(one: Folder, other: Folder) -> bool:
     """Whether they are of the same images, goal, surrogates and model, whatever its name."""
     if one.objective.stored() != other.objective.stored():

@@ -102,10 +102,25 @@ def draw_queries(ax: Axes, records: list[Record]) -> None:
     ax.set_title(f"{accuracy[-1]:.2%} robust after {most:,} queries", fontsize=10)
 
 
+def draw_shares(ax: Axes, records: list[Record]) -> None:
+    """A random model's search ends at no first success, so its passes tell nothing."""
+    titles = []
+    for index, name in enumerate(("clean", "robust")):
+        rows = [record.hits[index] for record in records if record.hits]
+        shares = np.sort([100 * row.count("1") / len(row) for row in rows])[::-1]
+        ax.stairs(shares, baseline=None, label=name, clip_on=False)
+        titles.append(f"{shares.mean():.2f}% {name}")
+    ax.set(xlabel="images, in order of that share", ylabel="draws that are right, %", ylim=(0, 100))
+    ax.locator_params("x", integer=True)
+    ax.legend()
+    ax.grid(alpha=0.25)
+    ax.set_title(", ".join(titles), fontsize=10)
+
+
 def draw_convergence(ax: Axes, records: list[Record]) -> None:
     spent, accuracy = convergence(records)
     ax.step(spent, 100 * accuracy, where="post", marker="o", markevery=[0, -1])
-    ax.set(xscale="log", xlabel="forward + backward passes per image", ylabel="robust accuracy, %")
+    ax.set(xscale="log", xlabel="passes per image, without the set-up", ylabel="robust accuracy, %")
     ax.xaxis.set_major_formatter("{x:,g}")
     ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if spent[-1] < 300 else (1,)))
     ax.xaxis.set_minor_formatter("")
@@ -153,6 +168,8 @@ def picture(
     by_queries: bool = False,
 ) -> Figure:
     draw_cost = draw_queries if by_queries else draw_convergence
+    if all(record.hits for record in records):
+        draw_cost = draw_shares
     figure = Figure(figsize=(6, 4.2), layout="constrained")
     broken = [*islice((index for index in sorted(examples) if records[index].broken), EXAMPLES)]
     chosen, clean = chosen_samples(records, examples, source, broken, samples)

@@ -11,6 +11,7 @@ from robfast import InputError, bundled
 from robfast.attacks.race.efforts import EFFORTS
 from robfast.attacks.run import Attack
 from robfast.core.record import Note, Record
+from robfast.pipeline import stages
 from robfast.pipeline.stages import Stages
 from robfast.results.findings import Audit, audit_of
 from robfast.results.statistics import upper_bound
@@ -223,7 +224,9 @@ class Backward(torch.autograd.Function):
         (lambda x: x + 1e-4 * (1e6 * x).sin(), "do not predict"),
     ],
 )
-def test_masked_gradients_go_to_square_with_a_warning(mask, reason, device):
+def test_masked_gradients_go_to_square_with_a_warning(mask, reason, device, monkeypatch):
+    monkeypatch.setattr(stages, "bridged", lambda search, threat, seed: search)
+    monkeypatch.setattr(stages, "proxy_searches", lambda search, threat, seed: [])
     model, images, labels, worst = toys.linear(40, eps=5 / 255, device=device)
     result = robfast.evaluate(lambda x: model(mask(x)), images, labels, 5 / 255)
     assert any(reason in warning for warning in result.warnings)

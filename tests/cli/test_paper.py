@@ -148,3 +148,16 @@ def test_the_terminal_keeps_its_own_words_for_verbose(run):
 def test_every_option_has_help():
     commands = typer.main.get_command(cli.app).commands
     assert not [f"{name} {p.name}" for name, c in commands.items() for p in c.params if not p.help]
+
+
+def test_a_random_model_gets_a_table_and_no_curve(run):
+    Path("noisy.py").write_text(
+        "import torch\nfrom tests import toys\n"
+        "class Noise(torch.nn.Module):\n"
+        "    def forward(self, x): return x + 0.01 * torch.randn_like(x)\n"
+        "def build(): return torch.nn.Sequential(Noise(), toys.linear()[0])\n"
+    )
+    job = "noisy.py:build --data test.npz -n 4 --threats 0.02 --seeds 1 --effort fast --no-audit"
+    status, _, errors = run(f"paper {job}")
+    assert status == 0
+    assert "since it is random" in errors

@@ -30,7 +30,7 @@ def test_tracing_changes_no_verdict_and_no_example(attack, trace, device):
     assert torch.equal(plain.adversarial, traced.adversarial)
     assert plain.audit == traced.audit
     assert torch.equal(plain.forwards, traced.forwards) == (trace is True)
-    checks = 2 if attack == "race" else 1
+    checks = 1 if isinstance(attack, robfast.Square) else 2  # of the gradient, and of its masking
     assert (~traced.trace["probe"]).sum() == traced.backwards.sum() - checks
 
 
