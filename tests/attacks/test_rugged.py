@@ -20,6 +20,8 @@ def evaluate(effort, rows):
     job = model, fashion.silhouettes(255 * images[rows]), labels[rows], train_rugged.EPS
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(EFFORTS, "standard", effort)
+        # A second race in a smaller ball would make up for the part that was taken out.
+        patch.setattr("robfast.attacks.race.radii.may_overshoot", lambda *_: False)
         return robfast.evaluate(*job, robfast.Race(), tune="native", batch_size=64)
 
 
