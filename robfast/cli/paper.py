@@ -227,10 +227,11 @@ def paper(
             failed = runs.column(column, seeds)
             failures += len(failed)
             working |= column.keys() - failed
+        random_names = random_models(out) if curves else set()
         for norm in dict.fromkeys(entry.norm for entry in entries) if curves else ():
             largest_radius = max(entry.eps for entry in [*stored, *entries] if entry.norm == norm)
             sound = {name: entry for name, entry in cells if entry.norm == norm and name in working}
-            for name in [name for name in sound if name in random_models(out)]:
+            for name in [name for name in sound if name in random_names]:
                 note(f"no curve is drawn for {name}, since it is random")
                 del sound[name]
             failures += len(runs.curves(sound, norm, largest_radius))

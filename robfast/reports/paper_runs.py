@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
@@ -33,24 +33,25 @@ def stored_entries(root: Path) -> list[Entry]:
     return [entry for board in boards(root) for entry in entries_in(board)]
 
 
-def stored_specs(root: Path) -> list[JobSpec]:
-    specs = []
+def stored_folders(root: Path) -> Iterator[Folder]:
     for board in boards(root):
         for header in board.glob(f"*/{HEADER}"):
             with suppress(RobfastError):  # it is damaged, and its run will say so
-                specs.append(Folder(header.parent).spec)
-    return specs
+                yield Folder(header.parent)
+
+
+def stored_specs(root: Path) -> list[JobSpec]:
+    return [folder.spec for folder in stored_folders(root)]
 
 
 def random_models(root: Path) -> set[str]:
     """The names of those that a stored run found to be random."""
     names = set()
-    for board in boards(root):
-        for header in board.glob(f"*/{HEADER}"):
-            with suppress(RobfastError):  # it is damaged, and its run will say so
-                entry = read_entry(header.parent)
-                if entry and Folder(header.parent).is_random:
-                    names.add(entry.name)
+    for folder in stored_folders(root):
+        with suppress(RobfastError):  # as for a damaged folder
+            entry = read_entry(folder.path) if folder.is_random else None
+            if entry:
+                names.add(entry.name)
     return names
 
 

@@ -45,6 +45,12 @@ def roughness_of(probe: Outcome) -> float:
     return min(probe.bend / cosine, ROUGHEST) if cosine > 0 else ROUGHEST
 
 
+def roughness_for_rounds(sample: Sample, measured: float) -> float:
+    """Raised where a short run says less of a long one."""
+    roughness = measured if sample.has_kinks else measured * UNSMOOTHED
+    return max(roughness, GOAL_ROUGHNESS if sample.has_goal else 0)
+
+
 def scaled_gain(sample: Sample, candidate: Candidate) -> float:
     """Its gain, in the units of `distance`."""
     return candidate.gain / sample.spreads[candidate.target]
@@ -153,10 +159,7 @@ class Race(Attack):
         elif sample.norm != "Linf" and not sample.has_kinks and roughness >= LINEAR:
             yield from restart_every_target(candidates, targets, SCATTER)
             roughness = max(roughness, SCATTER_ROUGHNESS)
-        if not sample.has_kinks:
-            roughness *= UNSMOOTHED
-        least_roughness = GOAL_ROUGHNESS if sample.has_goal else 0
-        roughness = max(roughness, least_roughness)
+        roughness = roughness_for_rounds(sample, roughness)
 
         rounds = settings_for(sample.norm, sample.has_kinks).rounds(self.budget)
         if suspects and sample.had_proxies:  # their restarts had the better gradient
@@ -230,9 +233,7 @@ class FullAudit(Race):
         rivals = nearest_first(sample)
         candidates = Candidates(sample)
         (probe,) = yield from candidates.attempt(candidates.enter(rivals[:1]), [PROBE])
-        roughness = roughness_of(probe) * (1 if sample.has_kinks else UNSMOOTHED)
-        if sample.has_goal:
-            roughness = max(roughness, GOAL_ROUGHNESS)
+        roughness = roughness_for_rounds(sample, roughness_of(probe))
         yield from audit.stronger_search(sample, rivals, roughness, math.inf, self.budget)
 
 
